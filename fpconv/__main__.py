@@ -1,0 +1,3 @@
+from fpconv.cli import main
+
+main()

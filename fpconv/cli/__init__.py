@@ -1,0 +1,81 @@
+"""The `fpconv` command. Each subcommand is a module here that parses, calls and renders."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from fpconv import __version__
+from fpconv.errors import Error, did_you_mean, first_line
+from fpconv.render.text import printable
+
+COMMANDS = ("cast", "inspect", "formats")
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that runs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in COMMANDS:
+            command: click.Command = import_module(f"fpconv.cli.{cmd_name}").command
+            return command
+        if ctx.resilient_parsing:
+            return None
+        ctx.fail(f"no command {cmd_name!r}{did_you_mean(cmd_name, COMMANDS)}")
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="fpconv")
+def cli() -> None:
+    """Convert checkpoints, arrays and ONNX models between float formats, and see what it cost.
+
+    \b
+    Examples:
+      fpconv cast model.safetensors --to bf16
+      fpconv inspect 3.14 --format bfloat16
+    """
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds and cleans up just as Ctrl-C does."""
+
+
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+    raise _Terminated
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, _terminate)
+    # We run threads of our own, and starting a pool for BLAS slows NumPy's import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        sys.exit(cli.main(prog_name="fpconv", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "fpconv"
+        message = " ".join(error.format_message().split()).rstrip(".")
+        _fail(f"{message}; see `{command} --help`", error.exit_code, error)
+    except Error as error:
+        _fail(str(error), error.exit_code, error)
+    except OSError as error:
+        _fail(f"{error.filename or 'output'}: {first_line(error)}", 1, error)
+    except click.Abort as abort:
+        cause = abort.__cause__ or abort
+        number = signal.SIGTERM if isinstance(cause, _Terminated) else signal.SIGINT
+        _fail("interrupted", 128 + number, cause)
+
+
+def _fail(message: str, exit_code: int, error: BaseException) -> NoReturn:
+    line = "; ".join([message, *getattr(error, "__notes__", ())])
+    print(f"fpconv: {printable(line)}", file=sys.stderr)
+    sys.exit(exit_code)

@@ -1,0 +1,80 @@
+"""What fpconv raises. A message is one line: the file, the cause, and the way out."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every error that fpconv raises on purpose."""
+
+    exit_code = 1
+
+
+class UsageError(Error, ValueError):
+    """The request makes no sense, whatever the data."""
+
+    exit_code = 2
+
+
+class InputError(Error):
+    """The source is missing, damaged, or not something that fpconv converts."""
+
+
+class OutputError(Error):
+    """The output could not be written."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is needed."""
+
+
+class GateError(Error):
+    """A gate such as `fail_on` or `tolerance` failed. `report` holds the evidence."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Wrap the imports of an optional dependency."""
+    try:
+        yield
+    except MissingExtraError:
+        raise
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs the '{extra}' extra ({first_line(error)}): "
+            f"run pip install 'fpconv[{extra}]'"
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's complaint, cut down to fit inside one of our messages."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    line = text.strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return line if len(line) <= 160 else line[:157] + "..."
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """' (did you mean X?)' for the nearest choice, or nothing if none is near."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""
+
+
+def some_of(names: Iterable[str], most: int = 3) -> str:
+    """'a, b, c and 4 more', for messages that must stay short."""
+    listed = list(names)
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    """'1 tensor' or '1,200 tensors'."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,78 @@
+"""What a conversion cost, in a form that adds up across chunks and tensors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import sqrt
+from typing import NamedTuple
+
+EVENTS = ("nan", "inf", "overflow", "underflow", "subnormal", "inexact")
+COUNTS = ("elements", *EVENTS)
+FIELDS = (*COUNTS, "max_abs", "max_abs_error", "relative_error")
+
+
+class Norm(NamedTuple):
+    """An L2 norm as `peak * sqrt(squares)`, which neither overflows nor underflows."""
+
+    peak: float = 0.0
+    squares: float = 0.0
+
+    @staticmethod
+    def joined(norms: Iterable["Norm"]) -> "Norm":
+        parts = [norm for norm in norms if norm.peak]
+        peak = max((part.peak for part in parts), default=0.0)
+        return Norm(peak, sum(part.squares * (part.peak / peak) ** 2 for part in parts))
+
+    def over(self, other: "Norm") -> float:
+        """This norm divided by another, or 0 if either is."""
+        if not (self.peak and other.peak):
+            return 0.0
+        return self.peak / other.peak * sqrt(self.squares / other.squares)
+
+
+@dataclass(slots=True)
+class Stats:
+    """Exact counts and error figures of a conversion. Add two with `+`, or many with `sum`."""
+
+    elements: int = 0
+    nan: int = 0
+    inf: int = 0
+    overflow: int = 0
+    underflow: int = 0
+    subnormal: int = 0
+    inexact: int = 0
+    max_abs: float = 0.0
+    # Both norms are over the finite values that did not overflow.
+    value_norm: Norm = field(default=Norm(), repr=False)
+    error_norm: Norm = field(default=Norm(), repr=False)
+
+    @property
+    def max_abs_error(self) -> float:
+        return self.error_norm.peak
+
+    @property
+    def relative_error(self) -> float:
+        return self.error_norm.over(self.value_norm)
+
+    @staticmethod
+    def total(parts: Iterable["Stats"]) -> "Stats":
+        parts = list(parts)
+        if len(parts) == 1:
+            return parts[0]
+        return Stats(
+            **{name: sum(getattr(part, name) for part in parts) for name in COUNTS},
+            max_abs=max((part.max_abs for part in parts), default=0.0),
+            value_norm=Norm.joined(part.value_norm for part in parts),
+            error_norm=Norm.joined(part.error_norm for part in parts),
+        )
+
+    def __add__(self, other: "Stats") -> "Stats":
+        return Stats.total((self, other))
+
+    def __radd__(self, other: int) -> "Stats":
+        return self if other == 0 else NotImplemented
+
+    def to_dict(self) -> dict[str, int | float]:
+        return {name: getattr(self, name) for name in FIELDS}
+
+    def __repr__(self) -> str:
+        return f"Stats({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"

@@ -1,0 +1,1 @@
+"""Plan, run and publish: the one way that tensors go through."""

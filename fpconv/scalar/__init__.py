@@ -1,0 +1,1 @@
+"""One value at a time, in exact arithmetic. Nothing here imports NumPy."""

@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    os.environ["FPCONV_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=lambda word: pytest.fail(f"bare {word}"))
+
+    def refused(self, *words, code=1):
+        """Assert that the command failed with one clear line that holds each of the words."""
+        assert self.code == code, self.err
+        assert self.err.count("\n") == 1, self.err
+        for word in words:
+            assert str(word) in self.err
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Run the command in this process, which is quick."""
+    from fpconv.cli import main
+
+    def call(*args):
+        monkeypatch.setattr(sys, "argv", ["fpconv", *map(str, args)])
+        monkeypatch.setenv("COLUMNS", "80")
+        monkeypatch.setattr("signal.signal", lambda number, handler: None)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def spawn():
+    """Run the command in a process of its own."""
+
+    def call(*args, **popen):
+        command = [sys.executable, "-m", "fpconv", *map(str, args)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, **popen)
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    return call
