@@ -1,0 +1,1 @@
+"""ONNX models: analysis, rewriting and verification."""
