@@ -35,6 +35,11 @@ class Rounding:
     saturate: bool | None = None  # None: only where the target has no infinity
     flush_subnormals: bool = False
 
+    @staticmethod
+    def of(mode: str, saturate: bool | None, flush_subnormals: bool) -> "Rounding":
+        """From the keyword arguments that the public functions share."""
+        return Rounding(get_mode(mode), saturate, flush_subnormals)
+
     def saturates(self, target: Format) -> bool:
         return not target.has_infinity if self.saturate is None else self.saturate
 

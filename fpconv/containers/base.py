@@ -1,0 +1,136 @@
+"""The interface between the pipeline and file formats.
+
+A container is a module with `read(path, options) -> Checkpoint` and, if it can be written, a
+`Writer` subclass called `Output`. Values cross it as native-order words, one value to a word.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fpconv.formats import Format
+from fpconv.kernels.conversion import Words
+
+
+@dataclass(frozen=True)
+class DType:
+    """A float format of ours, or any other type, which can only be copied."""
+
+    name: str
+    bits: int
+    format: Format | None = None
+    numpy: np.dtype[Any] | None = None  # for types that only NumPy has, such as strings
+
+    @staticmethod
+    @cache
+    def of(fmt: Format) -> "DType":
+        return DType(fmt.name, fmt.bits, fmt)
+
+    @cached_property
+    def word(self) -> np.dtype[Any]:
+        size = -(-self.bits // 8)
+        return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+
+    def size_of(self, count: int) -> int:
+        return -(-count * self.bits // 8)
+
+
+# (first value's index in C order, a buffer of the wanted size) -> the buffer, or a view to only read
+Read = Callable[[int, Words], Words]
+Write = Callable[[int, Words], None]
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    read: Read
+    count: int = -1  # stored values: the shape's product, unless it is sparse
+    layout: str = "dense"
+    local_name: str = ""  # without the subfolder or the subtree that it lies in
+    tied_to: "Tensor | None" = None  # an earlier name for the same values
+    positions: "tuple[Tensor, ...]" = ()  # a sparse tensor's indices
+    parts: "tuple[Tensor, ...]" = ()  # what a scaled weight is decoded from, its elements first
+
+    def __post_init__(self) -> None:
+        if self.count < 0:
+            self.count = prod(self.shape)
+        self.local_name = self.local_name or self.name
+
+    @property
+    def type_name(self) -> str:
+        """What a report calls its format."""
+        return f"scaled {self.parts[0].dtype.name}" if self.parts else self.dtype.name
+
+    @property
+    def size(self) -> int:
+        """Bytes on disk."""
+        return sum(part.size for part in self.parts) or self.dtype.size_of(self.count)
+
+    def read_all(self) -> Words:
+        buffer = np.empty(self.count, self.dtype.word)
+        return self.read(0, buffer) if self.count else buffer
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    source_format: Format | None = None  # for bytes that do not say what they are
+    key: str | None = None  # a subtree of a nested checkpoint
+    flat: bool = True  # of a nested checkpoint, only the weights, under their usual names
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """The tensors of one file."""
+
+    path: Path
+    container: str
+    tensors: list[Tensor]
+    metadata: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    in_order: bool = False  # it is only quick to read from front to back
+    origin: Any = None  # what the container's own writer needs to keep the file's structure
+    release: Callable[[], None] = lambda: None  # closes its files, which a later read reopens
+
+
+class Entry(NamedTuple):
+    """A tensor to be written, and the type that it will have."""
+
+    tensor: Tensor
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return self.dtype.size_of(self.tensor.count)
+
+
+class Writer(ABC):
+    """Making a writer lays the file out and refuses what it cannot hold. `open` touches the disk."""
+
+    in_order = False  # entries must be written front to back, by one thread
+
+    def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
+        self.entries, self.source = entries, source
+        self.warnings: list[str] = []
+        self.size = sum(entry.size for entry in entries)  # exact if known, or else a close guess
+        self.resources = ExitStack()
+
+    @staticmethod
+    @abstractmethod
+    def stores(dtype: DType) -> bool: ...
+
+    @abstractmethod
+    def open(self, path: Path) -> list[Write]:
+        """One function for each entry."""
+
+    def finish(self) -> None:
+        """Called once every value is written, before `resources` is closed."""
+        return

@@ -1,0 +1,159 @@
+"""safetensors: a JSON header, then the tensors' bytes end to end."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from fpconv.containers.base import Checkpoint, DType, Entry, ReadOptions, Tensor, Write, Writer
+from fpconv.containers.positional import OutputFile, Reader
+from fpconv.errors import InputError, OutputError, first_line
+from fpconv.formats import get_format
+
+MAX_HEADER_BYTES = 100_000_000  # the library's own limit
+
+
+def _float(name: str) -> DType:
+    return DType.of(get_format(name))
+
+
+# In the format's own order. Files list the last first, which keeps every tensor aligned.
+DTYPES = {
+    "BOOL": DType("bool", 8),
+    "F4": _float("e2m1"),
+    "F6_E2M3": _float("e2m3"),
+    "F6_E3M2": _float("e3m2"),
+    "U8": DType("uint8", 8),
+    "I8": DType("int8", 8),
+    "F8_E5M2": _float("e5m2"),
+    "F8_E4M3": _float("e4m3fn"),
+    "F8_E8M0": _float("e8m0"),
+    "F8_E4M3FNUZ": _float("e4m3fnuz"),
+    "F8_E5M2FNUZ": _float("e5m2fnuz"),
+    "I16": DType("int16", 16),
+    "U16": DType("uint16", 16),
+    "F16": _float("fp16"),
+    "BF16": _float("bf16"),
+    "I32": DType("int32", 32),
+    "U32": DType("uint32", 32),
+    "F32": _float("fp32"),
+    "C64": DType("complex64", 64),
+    "F64": _float("fp64"),
+    "I64": DType("int64", 64),
+    "U64": DType("uint64", 64),
+}
+_TAGS = {dtype.name: tag for tag, dtype in DTYPES.items()}
+_RANKS = {dtype.name: -rank for rank, dtype in enumerate(DTYPES.values())}
+
+# Metadata that holds a SHA-256 of all that follows the header, and how each is spelled.
+_HASH_PREFIXES = {"sshs_model_hash": "", "modelspec.hash_sha256": "0x"}
+_STALE_HASH = "sshs_legacy_hash"
+
+
+def read(path: Path, options: ReadOptions) -> Checkpoint:
+    header, data_start = _read_header(path)
+    metadata = header.pop("__metadata__", None) or {}
+    file = Reader(path)
+    tensors = []
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        if entry["dtype"] not in DTYPES:
+            raise InputError(f"{path}: {name} has the type {entry['dtype']}; upgrade fpconv")
+        dtype = DTYPES[entry["dtype"]]
+        values = file.values_at(data_start + entry["data_offsets"][0], dtype)
+        tensors.append(Tensor(name, tuple(entry["shape"]), dtype, values))
+    return Checkpoint(path, "safetensors", tensors, metadata, release=file.close)
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    def broken(cause: str) -> InputError:
+        return InputError(
+            f"{path}: not a whole safetensors file ({cause}); download or save it again"
+        )
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(members := dict(pairs)) < len(pairs):
+            raise broken("its header gives a name twice")
+        return members
+
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if 8 + length > size:
+            raise broken("it is truncated, or its header's length is wrong")
+        if length > MAX_HEADER_BYTES:
+            raise broken(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
+        try:
+            with safe_open(path, "numpy"):
+                pass
+        except SafetensorError as error:
+            cause = first_line(error).removeprefix("Error while deserializing header: ")
+            if "not fully covered" in cause:
+                cause = "it is truncated, or has bytes that its header does not list"
+            raise broken(cause) from error
+        header = json.loads(file.read(length), object_pairs_hook=without_repeats)
+    if not all(isinstance(entry, dict | None) for entry in header.values()):
+        raise broken("its header's entries are not objects")
+    return header, 8 + length
+
+
+class Output(Writer):
+    def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
+        super().__init__(entries, source)
+        self._metadata = dict(source.metadata)
+        if self._metadata.pop(_STALE_HASH, None) is not None:
+            self.warnings.append(f"{_STALE_HASH} was dropped from the metadata: it no longer holds")
+        self._offsets = [0] * len(entries)
+        self._layout: dict[str, Any] = {}
+        end = 0
+        keys = [(_RANKS[dtype.name], tensor.local_name) for tensor, dtype in entries]
+        for index in sorted(range(len(entries)), key=keys.__getitem__):
+            tensor, dtype = entries[index]
+            self._offsets[index], end = end, end + entries[index].size
+            self._layout[tensor.local_name] = {
+                "dtype": _TAGS[dtype.name],
+                "shape": tensor.shape,
+                "data_offsets": (self._offsets[index], end),
+            }
+        if "__metadata__" in self._layout:
+            raise OutputError(
+                f"{source.path}: safetensors has no room for a tensor called __metadata__; write a .pt file"
+            )
+        self._header = self._encode_header("0" * 64)
+        if len(self._header) > MAX_HEADER_BYTES:
+            raise OutputError(
+                f"{source.path}: too many tensors for one safetensors file; write a .pt file"
+            )
+        self.size = len(self._header) + end
+
+    @staticmethod
+    def stores(dtype: DType) -> bool:
+        return dtype.name in _TAGS
+
+    def _encode_header(self, digest: str) -> bytes:
+        hashes = {
+            key: lead + digest for key, lead in _HASH_PREFIXES.items() if key in self._metadata
+        }
+        metadata = {"__metadata__": self._metadata | hashes} if self._metadata else {}
+        text = json.dumps(metadata | self._layout, separators=(",", ":"), ensure_ascii=False)
+        encoded = text.encode(errors="replace")
+        encoded += b" " * (-len(encoded) % 8)
+        return len(encoded).to_bytes(8, "little") + encoded
+
+    def open(self, path: Path) -> list[Write]:
+        self._path, self._file = path, OutputFile(path, self.size)
+        self.resources.callback(self._file.close)
+        self._file.write(self._header, 0)
+        return [
+            self._file.values_at(len(self._header) + offset, entry.dtype)
+            for offset, entry in zip(self._offsets, self.entries, strict=True)
+        ]
+
+    def finish(self) -> None:
+        if _HASH_PREFIXES.keys() & self._metadata.keys():
+            with self._path.open("rb") as file:
+                file.seek(len(self._header))
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            self._file.write(self._encode_header(digest), 0)

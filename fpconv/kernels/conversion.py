@@ -1,0 +1,51 @@
+"""What a kernel is specialised by."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpconv.errors import InputError, UsageError
+from fpconv.formats import FLOAT32, FLOAT64, Format
+from fpconv.rounding import Rounding
+
+# Kernels see bit patterns as unsigned integers, one value to a word, and never a float dtype.
+Words = NDArray[Any]
+
+
+@cache
+def word_type(fmt: Format) -> np.dtype[Any]:
+    return np.dtype(f"u{next(size for size in (1, 2, 4, 8) if fmt.bits <= 8 * size)}")
+
+
+@cache
+def carrier_of(*formats: Format) -> Format:
+    """The narrower of float32 and float64 that holds every value of the formats."""
+    for carrier in (FLOAT32, FLOAT64):
+        if all(carrier.holds(fmt) for fmt in formats):
+            return carrier
+    widest = next(fmt for fmt in formats if not FLOAT64.holds(fmt))
+    raise UsageError(
+        f"{widest} does not fit in float64, so no array or file can store it; "
+        "use at most 11 exponent bits and 52 mantissa bits"
+    )
+
+
+def nan_refusal(where: str, target: Format) -> InputError:
+    return InputError(f"{where} holds NaN, which {target} cannot; choose a format that has one")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Values are rounded to `target` and written as `stored`, which is `target` or holds it."""
+
+    source: Format
+    target: Format
+    stored: Format
+    rounding: Rounding = field(default_factory=Rounding)
+
+    @property
+    def carrier(self) -> Format:
+        return carrier_of(self.source, self.target)

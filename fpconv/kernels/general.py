@@ -1,0 +1,128 @@
+"""The NumPy back end's general path: any conversion, any values, many small tensors at once."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fpconv.formats import Format
+from fpconv.kernels import formulas
+from fpconv.kernels.conversion import Conversion, Words, word_type
+from fpconv.kernels.noise import Noise
+from fpconv.kernels.scratch import scratch
+from fpconv.kernels.stats import Norm, Stats
+
+ARRAYS = formulas.Dialect(
+    where=np.where,
+    as_float=lambda words: words.view(f"f{words.itemsize}"),
+    as_word=lambda floats: floats.view(f"u{floats.itemsize}"),
+    define=lambda formula: formula,
+)
+_BLOCK = 1 << 14  # the formulas' temporaries stay in cache, and the allocator reuses them
+
+
+@cache
+def _formula(conversion: Conversion) -> formulas.Formula:
+    return formulas.convert(conversion, ARRAYS)
+
+
+@cache
+def _widened_patterns(fmt: Format, carrier: Format) -> Words:
+    patterns = np.arange(1 << 8 * word_type(fmt).itemsize, dtype=word_type(carrier))
+    table: Words = formulas.widen_bits(fmt, carrier, ARRAYS)(patterns)
+    return table
+
+
+def widened(words: Words, fmt: Format, carrier: Format, buffer: str = "widened") -> Words:
+    """The carrier's patterns for the same values, perhaps in this thread's scratch `buffer`."""
+    if fmt == carrier:
+        return words
+    wide = scratch(buffer, word_type(carrier), words.size)
+    if fmt.has_infinity and fmt.exponent_bits == carrier.exponent_bits:
+        wide[:] = words
+        wide <<= carrier.bits - fmt.bits
+    elif fmt.bits <= 16:
+        indices = scratch("indices", np.dtype(np.intp), words.size)
+        indices[:] = words
+        _widened_patterns(fmt, carrier).take(indices, out=wide, mode="wrap")
+    else:
+        wide[:] = formulas.widen_bits(fmt, carrier, ARRAYS)(words.astype(wide.dtype))
+    return wide
+
+
+def convert_chunk(conversion: Conversion, words: Words, out: Words, noise: Noise | None) -> Stats:
+    parts = []
+    for start in range(0, words.size, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        noises = [noise._replace(first=noise.first + start)] if noise else None
+        parts += convert_segments(conversion, words[block], out[block], [0], noises)
+    return Stats.total(parts)
+
+
+def convert_segments(
+    conversion: Conversion,
+    words: Words,
+    out: Words,
+    starts: Sequence[int],
+    noises: Sequence[Noise] | None,
+) -> list[Stats]:
+    """Convert segments that lie end to end, none empty, and give each its own statistics."""
+    carrier = conversion.carrier
+    edges = np.array(starts)
+    sizes = np.diff(edges, append=words.size)
+    draws = _draws(noises, edges, sizes).astype(word_type(carrier)) if noises else 0
+    with np.errstate(all="ignore"):
+        outcome = _formula(conversion)(words, draws)
+    out[:] = outcome.bits
+
+    def count(flags: Words) -> Any:
+        if len(edges) == 1:
+            return np.array([np.count_nonzero(flags)])
+        return np.add.reduceat(flags, edges, dtype=np.int64)
+
+    infinity = carrier.max_code + 1
+    nan, inf = count(outcome.magnitude > infinity), count(outcome.magnitude == infinity)
+    overflow = count(outcome.beyond) - nan - inf
+    inexact = count(outcome.before != outcome.after) + overflow
+    finite = outcome.magnitude * (outcome.magnitude < infinity)
+    max_abs = ARRAYS.as_float(np.maximum.reduceat(finite, edges))
+    before, after = ARRAYS.as_float(outcome.before), ARRAYS.as_float(outcome.after)
+    vanished = count(outcome.vanished)
+    underflow, subnormal = vanished - count(outcome.magnitude == 0), count(outcome.tiny) - vanished
+    columns = (sizes, nan, inf, overflow, underflow, subnormal, inexact, max_abs)
+    norms = (_norms(before, edges, sizes), _norms(np.abs(after - before), edges, sizes))
+    return list(map(Stats, *(column.tolist() for column in columns), *norms))
+
+
+def _draws(noises: Sequence[Noise], edges: Words, sizes: Words) -> Words:
+    first, low_key, high_key = np.repeat(np.array(noises, np.uint32).T, sizes, axis=1)
+    within = np.arange(first.size) - np.repeat(edges, sizes)
+    draws: Words = formulas.draw(ARRAYS)(first + within.astype(np.uint32), low_key, high_key)
+    return draws
+
+
+def _norms(magnitudes: Words, edges: Words, sizes: Words) -> list[Norm]:
+    peaks = np.maximum.reduceat(magnitudes, edges)
+    units = np.where(peaks > 0, peaks, 1)
+    with np.errstate(under="ignore"):
+        squares = np.square(magnitudes / (units if len(edges) == 1 else np.repeat(units, sizes)))
+    return list(map(Norm, peaks.tolist(), np.add.reduceat(squares, edges).tolist()))
+
+
+def norm_of(values: Words, peak: float) -> Norm:
+    """The norm of finite values whose largest magnitude is known."""
+    if not peak:
+        return Norm()
+    with np.errstate(under="ignore"):
+        if not 2.0**-30 < peak < 2.0**30:  # the squares could leave float32's range
+            values = values / values.dtype.type(peak)
+            return Norm(peak, _sum_of_squares(values))
+        return Norm(peak, _sum_of_squares(values) / peak**2)
+
+
+def _sum_of_squares(values: Words) -> float:
+    # Short rows keep float32 sums accurate, and BLAS from starting threads.
+    whole = values.size - values.size % 4096
+    rows, rest = values[:whole].reshape(-1, 4096), values[whole:]
+    return float(np.vecdot(rows, rows).sum(dtype=np.float64)) + float(rest @ rest)
