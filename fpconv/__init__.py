@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fpconv.jobs.cast import cast_file
     from fpconv.kernels.stats import Stats
     from fpconv.pipeline.report import Report, TensorReport
+    from fpconv.scalar.describe import Inspection, inspect
 
 __version__ = "0.1.0"
 
@@ -23,6 +24,7 @@ __all__ = [
     "Format",
     "GateError",
     "InputError",
+    "Inspection",
     "MissingExtraError",
     "OutputError",
     "Report",
@@ -33,11 +35,14 @@ __all__ = [
     "cast_file",
     "cast_with_stats",
     "get_format",
+    "inspect",
 ]
 
 _HOMES = {
     "Format": "formats",
     "get_format": "formats",
+    "inspect": "scalar.describe",
+    "Inspection": "scalar.describe",
     "Stats": "kernels.stats",
     "cast": "arrays.casting",
     "cast_with_stats": "arrays.casting",

@@ -1,0 +1,155 @@
+"""An inspection in words: what the fields mean, and what rounding did."""
+
+from decimal import Decimal
+from fractions import Fraction
+
+from fpconv.formats import Format, Specials
+from fpconv.rounding import Rounding
+from fpconv.scalar.describe import Inspection, neighbour, ulp_exponent
+from fpconv.scalar.digits import hex_bits, in_full, to_digits
+
+
+def facts(found: Inspection, fmt: Format, rounding: Rounding) -> list[tuple[str, str]]:
+    """Labelled rows, without those that do not apply."""
+    is_number = found.ulp is not None
+    rows = {
+        "hex": f"{hex_bits(found.bits, fmt)}  ({found.bits} as an integer)",
+        "class": _class(found, fmt),
+        "formula": _formula(found, fmt),
+        "exact": found.exact,
+        "shortest": is_number and found.shortest,
+        "hex float": is_number and found.hex_float,
+        "rounded": _rounded(found, fmt, rounding),
+        "error": _error(found),
+        "previous": _neighbour(found.previous, neighbour(found.bits, fmt, -1), fmt),
+        "next": _neighbour(found.next, neighbour(found.bits, fmt, 1), fmt),
+        "gap": is_number and _gap(found, fmt),
+    }
+    return [(label, text) for label, text in rows.items() if text]
+
+
+def outcome(found: Inspection) -> str:
+    """What rounding did, in a word."""
+    if found.overflow or found.underflow:
+        return "overflow" if found.overflow else "underflow"
+    return found.rounded or "-"
+
+
+def signed_figure(number: str | None) -> str:
+    if number is None:
+        return "-"
+    return ("+" if Decimal(number) > 0 else "") + to_digits(Decimal(number), 3)
+
+
+def abridged(value: str, fmt: Format, room: int) -> str:
+    """An exact value or, where that is too long, enough digits to tell it from its neighbours."""
+    if len(value) <= room:
+        return value
+    for digits in range(fmt.mantissa_bits // 3 + 5, 1, -1):
+        if len(shown := "≈" + to_digits(Decimal(value), digits)) <= room:
+            break
+    return shown
+
+
+def _class(found: Inspection, fmt: Format) -> str:
+    code = found.bits & fmt.code_mask
+    match found.class_:
+        case "nan":
+            return _nan(found, fmt)
+        case "infinity":
+            return "infinity: the exponent is all ones and the mantissa is zero"
+        case "zero" if found.sign:
+            return "negative zero: only the sign bit is set. It equals 0, but 1/-0 is -inf"
+        case "zero":
+            return "zero: every bit is clear"
+        case "subnormal":
+            return (
+                f"subnormal: the exponent field is zero, so there is no leading 1 and the power "
+                f"stays at 2^{fmt.min_exponent}. That leaves {found.mantissa.bit_length()} of "
+                f"{fmt.mantissa_bits + 1} significant bits"
+            )
+    landmarks = {fmt.max_code: ", the largest", fmt.min_normal_code: ", the smallest"}
+    return "normal" + landmarks.get(code, "")
+
+
+def _nan(found: Inspection, fmt: Format) -> str:
+    if fmt.specials is Specials.SIGN_NAN:
+        return "NaN: the only one in this format, in place of negative zero"
+    if found.payload is None:
+        return "NaN: every bit after the sign is set. This format's NaN has no payload"
+    kind, top_bit = ("quiet", "set") if found.quiet else ("signalling", "clear")
+    return (
+        f"{kind} NaN with payload {found.payload:#x}: the exponent is all ones and the mantissa "
+        f"is not zero. Its top bit is {top_bit}, which means {kind}; the rest is the payload"
+    )
+
+
+def _formula(found: Inspection, fmt: Format) -> str | None:
+    sign = f"(-1)^{found.sign} × " if fmt.signed else ""
+    fraction = f"{found.mantissa}/2^{fmt.mantissa_bits}"
+    if found.class_ == "subnormal":
+        return f"{sign}2^{fmt.min_exponent} × {fraction}"
+    if found.class_ != "normal":
+        return None
+    power = f"{sign}2^({found.exponent} - {fmt.bias})"
+    if not fmt.mantissa_bits:
+        return power
+    formula = f"{power} × (1 + {fraction})"
+    significand = in_full(1 + Fraction(found.mantissa, 1 << fmt.mantissa_bits))
+    worked = f"{formula} = {'-' * found.sign}2^{found.exponent - fmt.bias} × {significand}"
+    return worked if len(significand) <= 12 else formula
+
+
+def _rounded(found: Inspection, fmt: Format, rounding: Rounding) -> str | None:
+    if found.overflow:
+        largest = to_digits(fmt.magnitude(fmt.max_code), 6)
+        if found.ulp is None:
+            became = f"it became {found.exact}"
+        elif rounding.saturates(fmt):
+            became = "it saturated"
+        else:
+            became = f"rounding {rounding.mode} stopped there"
+        return f"overflow: past the largest value, {largest}, so {became}"
+    if found.underflow:
+        cause = "with subnormals flushed" if rounding.flush_subnormals else rounding.mode
+        return f"underflow: not zero, but rounded {found.rounded} to zero ({cause})"
+    if found.rounded == "exact":
+        return "no: the format holds it exactly"
+    if found.error in ("inf", "-inf"):
+        return f"{found.rounded}: the format has no infinity, so it saturated"
+    if found.rounded is None:
+        return None
+    return f"{found.rounded}{', from a tie' * found.tie} ({rounding.mode})"
+
+
+def _error(found: Inspection) -> str | None:
+    if found.error is None or found.relative_error is None or found.rounded == "exact":
+        return found.error
+    absolute = found.error if len(found.error) <= 12 else to_digits(Decimal(found.error), 6)
+    return (
+        f"{'+' * (found.rounded == 'up')}{absolute} absolute, "
+        f"{signed_figure(found.relative_error)} relative, {signed_figure(found.ulp_error)} ULP"
+    )
+
+
+def _neighbour(value: str | None, bits: int | None, fmt: Format) -> str | None:
+    if value is None or bits is None:
+        return None
+    return f"{abridged(value, fmt, 45)}  ({hex_bits(bits, fmt)})"
+
+
+def _gap(found: Inspection, fmt: Format) -> str:
+    outward = ulp_exponent(found.exponent, fmt)
+    inward = ulp_exponent(found.exponent - 1, fmt) if found.mantissa == 0 else outward
+    if inward == outward:
+        return _power_of_two(outward)
+    below, above = (outward, inward) if found.sign else (inward, outward)
+    return f"{_power_of_two(below)} below, {_power_of_two(above)} above"
+
+
+def _power_of_two(exponent: int) -> str:
+    gap = Fraction(2) ** exponent
+    digits = in_full(gap)
+    return (
+        f"2^{exponent} = {digits}" if len(digits) <= 12 else f"2^{exponent} ≈ {to_digits(gap, 3)}"
+    )

@@ -1,0 +1,97 @@
+"""Exact numbers as text. Everything written here is text that `parse` reads back."""
+
+from bisect import bisect_left
+from decimal import MAX_EMAX, MIN_EMIN, ROUND_DOWN, ROUND_HALF_EVEN, ROUND_UP, Context, Decimal
+from fractions import Fraction
+
+from fpconv.formats import Format
+from fpconv.rounding import Rounding
+from fpconv.scalar.encode import encode, floor_log2
+from fpconv.scalar.value import Kind, Value, decode
+
+Real = Fraction | Decimal
+
+ENDLESS_DIGITS = 17  # how much is shown of a decimal that never ends
+
+
+def wide(digits: int = 40, rounding: str = ROUND_HALF_EVEN) -> Context:
+    """Decimal arithmetic with no practical limit on the exponent."""
+    return Context(digits, rounding, MIN_EMIN, MAX_EMAX)
+
+
+def to_decimal(number: Real, digits: int = 40) -> Decimal:
+    if isinstance(number, Decimal):
+        return wide(digits).plus(number)
+    return wide(digits).divide(number.numerator, number.denominator)
+
+
+def in_full(number: Fraction) -> str:
+    """Every digit, if the decimal ends."""
+    places = number.denominator.bit_length()
+    if pow(10, places, number.denominator):
+        return to_digits(number, ENDLESS_DIGITS)
+    return _spelled(to_decimal(number, number.numerator.bit_length() + places))
+
+
+def to_digits(number: Real, digits: int) -> str:
+    return _spelled(to_decimal(number, digits), plain_below=min(max(digits, 6), 16))
+
+
+def exact(value: Value) -> str:
+    sign = "-" if value.negative else ""
+    words = {Kind.INFINITY: "inf", Kind.NAN: "nan"}
+    return sign + (words.get(value.kind) or in_full(value.magnitude))
+
+
+def shortest(bits: int, fmt: Format) -> str:
+    """The decimal with the fewest digits that rounds to `bits`; of two, the nearer."""
+    value = decode(bits, fmt)
+    if value.kind is not Kind.FINITE or not value.magnitude or not fmt.has_zero:
+        return exact(value)
+    stored = Decimal(in_full(value.magnitude))
+
+    def reading_back(digits: int) -> Decimal | None:
+        # Below a power of two the gap is narrower, so the nearest may miss where the other hits.
+        nearest, *either_side = (
+            wide(digits, way).plus(stored) for way in (ROUND_HALF_EVEN, ROUND_DOWN, ROUND_UP)
+        )
+        for candidate in dict.fromkeys([nearest, *either_side]):
+            back = encode(Value(value.negative, Fraction(candidate)), fmt, Rounding())
+            if back.bits == bits and not back.overflow:
+                return candidate
+        return None
+
+    lengths = range(1, fmt.mantissa_bits // 3 + 4)  # a digit is worth more than three bits
+    fewest = lengths[bisect_left(lengths, True, key=lambda n: reading_back(n) is not None)]
+    return ("-" if value.negative else "") + _spelled(reading_back(fewest) or stored)
+
+
+def hex_float(value: Value) -> str:
+    """As C's %a writes it, always with a leading 1."""
+    if value.kind is not Kind.FINITE:
+        return exact(value)
+    exponent = floor_log2(value.magnitude) if value.magnitude else 0
+    significand = value.magnitude / Fraction(2) ** exponent
+    places = (significand.denominator.bit_length() + 2) // 4
+    digits = f"{int(significand * 16**places):x}"
+    return f"{'-' if value.negative else ''}0x{_pointed(digits)}p{exponent:+}"
+
+
+def hex_bits(bits: int, fmt: Format) -> str:
+    return f"0x{bits:0{(fmt.bits + 3) // 4}x}"
+
+
+def _spelled(number: Decimal, plain_below: int = 16) -> str:
+    """Plain or with an exponent, where Python's floats would be."""
+    if number.is_infinite():
+        return "-inf" if number.is_signed() else "inf"
+    if not number:
+        return "0"
+    trimmed = number.normalize(wide(len(number.as_tuple().digits)))
+    if -4 <= trimmed.adjusted() < plain_below:
+        return f"{trimmed:f}"
+    return f"{f'{trimmed:e}'.partition('e')[0]}e{trimmed.adjusted():+03}"
+
+
+def _pointed(digits: str) -> str:
+    return f"{digits[0]}.{digits[1:]}".rstrip(".")

@@ -1,0 +1,157 @@
+"""The converter's screen: keys and clicks go to a `Converter`, and the panels draw it."""
+
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import Footer, Input
+
+from fpconv.formats import Format
+from fpconv.render.text import printable, shortened
+from fpconv.scalar.parse import doubt
+from fpconv.tui.dialogs import CopyDialog, FormatsDialog
+from fpconv.tui.panels import BitsPanel, DetailsPanel
+from fpconv.tui.state import Converter
+
+
+class _TwoRowFooter(Footer):
+    """Keeps every key in view at 80 columns."""
+
+    def compose(self) -> ComposeResult:
+        yield from super().compose()
+        self.styles.grid_size_columns = 6
+
+
+class ConverterScreen(Screen[None]):
+    AUTO_FOCUS = "Input"
+    # The plain letters work wherever they would not be typed into the value.
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("tab", "app.focus_next", "Bits/value", priority=True),
+        Binding("up,k", "select(-1)", "Format", key_display="↑↓", priority=True),
+        Binding("down,j", "select(1)", show=False, priority=True),
+        Binding("pageup", "page(-1)", show=False, priority=True),
+        Binding("pagedown", "page(1)", show=False, priority=True),
+        Binding("ctrl+n,n,plus", "step(1)", "Next"),
+        Binding("ctrl+p,p,minus", "step(-1)", "Previous"),
+        Binding("ctrl+r,r", "rounding", "Rounding"),
+        Binding("ctrl+s,s", "saturation", "Saturate"),
+        Binding("ctrl+z,z", "flushing", "Flush"),
+        Binding("ctrl+f", "formats", "Formats", priority=True),
+        Binding("f", "formats", show=False),
+        Binding("ctrl+y,y,c", "copy", "Copy"),
+        Binding("escape,q", "app.quit", "Quit"),
+    ]
+
+    def __init__(self, converter: Converter) -> None:
+        super().__init__()
+        self.converter = converter
+        self.entry = Input()
+        self._in_entry: str | None = None  # the last text that the box and the converter agreed on
+        self.bits = BitsPanel(converter)
+        self.details = DetailsPanel(converter)
+
+    def compose(self) -> ComposeResult:
+        yield from (self.entry, self.bits, self.details, _TwoRowFooter())
+
+    def on_input_changed(self) -> None:
+        # The box also reports the text that `_redraw` put there, which is not news.
+        if self.entry.value != self._in_entry:
+            self.on_input_submitted()
+
+    def on_input_submitted(self) -> None:
+        self._in_entry = self.entry.value
+        self.converter.enter(self.entry.value)
+        self._redraw()
+
+    def on_mount(self) -> None:
+        self._redraw()
+
+    def on_descendant_focus(self) -> None:
+        self._redraw()
+
+    def on_bits_panel_changed(self) -> None:
+        self._redraw()
+
+    def action_select(self, step: int) -> None:
+        self.converter.select_next(step)
+        self._redraw()
+
+    def action_page(self, step: int) -> None:
+        self.details.scroll_relative(y=step * (self.details.size.height - 1), animate=False)
+
+    def action_step(self, direction: int) -> None:
+        self.converter.step(direction)
+        self._redraw()
+
+    def action_rounding(self) -> None:
+        self.converter.next_mode()
+        self._redraw()
+
+    def action_saturation(self) -> None:
+        self.converter.next_saturation()
+        self._redraw()
+
+    def action_flushing(self) -> None:
+        self.converter.toggle_flushing()
+        self._redraw()
+
+    def action_formats(self) -> None:
+        self.app.push_screen(FormatsDialog(self.converter.formats), self._show)
+
+    def action_copy(self) -> None:
+        if self.converter.current and not self.converter.problem:
+            dialog = CopyDialog(self.converter.current, self.converter.selected)
+            self.app.push_screen(dialog, self._copy)
+        else:
+            self.notify("There is no value to copy.", severity="warning")
+
+    def _show(self, formats: list[Format] | None) -> None:
+        if formats:
+            self.converter.show(formats)
+            self._redraw()
+
+    def _copy(self, text: str | None) -> None:
+        if text:
+            self.app.copy_to_clipboard(text)
+            self.notify(f"Copied {shortened(text, 30)}", timeout=2)
+
+    def _redraw(self) -> None:
+        state = self.converter
+        if state.text != self._in_entry:
+            self.entry.value = self._in_entry = state.text
+            self.entry.select_all()  # so that typing replaces it
+        self.entry.border_title = Text(shortened(self._reading(), 70))
+        self.entry.border_subtitle = self._settings()
+        self.bits.redraw()
+        self.details.redraw()
+
+    def _reading(self) -> str:
+        state = self.converter
+        if state.problem:
+            return "value"
+        if not state.owner:
+            return doubt(state.text) or "value"
+        offer = state.owner != state.selected and self.focused is self.entry
+        return f"bits of {state.owner}" + f" (enter reads them as {state.selected})" * offer
+
+    def _settings(self) -> str:
+        rounding = self.converter.rounding
+        saturation = {None: [], True: ["saturate"], False: ["no saturate"]}[rounding.saturate]
+        flushing = ["flush subnormals"] * rounding.flush_subnormals
+        return ", ".join([rounding.mode, *saturation, *flushing])
+
+
+class ConverterApp(App[None]):
+    TITLE = "fpconv inspect"
+    CSS_PATH = "app.tcss"
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False, priority=True)]
+
+    def __init__(self, converter: Converter) -> None:
+        super().__init__()
+        self.converter = converter
+
+    def get_default_screen(self) -> ConverterScreen:
+        return ConverterScreen(self.converter)
