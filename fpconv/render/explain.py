@@ -7,6 +7,7 @@ from fpconv.formats import Format, Specials
 from fpconv.rounding import Rounding
 from fpconv.scalar.describe import Inspection, neighbour, ulp_exponent
 from fpconv.scalar.digits import hex_bits, in_full, to_digits
+from fpconv.scalar.encode import floor_log2
 
 
 def facts(found: Inspection, fmt: Format, rounding: Rounding) -> list[tuple[str, str]]:
@@ -45,6 +46,8 @@ def abridged(value: str, fmt: Format, room: int) -> str:
     """An exact value or, where that is too long, enough digits to tell it from its neighbours."""
     if len(value) <= room:
         return value
+    if not fmt.mantissa_bits:  # it takes only exact powers of two back
+        return f"2^{floor_log2(Fraction(value))}"
     for digits in range(fmt.mantissa_bits // 3 + 5, 1, -1):
         if len(shown := "≈" + to_digits(Decimal(value), digits)) <= room:
             break

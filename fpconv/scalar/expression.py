@@ -125,11 +125,6 @@ class _Parser:
         if token["decimal"]:
             tens = _literal(token["tens"] or "0") - (2 if token["percent"] else 0)
             return _times(_literal(token["decimal"]), _power(Fraction(10), tens))
-        if token["hex"] and "." not in token["hex"] and not token["twos"]:
-            raise UsageError(
-                "a bit pattern takes no sign or arithmetic; give it alone, "
-                "or add p0 for a hexadecimal number"
-            )
         radix = 16 if token["hex"] else 2
         whole, _, places = (token["hex"] or token["binary"]).partition(".")
         significand = Fraction(int(whole + places, radix), radix ** len(places))

@@ -98,6 +98,8 @@ def doubt(text: str) -> str | None:
     if find_pattern(text):
         return None
     plain, guessed = ungrouped(tidy(text))
+    if integer := re.search(r"0x[\da-f]++(?![.p])", plain):
+        return f"read {integer[0]} as an integer: a bit pattern has no sign or arithmetic"
     return f"read {text!r} as {plain}, with a thousands separator" if guessed else None
 
 

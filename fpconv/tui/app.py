@@ -9,7 +9,7 @@ from textual.screen import Screen
 from textual.widgets import Footer, Input
 
 from fpconv.formats import Format
-from fpconv.render.text import printable, shortened
+from fpconv.render.text import shortened
 from fpconv.scalar.parse import doubt
 from fpconv.tui.dialogs import CopyDialog, FormatsDialog
 from fpconv.tui.panels import BitsPanel, DetailsPanel
