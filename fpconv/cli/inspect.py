@@ -17,6 +17,8 @@ from fpconv.scalar.parse import MAX_LENGTH, USUAL_FORMATS, doubt, formats_for
 
 Results = dict[Format, Inspection]
 
+_NO_VALUE = "no value to inspect; give one, as in `fpconv inspect 3.14`, or pipe some in"
+
 
 class _TakesNegativeNumbers(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -71,8 +73,8 @@ def command(
     if interactive or (not values and not as_json and _on_terminal()):
         _converter(values, formats, rules, as_json)
         return
-    if not values and sys.stdin.isatty():
-        raise UsageError("no value to inspect; give one, as in `fpconv inspect 3.14`")
+    if not values and sys.stdin and sys.stdin.isatty():
+        raise UsageError(_NO_VALUE)
     results = _inspect_all(values or ("-",), formats, rules)
     if as_json:
         print_json([found.to_dict() for result in results for found in result.values()])
@@ -81,7 +83,7 @@ def command(
 
 
 def _on_terminal() -> bool:
-    return sys.stdin.isatty() and sys.stdout.isatty()
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
 
 
 def _converter(
@@ -118,6 +120,8 @@ def _inspect_all(
 
 def _standard_input() -> Iterator[tuple[str, str]]:
     """Each value and where it stood, as it arrives."""
+    if sys.stdin is None:  # it was closed
+        raise UsageError(_NO_VALUE)
     stream = click.open_file("-", encoding="utf-8-sig", errors="replace")
     empty = True
     for number, line in enumerate(iter(lambda: stream.readline(MAX_LENGTH + 2), ""), start=1):
@@ -127,7 +131,7 @@ def _standard_input() -> Iterator[tuple[str, str]]:
             empty = False
             yield f"standard input, line {number}: ", text
     if empty:
-        raise UsageError("no value on standard input; give one, as in `fpconv inspect 3.14`")
+        raise UsageError(_NO_VALUE)
 
 
 def _show(results: Iterable[Results], rounding: Rounding) -> None:

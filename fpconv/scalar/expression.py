@@ -1,7 +1,8 @@
 """Exact arithmetic on typed numbers: 0.1, 1/3, 2^-24, 0x1.8p3, 1 + eps, or a whole formula.
 
 A result is a Fraction. Only one that is far outside every format, such as 1e999999999, is a
-rounded Decimal, since its digits would not fit in memory.
+rounded Decimal, since its digits would not fit in memory. Along the way -0 is a Decimal too, as
+a Fraction cannot say it.
 """
 
 import re
@@ -19,6 +20,7 @@ FAR = 6000  # no format reaches 10^FAR, or down to 10^-FAR
 _MOST_BITS = 140_000
 _MOST_TOKENS = 100
 _CONSTANT_DIGITS = 200
+_ZERO = Fraction(0)
 
 _TOKEN = re.compile(
     r"""\s*(?:
@@ -54,8 +56,7 @@ def evaluate(text: str, fmt: Format) -> Result:
     if parser.tokens:
         several = not isinstance(parser.tokens[-1], str) and len(text.split()) > 1
         raise UsageError("several values; give them one at a time" if several else _NOT_A_NUMBER)
-    minus_zero = not number and text.lstrip("( ").startswith("-") and not parser.added
-    return Result(number, number < 0 or minus_zero, parser.irrational)
+    return Result(number or _ZERO, _is_negative(number), parser.irrational)
 
 
 class _Parser:
@@ -63,7 +64,7 @@ class _Parser:
 
     def __init__(self, text: str, fmt: Format) -> None:
         self.fmt = fmt
-        self.irrational = self.added = False
+        self.irrational = False
         self.tokens: list[Real | str] = []  # last first
         position = 0
         while position < len(text):
@@ -82,11 +83,10 @@ class _Parser:
     def sum(self) -> Real:
         total = self._product()
         while sign := self._take("+", "-"):
-            term = self._product()
+            total, term = total or _ZERO, self._product() or _ZERO
             if isinstance(total, Decimal) or isinstance(term, Decimal):
                 raise UsageError(_TOO_LONG)
             total = _bounded(total + term if sign == "+" else total - term)
-            self.added = True
         return total
 
     def _product(self) -> Real:
@@ -100,7 +100,9 @@ class _Parser:
         if sign := self._take("+", "-"):
             return _times(Fraction(f"{sign}1"), self._signed())
         base = self._atom()
-        return _power(base, self._signed()) if self._take("^") else base
+        if not self._take("^"):
+            return base
+        return _power(base, self._signed(), may_round=self.irrational)
 
     def _atom(self) -> Real:
         if self._take("("):
@@ -149,6 +151,10 @@ def _literal(digits: str) -> Fraction:
     return Fraction(Decimal(digits))  # int() and Fraction() stop at 4,300 digits
 
 
+def _is_negative(number: Real) -> bool:
+    return number.is_signed() if isinstance(number, Decimal) else number < 0
+
+
 def _size(number: Fraction) -> int:
     return max(number.numerator.bit_length(), number.denominator.bit_length())
 
@@ -166,13 +172,14 @@ def _far(number: Decimal) -> Decimal:
 
 def _times(left: Real, right: Real) -> Real:
     if not (left and right):
-        return Fraction(0)
+        return Decimal("-0") if _is_negative(left) != _is_negative(right) else _ZERO
     if isinstance(left, Fraction) and isinstance(right, Fraction):
         return _bounded(left * right)
     return _far(wide().multiply(to_decimal(left), to_decimal(right)))
 
 
-def _power(base: Real, exponent: Real) -> Real:
+def _power(base: Real, exponent: Real, may_round: bool = False) -> Real:
+    base, exponent = base or _ZERO, exponent or _ZERO
     if isinstance(exponent, Decimal) or abs(exponent) >= 10**17:
         raise UsageError("the exponent has more than 17 digits; use a smaller one")
     if exponent.denominator != 1:
@@ -182,7 +189,10 @@ def _power(base: Real, exponent: Real) -> Real:
         base in (-1, 0, 1) or _size(base) * abs(count) <= _MOST_BITS
     ):
         return base**count
-    return _far(wide().power(to_decimal(base), count))
+    rounded = wide(_CONSTANT_DIGITS).power(to_decimal(base, _CONSTANT_DIGITS), count)
+    if may_round and abs(rounded.adjusted()) <= FAR:  # e^709 was never going to be exact
+        return Fraction(rounded)
+    return _far(rounded)
 
 
 @cache

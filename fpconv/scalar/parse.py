@@ -123,9 +123,12 @@ def _check_width(pattern: Pattern, fmt: Format) -> None:
     width = pattern.digits if pattern.fields else pattern.bits.bit_length()
     cause = "too wide" if width > fmt.bits else "too narrow"
     roomy = pattern.likeliest(CATALOGUE)
+    if pattern.fields:
+        way_out = "its fields are those of e{}m{}".format(*pattern.fields)
+    else:
+        way_out = f"it fits {roomy[0]}" if roomy else "check its digits, or name a wider eXmY"
     raise UsageError(
-        f"a pattern of {width} bits is {cause} for {fmt}, which has {fmt.bits}; "
-        + (f"it fits {roomy[0]}" if roomy else "choose a format that it fits, such as e15m112")
+        f"a pattern of {width} bits is {cause} for {fmt}, which has {fmt.bits}; {way_out}"
     )
 
 
@@ -136,6 +139,8 @@ def _number(text: str, fmt: Format) -> Number:
         return Number(Value(found["sign"] == "-", _nan_mantissa(found, fmt), Kind.NAN))
     if re.search(r"[\x00\ufffd]", text):
         raise UsageError("not UTF-8 text; save it as UTF-8")
+    if re.fullmatch(r"\d{4}([-/])\d\d\1\d\d|\d\d?([-/])\d\d?\2(19|20)\d\d", text):
+        raise UsageError("looks like a date; for arithmetic, put spaces around the operators")
     try:
         real, negative, irrational = evaluate(ungrouped(text)[0], fmt)
     except UsageError:

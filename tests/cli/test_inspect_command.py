@@ -103,6 +103,11 @@ def test_bad_standard_input(piped, data, cause):
     assert not outcome.out
 
 
+def test_closed_standard_input(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    run("inspect").refused("no value", code=2)
+
+
 def test_input_is_shown_as_text(run):
     out = run("inspect", "[1.5]", "\u202e2", "-f", "fp16").out
     assert "[1.5] in float16" in out

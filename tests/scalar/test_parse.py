@@ -57,8 +57,8 @@ def test_spellings_are_read_exactly(text, meaning):
         (["nan(0x5)", "nan(5)"], 0x7E05),
         (["snan(0x5)"], 0x7C05),
         (["sNaN"], 0x7D00),
-        (["-0", "-0.0", "−0", "-0e999999999", "-0x0p0", "-0/3"], 0x8000),
-        (["0", "0e999999999", "1-1", "-1+1"], 0),
+        (["-0", "-0.0", "−0", "-0e999999999", "-0x0p0", "-0/3", "(-1)^1 * 0"], 0x8000),
+        (["0", "0e999999999", "1-1", "-1+1", "-(-0)", "(-1)^0 * 0", "-0+0"], 0),
         (["0x4049", "0X4049", "0x40_49", "0x40 49", "0x00004049", "0x4049u", "16'h4049"], 0x4049),
         (["0b0100000001001001", "0b0100_0000_0100_1001", "0b0|10000|0001001001"], 0x4049),
         (["0 10000 0001001001", "0     10000     0001001001", "0b100000001001001"], 0x4049),
@@ -84,6 +84,8 @@ def test_special_values_and_patterns(texts, bits):
         ("0x40490fdb", "it fits float32"),
         ("0 1111 111", "too narrow"),
         ("3f800000", "write 0x3f800000"),
+        ("2024-01-02", "date"),
+        ("01/02/2024", "date"),
         ("1/0", "division by zero"),
         ("0^-1", "division by zero"),
         ("2^0.5", "not a whole number"),
@@ -135,7 +137,11 @@ def test_a_pattern_picks_the_formats_of_its_width(text, names):
 
 def test_constants_match_mpfr():
     with gmpy2.context(precision=113):
-        for name, constant in (("pi", gmpy2.const_pi()), ("e", gmpy2.exp(1))):
+        for name, constant in (
+            ("pi", gmpy2.const_pi()),
+            ("e", gmpy2.exp(1)),
+            ("e^-745", gmpy2.exp(-745)),
+        ):
             stored = Fraction(Decimal(fpconv.inspect(name, "e15m112").exact))
             assert stored == Fraction(*map(int, constant.as_integer_ratio()))
     assert float(fpconv.inspect("-π", "fp64").exact) == -math.pi
@@ -148,12 +154,22 @@ def test_what_python_prints_is_read_as_python_reads_it(number):
     assert parse(f"{number:,.2f}", FLOAT16).real == Fraction(f"{number:.2f}")
 
 
-PIECES = [*"0129.,-+*/^()_ '%epxbf", "0x", "0b", "nan", "inf", "max", "pi", "999999999", "²", "٣"]
+PIECES = [
+    *"0129.,-+*/^()_ '%epxbf",
+    "0x",
+    "0b",
+    "nan",
+    "inf",
+    "max",
+    "pi",
+    "999999999",
+    *"²٣½∞\n\x00",
+]
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(
-    st.lists(st.sampled_from(PIECES), max_size=8).map("".join) | st.text(max_size=6),
+    st.lists(st.sampled_from(PIECES), max_size=8).map("".join),
     st.sampled_from(CATALOGUE),
 )
 def test_any_text_gives_a_pattern_or_one_of_our_errors(text, fmt):

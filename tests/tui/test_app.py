@@ -18,6 +18,7 @@ def driven(formats=USUAL_FORMATS, text="3.14"):
     def decorate(script):
         async def session():
             app = ConverterApp(Converter(formats, Rounding(), text))
+            app.animation_level = "none"
             async with app.run_test(size=(80, 24)) as pilot:
                 await script(pilot)
 
@@ -113,9 +114,12 @@ async def test_rounding_saturation_and_flushing(pilot):
 
 @driven([BFLOAT16])
 async def test_choosing_and_adding_formats(pilot):
-    await pilot.press("ctrl+f", "down", "space", "tab", *"e1m1", "enter")
+    await pilot.press("ctrl+f", "down", "space", "tab")
+    await paste(pilot, "e1m1")
+    await pilot.press("enter")
     assert "no format e1m1" in await seen(pilot)
-    await pilot.press("ctrl+u", *"e6m9", "enter")
+    await paste(pilot, "e6m9")
+    await pilot.press("enter")
     assert "0x4124" in await seen(pilot)
     assert pilot.app.converter.formats == [FLOAT32, BFLOAT16, get_format("e6m9")]
 
