@@ -1,1 +1,78 @@
-"""ONNX models: analysis, rewriting and verification."""
+"""ONNX models: analysis, rewriting and verification. `cast_model` is the public part."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from fpconv.onnx.options import Sample
+    from fpconv.pipeline.options import Rules, Strings
+    from fpconv.pipeline.report import Report
+
+__all__ = ["cast_model"]
+
+
+def cast_model(
+    model: "ModelProto | str | os.PathLike[str]",
+    to: object,
+    *,
+    inputs: "Sample | Sequence[Sample]" = (),
+    tolerance: float = 0.01,
+    verify: bool = True,
+    convert_io: bool = False,
+    weights_only: bool = False,
+    engine: str = "fpconv",
+    keep: "Strings" = (),
+    keep_op: "Strings" = (),
+    rule: "Rules" = (),
+    all: bool = False,
+    keep_on: "Strings" = (),
+    fail_on: "Strings" = (),
+    rounding: str = "nearest-even",
+    seed: int = 0,
+    saturate: bool | None = None,
+    flush_subnormals: bool = False,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> "tuple[ModelProto, Report]":
+    """Convert a model, or the model at a path, to "fp16", "bf16" or "fp32".
+
+    The result is a new model, with all its weights in memory. Unless `verify` is false, it is
+    calibrated and compared with the source on `inputs`: dicts of arrays or paths of .npz files.
+    If it cannot be brought within `tolerance`, the GateError that is raised holds the report.
+    The keywords are those of `fpconv cast`.
+    """
+    from pathlib import Path
+
+    from fpconv.formats import get_format
+    from fpconv.kernels.backends import check_backend
+    from fpconv.onnx.files import cast_in_memory
+    from fpconv.onnx.options import OnnxOptions, as_samples
+    from fpconv.pipeline.options import CastOptions, as_tuple, parse_events, parse_rules
+    from fpconv.rounding import Rounding
+
+    options = CastOptions(
+        get_format(to),
+        rules=parse_rules(rule),
+        keep=as_tuple(keep),
+        narrow_fragile=all,
+        keep_on=parse_events(keep_on),
+        fail_on=parse_events(fail_on),
+        rounding=Rounding.of(rounding, saturate, flush_subnormals),
+        seed=seed,
+        backend=check_backend(backend),
+        threads=threads,
+    )
+    onnx_options = OnnxOptions(
+        convert_io=convert_io,
+        keep_op=as_tuple(keep_op),
+        weights_only=weights_only,
+        engine=engine,
+        inputs=as_samples(inputs),
+        tolerance=tolerance,
+        verify=verify,
+    )
+    source = Path(model) if isinstance(model, str | os.PathLike) else model
+    return cast_in_memory(source, options, onnx_options)

@@ -29,7 +29,7 @@ class OnnxOptions:
     def __post_init__(self) -> None:
         operators = (name.strip() for item in as_tuple(self.keep_op) for name in item.split(","))
         object.__setattr__(self, "keep_op", tuple(filter(None, operators)))
-        object.__setattr__(self, "inputs", _samples(self.inputs))
+        object.__setattr__(self, "inputs", as_samples(self.inputs))
         if self.engine not in ENGINES:
             raise UsageError(
                 f"unknown engine {self.engine!r}{did_you_mean(str(self.engine), ENGINES)}; "
@@ -51,7 +51,7 @@ class OnnxOptions:
             raise UsageError(f"{self.engine} has no --weights-only; leave out --engine")
 
 
-def _samples(inputs: Any) -> tuple[Sample, ...]:
+def as_samples(inputs: Any) -> tuple[Sample, ...]:
     many = isinstance(inputs, list | tuple)
     samples = tuple(inputs) if many else () if inputs is None else (inputs,)
     for sample in samples:

@@ -1,0 +1,245 @@
+"""Opening an ONNX model without reading its weights.
+
+The result is a *skeleton*: the model, with each large tensor marked as external data at a made-up
+location, and a `Span` for each such location that says where the bytes are.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from fpconv.containers.onnx_wire import (
+    IN_MODEL_FILE,
+    LARGE,
+    forget_place,
+    hollowed,
+    location_of,
+    refer,
+)
+from fpconv.errors import InputError, first_line
+from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+
+FORMATS: dict[int, Format] = {
+    TensorProto.DOUBLE: FLOAT64,
+    TensorProto.FLOAT: FLOAT32,
+    TensorProto.FLOAT16: FLOAT16,
+    TensorProto.BFLOAT16: BFLOAT16,
+}
+_PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
+_LARGE_INT64 = 1 << 16  # shapes and split sizes must stay where type inference can read them
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of bytes, in a file or in memory."""
+
+    home: Path | bytes = field(repr=False)
+    offset: int
+    size: int
+
+    def read_into(self, buffer: NDArray[Any], start: int = 0) -> None:
+        if isinstance(self.home, bytes):
+            buffer[:] = np.frombuffer(self.home, buffer.dtype, buffer.size, self.offset + start)
+            return
+        with self.home.open("rb") as file:
+            file.seek(self.offset + start)
+            if file.readinto(buffer.data) != buffer.nbytes:
+                raise InputError(f"{self.home}: it shrank while it was being read; try again")
+
+    def read(self) -> bytes:
+        buffer = np.empty(self.size, np.uint8)
+        self.read_into(buffer)
+        return buffer.tobytes()
+
+
+@dataclass
+class Skeleton:
+    label: str  # what messages call the model
+    model: ModelProto
+    size: int = 0  # in bytes, external data included
+    spans: dict[str, Span] = field(default_factory=dict)
+    data_files: dict[str, Path] = field(default_factory=dict)  # by the location in the model
+
+    def span_of(self, tensor: TensorProto) -> Span:
+        if location := location_of(tensor):
+            return self.spans[location]
+        data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+        return Span(data, 0, len(data))
+
+    def _hold(self, tensor: TensorProto, span: Span) -> None:
+        forget_place(tensor)
+        if span.size < (_LARGE_INT64 if tensor.data_type == TensorProto.INT64 else LARGE):
+            tensor.raw_data = span.read()
+        else:
+            # onnx's checker takes a location that starts with "#" to be in memory.
+            refer(tensor, f"#{len(self.spans)}")
+            self.spans[location_of(tensor)] = span
+
+
+def open_model(path: Path) -> Skeleton:
+    try:
+        with path.open("rb") as file:
+            skeleton = Skeleton(str(path), hollowed(file), path.stat().st_size)
+    except OSError as error:
+        raise InputError(f"{path}: {first_line(error)}; give the path of a model") from error
+    except DecodeError as error:
+        raise damaged(str(path), first_line(error)) from error
+    for tensor in _checked_tensors(skeleton):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            skeleton._hold(tensor, _external_span(skeleton, path, tensor))
+    skeleton.size += sum(file.stat().st_size for file in set(skeleton.data_files.values()))
+    return skeleton
+
+
+def adopt_model(model: ModelProto, label: str) -> Skeleton:
+    """The skeleton of a model in memory, which is left as it is."""
+    skeleton = Skeleton(label, ModelProto())
+    skeleton.model.CopyFrom(model)
+    for tensor in _checked_tensors(skeleton):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            raise InputError(
+                f"{label}: the data of {tensor.name} is in a file that was not loaded; "
+                "pass the model's path instead"
+            )
+        if len(tensor.float_data) * 4 >= LARGE or tensor.HasField("raw_data"):
+            skeleton._hold(tensor, skeleton.span_of(tensor))
+            tensor.ClearField("float_data")
+    # Protobuf frees the copied weights only with the message that held them.
+    wire = skeleton.model.SerializeToString()
+    skeleton.model = ModelProto.FromString(wire)
+    skeleton.size = len(wire) + sum(span.size for span in skeleton.spans.values())
+    return skeleton
+
+
+def damaged(label: str, cause: str) -> InputError:
+    return InputError(f"{label}: not a sound ONNX model ({cause}); download or export it again")
+
+
+def subgraphs_of(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
+    """Each with the name of the attribute that holds it."""
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.name, attribute.g
+        for index, graph in enumerate(attribute.graphs):
+            yield f"{attribute.name}[{index}]", graph
+
+
+def scopes_in(scope: Any) -> Iterator[Any]:
+    """A graph or a function, then the graphs inside it, each before those inside it in turn."""
+    yield scope
+    for node in scope.node:
+        for _, graph in subgraphs_of(node):
+            yield from scopes_in(graph)
+
+
+def tensors_in(model: ModelProto) -> Iterator[TensorProto]:
+    """Every tensor that a model holds, wherever that is."""
+    training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
+    for root in (model.graph, *model.functions, *training):
+        for scope in scopes_in(root):
+            yield from getattr(scope, "initializer", ())
+            sparse = list(getattr(scope, "sparse_initializer", ()))
+            attributes = [attribute for node in scope.node for attribute in node.attribute]
+            for attribute in (*attributes, *getattr(scope, "attribute_proto", ())):
+                if attribute.HasField("t"):
+                    yield attribute.t
+                if attribute.HasField("sparse_tensor"):
+                    sparse.append(attribute.sparse_tensor)
+                yield from attribute.tensors
+                sparse += attribute.sparse_tensors
+            for pair in sparse:
+                yield from (pair.values, pair.indices)
+
+
+def type_name(data_type: int) -> str:
+    if data_type == TensorProto.STRING:
+        return "string"
+    return helper.tensor_dtype_to_np_dtype(data_type).name
+
+
+def bits_per_value(data_type: int) -> int:
+    name = TensorProto.DataType.Name(data_type)
+    packed = (bits for kind, bits in _PACKED_BITS.items() if kind in name)
+    return next(packed, 8 * helper.tensor_dtype_to_np_dtype(data_type).itemsize)
+
+
+def _byte_size(tensor: TensorProto) -> int:
+    return (prod(tensor.dims) * bits_per_value(tensor.data_type) + 7) // 8
+
+
+def _checked_tensors(skeleton: Skeleton) -> Iterator[TensorProto]:
+    model = skeleton.model
+    if not (model.ir_version and model.HasField("graph")):
+        raise damaged(skeleton.label, "it has no graph")
+    known_types = helper.get_all_tensor_dtypes()
+    for tensor in tensors_in(model):
+        name = tensor.name or "a constant"
+        if not isinstance(name, str):
+            raise damaged(skeleton.label, "a name is not text")
+        if tensor.data_type not in known_types:
+            raise InputError(
+                f"{skeleton.label}: {name} has the unknown type {tensor.data_type}; "
+                "upgrade onnx, or export the model again"
+            )
+        if min(tensor.dims, default=0) < 0 or not _fills_its_shape(tensor):
+            raise damaged(skeleton.label, f"the data of {name} does not fit its shape")
+        yield tensor
+
+
+def _fills_its_shape(tensor: TensorProto) -> bool:
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return True  # checked against its file
+    if tensor.HasField("raw_data"):
+        return len(tensor.raw_data) == _byte_size(tensor)
+    try:
+        numpy_helper.to_array(tensor)
+    except UnicodeDecodeError:  # strings need not be text
+        return True
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def _external_span(skeleton: Skeleton, path: Path, tensor: TensorProto) -> Span:
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    location, size = location_of(tensor), _byte_size(tensor)
+    try:
+        offset, length = int(place.get("offset", 0)), int(place.get("length", 0))
+    except ValueError:
+        offset = length = -1
+    if offset < 0 or length not in (0, size) or not (location and isinstance(location, str)):
+        raise damaged(skeleton.label, f"the data of {tensor.name} does not fit its shape")
+    if location != IN_MODEL_FILE and location not in skeleton.data_files:
+        skeleton.data_files[location] = _data_file(path, location)
+    file = skeleton.data_files.get(location, path)
+    if offset + size > file.stat().st_size:
+        raise InputError(
+            f"{path}: {file.name} ends before the data of {tensor.name}; download or copy it again"
+        )
+    return Span(file, offset, size)
+
+
+def _data_file(path: Path, location: str) -> Path:
+    """Data lies in the model's folder. If the model is a link, it has two: a hub cache links
+    both the model and its data to one folder of blobs."""
+    outside = InputError(
+        f"{path}: its external data {location!r} is outside the model's folder; "
+        "put the data itself beside the model, under a relative name"
+    )
+    spelled = PureWindowsPath(location)  # which knows both kinds of slash, and drives
+    if spelled.anchor or ".." in spelled.parts or "\0" in location:
+        raise outside
+    folders = (path.parent.resolve(), path.resolve().parent)
+    for file in (path.parent / location, folders[1] / location):
+        if file.is_file():
+            if not any(file.resolve().is_relative_to(folder) for folder in folders):
+                raise outside
+            return file
+    raise InputError(f"{path}: its external data {location!r} is missing; put it beside the model")

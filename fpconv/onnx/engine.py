@@ -1,0 +1,106 @@
+"""The steps that both engines share: opening the source, and judging a result against it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto, checker, shape_inference
+
+from fpconv.containers.onnx_model import FORMATS, Skeleton
+from fpconv.errors import UsageError, first_line
+from fpconv.onnx.flatten import flatten
+from fpconv.onnx.inference import infer
+from fpconv.onnx.judge import Errors, Judge, Unverifiable
+from fpconv.onnx.options import OnnxOptions
+from fpconv.onnx.outcome import Outcome, first_fate
+from fpconv.onnx.rules.requests import Requests
+from fpconv.onnx.runtime import runtime_for
+from fpconv.onnx.samples import name_of, read_sample
+from fpconv.onnx.store import Store
+from fpconv.onnx.summary import NOT_ASKED, GraphReport
+from fpconv.onnx.twin import twin_of
+from fpconv.onnx.weights import weights_in
+from fpconv.pipeline.options import CastOptions
+
+TARGETS = {FORMATS[e]: e for e in (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)}
+
+
+class Engine:
+    """One conversion. `scratch` is where to put the files for onnxruntime, if not the usual place."""
+
+    def __init__(
+        self, source: Skeleton, options: CastOptions, onnx: OnnxOptions, scratch: Path | None
+    ) -> None:
+        self.source, self.options, self.onnx, self.scratch = source, options, onnx, scratch
+        self.label = source.label
+        if options.target not in TARGETS:
+            raise UsageError(
+                f"{self.label}: an ONNX model cannot compute in {options.target}; choose fp16, bf16 or fp32"
+            )
+        self.target = TARGETS[options.target]
+        self.flat = flatten(source.model, self.label)
+        self.samples = [
+            (name_of(sample), read_sample(sample, source.model)) for sample in onnx.inputs
+        ]
+        self.typed = infer(self.flat.model, self.label)
+        self.store = Store(source, options)
+        self.requests = Requests(self.flat, self.typed.types, options, onnx)
+        self.fates = {name: first_fate(w) for name, w in weights_in(self.flat.model).items()}
+        self.warnings = self.requests.warnings()
+        self.graph = GraphReport(
+            self.label, options.target.name, onnx.engine, tolerance=onnx.tolerance
+        )
+
+    def run(self) -> Outcome:
+        raise NotImplementedError
+
+    @contextmanager
+    def judging(self, model: ModelProto, types: dict[str, str]) -> Iterator[Judge | None]:
+        """A judge with the answers of a flat model, or None once the report says why not."""
+        if not self.onnx.verify:
+            self.graph.unverified = NOT_ASKED
+            yield None
+            return
+        with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
+            judge = None
+            try:
+                judge = Judge(
+                    runtime, model, twin_of(model, types, self.store), self.samples, self.label
+                )
+            except Unverifiable as error:
+                self.graph.unverified = str(error)
+                self.warnings.append(f"the result is not verified: {error}")
+            yield judge
+            self.graph.runs += runtime.runs
+
+    def record(self, judge: Judge, errors: Errors) -> None:
+        self.graph.errors = errors
+        self.graph.inputs = "made up" if judge.made_up else "given"
+        if all(error is None for error in errors.values()):
+            self.graph.unverified = "each output is random or NaN in the source"
+            self.warnings.append(f"the result is not verified: {self.graph.unverified}")
+
+    def outcome(self, model: ModelProto, store: Store) -> Outcome:
+        for fate in self.fates.values():
+            source = fate.weight.tensor.data_type
+            if source in FORMATS and source != self.target and not fate.weight.is_fill:
+                self.graph.weights += fate.weight.count
+                self.graph.weights_converted += fate.weight.count * (fate.element == self.target)
+        return Outcome(model, store, self.graph, list(self.fates.values()), self.warnings)
+
+    def new_fault(self, result: ModelProto) -> str | None:
+        """Some published models fail onnx's checks as they are, so the source sets the standard."""
+        for full in (True, False):
+            fault = _fault_in(result, full)
+            if fault is None or not (inherited := _fault_in(self.flat.model, full)):
+                return fault
+        self.warnings.append(f"the source fails onnx's checks, and so does the result: {inherited}")
+        return None
+
+
+def _fault_in(model: ModelProto, full: bool) -> str | None:
+    try:
+        checker.check_model(model, full_check=full)
+    except (checker.ValidationError, shape_inference.InferenceError, ValueError) as error:
+        return first_line(error)
+    return None

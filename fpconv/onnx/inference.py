@@ -1,0 +1,152 @@
+"""The type of each value of a flat model.
+
+Types follow from the nodes, by onnx's inference. That stops at an operator from outside the
+standard, so the rest is filled in from the type variables of each schema. A label in the model
+counts only where nothing else tells, since labels are often stale.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+    checker,
+    shape_inference,
+)
+
+from fpconv.containers.onnx_model import damaged, scopes_in
+from fpconv.errors import first_line
+from fpconv.onnx.graphs import TYPE_ATTRIBUTES, copied, labels_of, opsets_of, replace, standard
+from fpconv.onnx.links import links_of, names_of
+from fpconv.onnx.schemas import Signature, signature_of, tensor_of
+
+_WRAPPERS = {"sequence_type": "seq", "optional_type": "optional"}
+_ELEMENTS = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
+_TELLING = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.GRAPH, AttributeProto.GRAPHS)
+
+
+@dataclass
+class Typed:
+    """A model as onnx-ir sees it. It is for reading only, as onnx-ir drops parts of a model."""
+
+    graph: ir.Graph
+    opsets: dict[str, int]
+    types: dict[str, str]
+
+    def signature(self, node: ir.Node) -> Signature | None:
+        opset = self.opsets.get(standard(node.domain))
+        return signature_of(node.domain, node.op_type, opset) if opset else None
+
+
+def infer(flat: ModelProto, label: str) -> Typed:
+    model = copied(flat)
+    model.ClearField("training_info")
+    model.ClearField("functions")
+    labels: dict[str, str] = {}
+    for graph in scopes_in(model.graph):
+        labels |= _types_in(graph.value_info)
+        graph.ClearField("value_info")
+        _densify(graph)
+    try:
+        model = shape_inference.infer_shapes(model)
+    except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
+        raise damaged(label, first_line(error)) from error
+    types: dict[str, str] = {}
+    for graph in scopes_in(model.graph):
+        types |= _types_in(labels_of(graph))
+        types |= {tensor.name: tensor_of(tensor.data_type) for tensor in graph.initializer}
+    _strip(model)
+    try:
+        typed = Typed(ir.serde.deserialize_graph(model.graph), opsets_of(flat), types)
+    except ir.serde.SerdeError as error:
+        raise damaged(label, first_line(error)) from error
+    _fill_in(typed, typed.graph, labels)
+    return typed
+
+
+def _spelled(type_: TypeProto) -> str | None:
+    kind = type_.WhichOneof("value")
+    if kind == "tensor_type":
+        element = type_.tensor_type.elem_type
+        return tensor_of(element) if element in _ELEMENTS else None
+    if kind in _WRAPPERS:
+        inner = _spelled(getattr(type_, kind).elem_type)
+        return inner and f"{_WRAPPERS[kind]}({inner})"
+    return kind
+
+
+def _types_in(labels: Iterable[ValueInfoProto]) -> dict[str, str]:
+    return {v.name: text for v in labels if (text := _spelled(v.type))}
+
+
+def _densify(graph: GraphProto) -> None:
+    """A runtime takes a sparse initializer for a dense tensor."""
+    for sparse in graph.sparse_initializer:
+        dense = graph.initializer.add(name=sparse.values.name, dims=sparse.dims)
+        dense.data_type = sparse.values.data_type
+    graph.ClearField("sparse_initializer")
+
+
+def _strip(model: ModelProto) -> None:
+    """Leave the structure. onnx-ir refuses map types and sparse attributes, and is slow on shapes."""
+    for graph in reversed(list(scopes_in(model.graph))):
+        graph.ClearField("value_info")
+        for label in labels_of(graph):
+            label.ClearField("type")
+        replace(
+            graph.initializer, (TensorProto(name=t.name, data_type=1) for t in graph.initializer)
+        )
+        for node in graph.node:
+            if any(attribute.type not in _TELLING for attribute in node.attribute):
+                replace(node.attribute, (a for a in node.attribute if a.type in _TELLING))
+
+
+def bodies_of(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def _fill_in(typed: Typed, graph: ir.Graph, labels: dict[str, str]) -> None:
+    types = typed.types
+    for node in graph:
+        _fill_links(node, types)
+        for body in bodies_of(node):
+            _fill_in(typed, body, labels)
+        _fill_links(node, types)
+        inputs, outputs = names_of(node.inputs), names_of(node.outputs)
+        if all(name in types for name in (*inputs, *outputs) if name):
+            continue
+        if signature := typed.signature(node):
+            _bind(node, signature, types)
+        types |= {name: labels[name] for name in outputs if name not in types and name in labels}
+
+
+def _fill_links(node: ir.Node, types: dict[str, str]) -> None:
+    if node.op_type != "SequenceMap":  # whose links join sequences to tensors
+        for link in links_of(node):
+            known = next((types[name] for name in link.reads.values() if name in types), None)
+            types |= {name: known for name in link.writes if known and name not in types}
+
+
+def _bind(node: ir.Node, signature: Signature, types: dict[str, str]) -> None:
+    inputs = [(name, signature.input(i)) for i, name in enumerate(names_of(node.inputs)) if name]
+    outputs = [(name, signature.output(i)) for i, name in enumerate(names_of(node.outputs)) if name]
+    bound = {p.variable: types[name] for name, p in inputs + outputs if name in types}
+    for attribute in TYPE_ATTRIBUTES:
+        element = getattr(node.attributes.get(attribute), "value", None)
+        if outputs and element in _ELEMENTS and tensor_of(element) in outputs[0][1].allowed:
+            bound.setdefault(outputs[0][1].variable, tensor_of(element))
+    for name, parameter in inputs + outputs:
+        if len(parameter.allowed) == 1:
+            types.setdefault(name, *parameter.allowed)
+        elif parameter.variable and parameter.variable in bound:
+            types.setdefault(name, bound[parameter.variable])

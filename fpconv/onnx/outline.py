@@ -1,0 +1,116 @@
+"""Make functions again of the calls that `flatten` spelled out.
+
+A function has one body, but its calls may differ in precision. Each call gets a body of its own,
+with its attributes filled in, and calls whose bodies come out the same share one function. The
+first keeps the name.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import groupby
+
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+
+from fpconv.containers.onnx_model import scopes_in, subgraphs_of
+from fpconv.onnx.flatten import CALL_NOTE, Call, Flat
+from fpconv.onnx.graphs import (
+    Names,
+    copied,
+    defined_in,
+    read_by,
+    rename_values,
+    replace,
+    set_note,
+    standard,
+)
+
+
+def outline(flat: Flat) -> ModelProto:
+    return _Outliner(flat).run() if flat.calls else flat.model
+
+
+def _uses(nodes: Iterable[NodeProto]) -> Counter[str]:
+    return Counter(name for node in nodes for name in read_by(node))
+
+
+def _with_inner(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for _, graph in subgraphs_of(node):
+            yield from _with_inner(graph.node)
+
+
+class _Outliner:
+    def __init__(self, flat: Flat) -> None:
+        self.flat, self.model = flat, copied(flat.model)
+        self.names = Names(function.name for function in self.model.functions)
+        self.made: dict[bytes, str] = {}
+
+    def run(self) -> ModelProto:
+        self._graph(self.model.graph, depth=0)
+        return self.model  # type: ignore[no-any-return]
+
+    def _graph(self, graph: GraphProto, depth: int) -> None:
+        uses = _uses(graph.node) + Counter(label.name for label in graph.output)
+        replace(graph.node, self._folded(list(graph.node), depth, uses))
+        visible = set(defined_in(graph))
+        replace(graph.value_info, (label for label in graph.value_info if label.name in visible))
+
+    def _folded(self, nodes: list[NodeProto], depth: int, uses: Counter[str]) -> list[NodeProto]:
+        """The nodes of a body that is `depth` calls deep, with each deeper run as one call."""
+        folded = []
+        for calls, run in groupby(nodes, lambda node: self.flat.calls_around(node)[depth:][:1]):
+            if calls:
+                folded.append(self._call(calls[0], list(run), depth, uses))
+                continue
+            for node in run:
+                set_note(node, CALL_NOTE, None)
+                for _, graph in subgraphs_of(node):
+                    self._graph(graph, depth)
+                folded.append(node)
+        return folded
+
+    def _call(
+        self, call: Call, nodes: list[NodeProto], depth: int, uses: Counter[str]
+    ) -> NodeProto:
+        inside = _uses(nodes)
+        defined = dict.fromkeys(name for node in nodes for name in node.output if name)
+        inputs = [name for name in inside if name not in defined]
+        outputs = [name for name in defined if uses[name] > inside[name]]
+        body = self._folded(nodes, depth + 1, uses)
+        outputs = outputs or [name for name in body[-1].output if name]
+
+        # Names that depend on the call would keep equal bodies apart.
+        values, node_names = Names(), Names()
+        local = cache(lambda name: values.fresh(call.local_names.get(name, "value")))
+        function = FunctionProto(
+            domain=call.function.domain,
+            name=call.function.name,
+            overload=call.function.overload or None,
+            doc_string=call.function.doc_string or None,
+            metadata_props=call.function.metadata_props,
+            input=map(local, inputs),
+            output=map(local, outputs),
+            node=body,
+        )
+        rename_values(function.node, local)
+        for node in _with_inner(function.node):
+            node.name = node_names.fresh(call.local_names.get(node.name, node.op_type))
+        domains = {standard(node.domain) for scope in scopes_in(function) for node in scope.node}
+        function.opset_import.extend(
+            opset for opset in self.model.opset_import if standard(opset.domain) in domains
+        )
+
+        caller: NodeProto = copied(call.node)
+        caller.name, caller.op_type = call.name, self._registered(function)
+        caller.input[:], caller.output[:] = inputs, outputs
+        caller.ClearField("attribute")
+        return caller
+
+    def _registered(self, function: FunctionProto) -> str:
+        body = function.SerializeToString()
+        if body not in self.made:
+            self.made[body] = function.name = self.names.fresh(function.name)
+            self.model.functions.append(function)
+        return self.made[body]

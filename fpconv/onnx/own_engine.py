@@ -1,0 +1,157 @@
+"""fpconv's own conversion: plan, calibrate, rewrite, verify.
+
+Any 16-bit type other than the target is first widened to float32, which is exact. Float32 is then
+narrowed to the target, unless it is the target.
+"""
+
+from dataclasses import replace
+
+from onnx import ModelProto, TensorProto
+
+from fpconv.errors import Error, InputError, UsageError, some_of
+from fpconv.onnx.engine import Engine
+from fpconv.onnx.flow import INPUT, OUTPUT, Flow
+from fpconv.onnx.inference import infer
+from fpconv.onnx.judge import Judge
+from fpconv.onnx.outcome import Outcome
+from fpconv.onnx.outline import outline
+from fpconv.onnx.plan import Plan, Planner
+from fpconv.onnx.rewrite import rewrite
+from fpconv.onnx.runtime import LoadError, runtime_for
+from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, KeptNode
+from fpconv.onnx.twin import NARROW
+from fpconv.onnx.verify import Tuner, calibrate, keep_what_will_not_load
+from fpconv.onnx.weights import weights_in
+
+_WIDE = TensorProto.FLOAT
+
+
+class OwnEngine(Engine):
+    def run(self) -> Outcome:
+        if self.target == _WIDE and self.onnx.weights_only:
+            raise UsageError("--weights-only narrows weights, and fp32 widens them; leave it out")
+        if self.options.rounding.saturate:
+            self.warnings.append(
+                "--saturate has no effect, as a constant out of range stays float32"
+            )
+        self._model, self._types = self.flat.model, self.typed
+        self._nodes: dict[str, KeptNode | None] = {}
+        self._public: dict[str, str] = {}
+
+        narrowing = self._flow(_WIDE, self.target) if self.target != _WIDE else None
+        for spelled, element in NARROW.items():
+            present = any(spelled in type_ for type_ in self._types.types.values())
+            if element != self.target and present and (narrowing is None or narrowing.can_cast):
+                self._apply(self._planner(self._flow(element, _WIDE)).plan())
+                self._types = infer(self._model, self.label)
+        if narrowing is not None:
+            stale = self._model is not self.flat.model
+            self._apply(
+                self._tuned(self._planner(self._flow(_WIDE, self.target) if stale else narrowing))
+            )
+
+        is_changed = self._model is not self.flat.model
+        result = self._whole(self._model) if is_changed else self.source.model
+        if is_changed and (fault := self.new_fault(result)):
+            raise Error(
+                f"{self.label}: fpconv made an invalid model ({fault}); keep that node with --keep"
+            )
+        if narrowing is None:
+            self._check_widened(result, is_changed)
+        self._sum_up(is_changed)
+        return self.outcome(result, self.store)
+
+    def _flow(self, source: int, target: int) -> Flow:
+        return Flow(self._types, source, target, self._model.ir_version)
+
+    def _planner(self, flow: Flow) -> Planner:
+        return Planner(
+            flow, weights_in(self._model), self.store, self.requests, self.options, self.onnx
+        )
+
+    def _whole(self, flat: ModelProto) -> ModelProto:
+        return outline(replace(self.flat, model=flat))
+
+    def _tuned(self, planner: Planner) -> Plan:
+        plan = planner.plan()
+        if not plan.does_anything and self._model is self.flat.model:
+            self.graph.unverified = NOTHING_CHANGED
+            return plan
+        with self.judging(self._model, self._types.types) as judge:
+            return plan if judge is None else self._verified(planner, judge)
+
+    def _verified(self, planner: Planner, judge: Judge) -> Plan:
+        def load(plan: Plan) -> None:
+            judge.runtime.load(self._whole(rewrite(self._model, plan, self.store).model))
+
+        if not self.onnx.weights_only:
+            calibrate(planner, judge)
+        must_load = self.target == TensorProto.FLOAT16  # a CPU has few bfloat16 kernels
+        try:
+            kept = keep_what_will_not_load(planner, load) if must_load else {}
+            plan, errors = Tuner(self._model, planner, self.store, judge, self.onnx.tolerance).tune(
+                kept
+            )
+            if not must_load or plan.kept != planner.plan(kept).kept:
+                load(plan)
+            self.graph.loads_on_cpu = True
+        except LoadError as error:
+            if must_load:
+                raise InputError(
+                    f"{self.label}: onnxruntime cannot load the result ({error}); "
+                    "keep that operator with --keep-op, or try --weights-only"
+                ) from error
+            self.graph.loads_on_cpu = False
+        self.record(judge, errors)
+        return plan
+
+    def _check_widened(self, result: ModelProto, is_changed: bool) -> None:
+        self.graph.unverified = EXACT if is_changed else NOTHING_CHANGED
+        if is_changed and self.onnx.verify:
+            with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
+                try:
+                    runtime.load(result)
+                    self.graph.loads_on_cpu = True
+                except LoadError as error:
+                    self.graph.loads_on_cpu = False
+                    self.warnings.append(f"onnxruntime cannot load the result on a CPU: {error}")
+
+    def _apply(self, plan: Plan) -> None:
+        rewritten = rewrite(self._model, plan, self.store)
+        self._model = rewritten.model
+        self.graph.casts_added += rewritten.casts_added
+        for step, why in plan.kept.items():
+            if step.node and step.computes:
+                self._nodes[step.name] = KeptNode(step.name, step.node.op_type, why)
+            elif step.op in (INPUT, OUTPUT) and self.onnx.convert_io:
+                self._public[step.name] = why
+        self._nodes |= {step.name: None for step in plan.changed if step.computes}
+        fills = {name for step in plan.changed for name in step.writes if name in self.fates}
+        for name, reason in (plan.weights | dict.fromkeys(fills)).items():
+            if fate := self.fates.get(name):
+                fate.kept = reason
+                fate.element = fate.element if reason else plan.flow.target
+
+    def _sum_up(self, is_changed: bool) -> None:
+        graph = self.graph
+        graph.kept = [node for node in self._nodes.values() if node]
+        graph.nodes, graph.nodes_converted = len(self._nodes), len(self._nodes) - len(graph.kept)
+        if self._public:
+            listed = some_of(f"{name} ({why})" for name, why in self._public.items())
+            self.warnings.append(f"in spite of --convert-io, these keep their type: {listed}")
+        if not is_changed:
+            self.warnings.append(
+                f"nothing was converted to {graph.target}: {self._why_unchanged()}"
+            )
+
+    def _why_unchanged(self) -> str:
+        types = " ".join(set(self.typed.types.values()))
+        if f"({self.graph.target.replace('32', '')})" in types:
+            return "the model uses it already"
+        if by_reason := self.graph.kept_by_reason():
+            return f"every node is kept ({some_of(why for why, _ in by_reason)})"
+        return (
+            "the model computes in float64, which is left as it is"
+            if "double" in types
+            else "the model computes no floats"
+        )

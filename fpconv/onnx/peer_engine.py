@@ -1,0 +1,154 @@
+"""onnxconverter-common's rewrite, untouched, under our checks and our report.
+
+Nothing is calibrated or repaired. That library holds the whole model in memory, and clamps weights
+to magnitudes from 1e-7 to 1e4, so the statistics come from comparing its weights with the source's.
+"""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto
+
+from fpconv.containers.onnx_model import adopt_model
+from fpconv.errors import InputError, UsageError, counted, first_line, needs_extra, some_of
+from fpconv.formats import FLOAT16
+from fpconv.kernels.stats import Stats
+from fpconv.onnx import reasons
+from fpconv.onnx.compare import norm_of
+from fpconv.onnx.engine import Engine
+from fpconv.onnx.flatten import flatten
+from fpconv.onnx.flow import Flow
+from fpconv.onnx.inference import infer
+from fpconv.onnx.outcome import Outcome
+from fpconv.onnx.runtime import LoadError, runtime_for
+from fpconv.onnx.store import Store
+from fpconv.onnx.summary import KeptNode
+from fpconv.onnx.twin import twin_of
+from fpconv.onnx.weights import weights_in
+from fpconv.onnx.writer import PROTOBUF_LIMIT, in_memory
+from fpconv.rounding import Mode
+
+_CLAMPS = (1e-7, 1e4)
+
+
+class PeerEngine(Engine):
+    def run(self) -> Outcome:
+        self._refuse_what_it_lacks()
+        flow = Flow(self.typed, TensorProto.FLOAT, self.target, self.flat.model.ir_version)
+        asked = {s.name: why for steps, why in self.requests.find(flow) for s in steps if s.node}
+        result = adopt_model(self._rewritten(list(asked)), self.label)
+        if fault := self.new_fault(result.model):
+            raise self._failure(f"made an invalid model ({fault})")
+        store = Store(result, self.options)
+        flat = flatten(result.model, self.label).model
+        typed = infer(flat, self.label)
+        self._count_nodes(flow, Flow(typed, TensorProto.FLOAT, self.target, flat.ir_version), asked)
+        self._compare_weights(flat, store)
+        with self.judging(self.flat.model, self.typed.types) as judge:
+            if judge is not None:
+                with runtime_for(store, self.scratch, self.options.threads) as runtime:
+                    try:
+                        runtime.load(result.model)
+                    except LoadError as error:
+                        raise self._failure(f"made a model that does not load ({error})") from error
+                    self.graph.loads_on_cpu = True
+                    judge.set_aside_random_outputs(self.onnx.tolerance / 2)
+                    self.record(
+                        judge, judge.errors(flat, twin_of(flat, typed.types, store), runtime)
+                    )
+                    self.graph.runs += runtime.runs
+        return self.outcome(result.model, store)
+
+    def _refuse_what_it_lacks(self) -> None:
+        options, rounding = self.options, self.options.rounding
+        lacking = {
+            f"--to {options.target.short_name}": options.target != FLOAT16,
+            "--rounding": rounding.mode != Mode.NEAREST_EVEN,
+            "--saturate": rounding.saturate is not None,
+            "--flush-subnormals": rounding.flush_subnormals,
+            "--keep-on": bool(options.keep_on),
+        }
+        if flags := [flag for flag, given in lacking.items() if given]:
+            raise UsageError(f"{self.onnx.engine} has no {' or '.join(flags)}; leave out --engine")
+
+    def _failure(self, what: str) -> InputError:
+        return InputError(f"{self.label}: {self.onnx.engine} {what}; leave out --engine")
+
+    def _rewritten(self, kept_nodes: list[str]) -> ModelProto:
+        with needs_extra("onnx", f"--engine {self.onnx.engine}"):
+            from onnxconverter_common import float16
+
+        model = in_memory(self.source.model, self.store)
+        if kept_nodes:  # it goes by node names, which a model need not have
+            for node, named in zip(model.graph.node, self.flat.model.graph.node, strict=False):
+                if not node.name and node.output == named.output:
+                    node.name = named.name
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of clamping, which we count
+                converted: ModelProto = float16.convert_float_to_float16(
+                    model,
+                    keep_io_types=not self.onnx.convert_io,
+                    disable_shape_infer=self.source.size > PROTOBUF_LIMIT,
+                    op_block_list=[*float16.DEFAULT_OP_BLOCK_LIST, *self.onnx.keep_op],
+                    node_block_list=kept_nodes,
+                )
+        except Exception as error:  # it has no errors of its own
+            raise self._failure(f"failed ({first_line(error)})") from error
+        return converted
+
+    def _count_nodes(self, before: Flow, after: Flow, asked: dict[str, str]) -> None:
+        wide = {s.name: s.node.op_type for s in after.steps if s.node and s.computes}
+        graph = self.graph
+        graph.kept = [
+            KeptNode(name, op, asked.get(name, reasons.ENGINE)) for name, op in wide.items()
+        ]
+        graph.nodes = len({step.name for step in before.steps if step.computes})
+        graph.nodes_converted = max(graph.nodes - len(wide), 0)
+        old, new = (
+            sum(n.op_type == "Cast" for n in f.typed.graph.all_nodes()) for f in (before, after)
+        )
+        graph.casts_added = max(new - old, 0)
+
+    def _compare_weights(self, flat: ModelProto, store: Store) -> None:
+        results, clamped = weights_in(flat), {}
+        for name, fate in self.fates.items():
+            weight, result = fate.weight, results.get(name)
+            if weight.tensor.data_type not in (TensorProto.FLOAT, TensorProto.DOUBLE, self.target):
+                continue
+            values = self.store.array(weight)
+            if result and result.tensor.data_type != weight.tensor.data_type:
+                fate.element, fate.stats = self.target, _stats(values, store.array(result))
+                size = np.abs(values[np.isfinite(values) & (values != 0)])
+                if count := np.count_nonzero((size < _CLAMPS[0]) | (size > _CLAMPS[1])):
+                    clamped[name] = int(count)
+                continue
+            fate.stats = self.store.stats([(weight, fate.element)])[0]
+            if weight.tensor.data_type == TensorProto.FLOAT:
+                fate.kept = reasons.ENGINE
+        if clamped:
+            self.warnings.append(
+                f"{self.onnx.engine} clamped {counted(sum(clamped.values()), 'value')} to "
+                f"magnitudes from 1e-7 to 1e4, in {some_of(clamped)}"
+            )
+
+
+def _stats(source: NDArray[Any], result: NDArray[Any]) -> Stats:
+    finite = np.isfinite(source)
+    before, after = source[finite].astype(np.float64), result[finite].astype(np.float64)
+    with np.errstate(over="ignore"):
+        fits = np.isfinite(before.astype(np.float16))
+    nan = int(np.isnan(source).sum())
+    return Stats(
+        elements=source.size,
+        nan=nan,
+        inf=source.size - before.size - nan,
+        overflow=int((~fits).sum()),
+        underflow=int(((before != 0) & (after == 0)).sum()),
+        subnormal=int(((after != 0) & (np.abs(after) < FLOAT16.smallest_normal)).sum()),
+        inexact=int((before != after).sum()),
+        max_abs=float(np.abs(before).max(initial=0)),
+        value_norm=norm_of(before[fits]),
+        error_norm=norm_of((after - before)[fits]),
+    )

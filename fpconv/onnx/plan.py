@@ -1,0 +1,181 @@
+"""Deciding which steps change type, and how each weight is stored.
+
+Storage is apart from computation. A weight is narrowed unless it is out of range, is asked for as
+it is, or is read where exactness matters. A kept node then reads it through a cast.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from onnx import TensorProto
+
+from fpconv.containers.onnx_model import FORMATS
+from fpconv.onnx import reasons
+from fpconv.onnx.flow import INPUT, OUTPUT, Flow, Step
+from fpconv.onnx.options import OnnxOptions
+from fpconv.onnx.rules import Findings, borders, counting, extremes, norms
+from fpconv.onnx.rules.requests import Requests
+from fpconv.onnx.store import Extent, Store
+from fpconv.onnx.weights import Weight
+from fpconv.pipeline.options import CastOptions
+
+_MEASURABLE = (
+    *FORMATS,
+    TensorProto.INT32,
+    TensorProto.INT64,
+    TensorProto.UINT32,
+    TensorProto.UINT64,
+)
+
+
+@dataclass
+class Plan:
+    flow: Flow
+    kept: dict[Step, str]  # with the reason; all other steps change
+    weights: dict[str, str | None]  # the reason to keep each, or None
+
+    @cached_property
+    def changed(self) -> list[Step]:
+        return [step for step in self.flow.steps if step not in self.kept]
+
+    @cached_property
+    def converted_weights(self) -> list[str]:
+        return [name for name, why in self.weights.items() if why is None]
+
+    @property
+    def does_anything(self) -> bool:
+        casts_vanish = self.flow.target == TensorProto.FLOAT and bool(self.changed)
+        return (
+            casts_vanish
+            or bool(self.converted_weights)
+            or any(s.op != "Cast" for s in self.changed)
+        )
+
+
+class Planner:
+    def __init__(
+        self,
+        flow: Flow,
+        weights: dict[str, Weight],
+        store: Store,
+        requests: Requests,
+        options: CastOptions,
+        onnx: OnnxOptions,
+    ) -> None:
+        self.flow, self.weights = flow, weights
+        self._store, self._requests, self._options, self._onnx = store, requests, options, onnx
+        self._narrows = flow.source == TensorProto.FLOAT
+        self._limits = extremes.Limits.of(FORMATS[flow.target], options.rounding.flush_subnormals)
+        self._own = [w for w in weights.values() if w.tensor.data_type == flow.source]
+        self._data = counting.data_values(flow, weights)
+        self._extreme = self._out_of_range() if self._narrows else {}
+        self._lossy = self._with_events()
+        self._settled = self._settle(peaks=None)
+
+    def calibrate(self, peaks: Mapping[str, float]) -> None:
+        """Go by the measured sizes of activations from now on."""
+        self._settled = self._settle(peaks)
+
+    def plan(self, also: Mapping[Step, str] | None = None) -> Plan:
+        kept = dict(self._settled)
+        _keep(kept, (([step], why) for step, why in (also or {}).items()))
+        count = -1
+        while count != len(kept):
+            count = len(kept)
+            _keep(kept, borders.find_containers(self.flow, kept))
+            if self._narrows:
+                _keep(kept, borders.find_hops(self.flow, kept, self._data))
+            _keep(kept, self._inputs_with_kept_defaults(kept))
+        return Plan(
+            self.flow, kept, {w.name: self._why_keep(w, kept) for w in self._own if not w.is_fill}
+        )
+
+    def _settle(self, peaks: Mapping[str, float] | None) -> dict[Step, str]:
+        flow = self.flow
+        kept = {step: step.barred for step in flow.steps if step.barred}
+        if not self._onnx.convert_io:
+            kept |= {step: reasons.PUBLIC for step in flow.steps if step.op in (INPUT, OUTPUT)}
+        _keep(kept, self._requests.find(flow))
+        for name, why in self._lossy.items():
+            _keep(
+                kept,
+                iter(
+                    [(flow.readers.get(name, ()), why), (flow.before([name], lambda s: False), why)]
+                ),
+            )
+        if self._narrows:
+            if not self._options.narrow_fragile:
+                _keep(kept, norms.find(flow, self._data.__contains__))
+            _keep(
+                kept, extremes.find(flow, self._extreme, self._limits, measured=peaks is not None)
+            )
+            _keep(kept, counting.find(flow, self.weights, self._data))
+            _keep(kept, extremes.find_measured(flow, peaks or {}, self._limits))
+            if self._onnx.weights_only:
+                _keep(kept, iter([((s for s in flow.steps if s.computes), reasons.WEIGHTS_ONLY)]))
+        return kept
+
+    def _out_of_range(self) -> dict[str, Extent]:
+        cast = {self.weights[name] for name in self.flow.cast_from.values() if name in self.weights}
+        weights = self._own + [w for w in cast if w.tensor.data_type in _MEASURABLE]
+        extents = dict(zip(weights, self._store.extents(weights), strict=True))
+        return extremes.out_of_range(self.flow, extents, self._limits)
+
+    def _with_events(self) -> dict[str, str]:
+        if not self._options.keep_on:
+            return {}
+        found = {}
+        every = self._store.stats([(weight, self.flow.target) for weight in self._own])
+        for weight, stats in zip(self._own, every, strict=True):
+            if event := next((e for e in self._options.keep_on if getattr(stats, e)), None):
+                found[weight.name] = f"{reasons.KEEP_ON} {event}"
+        return found
+
+    def _inputs_with_kept_defaults(self, kept: dict[Step, str]) -> Findings:
+        """An input has the type of its default, and of the output of the same name."""
+        for step in self.flow.steps:
+            if step.op == INPUT:
+                same = [
+                    s
+                    for s in self.flow.readers.get(step.name, ())
+                    if s.op == OUTPUT and s.name == step.name
+                ]
+                why = next((kept[s] for s in (step, *same) if s in kept), None)
+                if why is None and step.name in self.weights:
+                    why = self._why_keep(self.weights[step.name], kept)
+                if why:
+                    yield [step, *same], why
+
+    def _why_keep(self, weight: Weight, kept: dict[Step, str]) -> str | None:
+        flow, name = self.flow, weight.name
+        asked = self._requests.tensors.get(name) or self._lossy.get(name)
+        if weight.node is not None:
+            asked = asked or self._requests.nodes.get(weight.node.name)
+        if asked and (self._narrows or asked != reasons.RULE):
+            return asked
+        if not flow.can_cast:
+            return flow.no_schema
+        if name in self._extreme:
+            return reasons.EXTREME
+        if (public := flow.writer.get(name)) in kept:
+            return kept[public]
+        for step in flow.readers.get(name, ()):
+            why = kept.get(step)
+            if why and (why in reasons.EXACT or not self._narrows):
+                return why
+            if not step.barred and name in step.fixed_reads.values():
+                return reasons.PARAMETER
+            if why and weight.is_small:
+                return reasons.SMALL
+        return None
+
+
+def _keep(kept: dict[Step, str], findings: Findings) -> None:
+    """The first reason stands, unless a later one asks for exact weights as well."""
+    for steps, why in findings:
+        for step in steps:
+            if step.op == "Cast" and not step.barred:
+                continue  # the model's own cast to the target
+            if step not in kept or (why in reasons.EXACT and kept[step] not in reasons.EXACT):
+                kept[step] = why

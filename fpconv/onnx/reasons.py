@@ -1,0 +1,57 @@
+"""Why a node or a weight keeps its type, in the words of the report."""
+
+UNKNOWN = "operator outside the standard"
+UNTYPED = "types unknown"
+BITS = "reinterprets bits"
+CAST = "a cast"
+PUBLIC = "input or output of the model"
+TRAINING = "used in training"
+EARLIER = "kept by an earlier conversion"
+
+NORM = "spelled-out norm"
+COUNTING = "shape or integer arithmetic"
+COUNT_READER = "reads large integers"
+QUANTISATION = "quantisation"
+GENERATOR = "generates values"
+MASK = "attention mask"
+EXTREME = "constant out of range"
+DOWNSTREAM = "follows a constant out of range"
+RANGE = "activations near the limit"
+TINY = "activations too small"
+BLAMED = "too much error"
+BLAMED_WITH_WEIGHTS = "too much error, weights too"
+RUNTIME = "onnxruntime cannot load it converted"
+SEQUENCE = "shares a sequence with a kept node"
+BETWEEN = "between kept nodes"
+SMALL = "small, and read by a kept node"
+PARAMETER = "read where float32 is needed"
+DOUBLE = "float64 is left as it is"
+NOT_CONVERTIBLE = "not a float"
+
+KEEP = "--keep"
+KEEP_OP = "--keep-op"
+KEEP_ON = "--keep-on"
+RULE = "--rule"
+WEIGHTS_ONLY = "--weights-only"
+ENGINE = "left by the engine"
+
+# A node kept for one of these reads its weights unrounded. Others may read them through a cast.
+EXACT = frozenset(
+    {
+        UNKNOWN,
+        UNTYPED,
+        BITS,
+        CAST,
+        PUBLIC,
+        COUNTING,
+        QUANTISATION,
+        BLAMED_WITH_WEIGHTS,
+        KEEP,
+        KEEP_OP,
+        RULE,
+    }
+)
+
+
+def no_schema(target: str, opset: int) -> str:
+    return f"no {target} at opset {opset}"

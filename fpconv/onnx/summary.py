@@ -1,0 +1,63 @@
+"""What became of a graph, as data."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from math import isfinite
+from typing import Any
+
+NOT_ASKED = "--no-verify"
+NOTHING_CHANGED = "nothing changed"
+EXACT = "widening is exact"
+
+
+@dataclass(frozen=True)
+class KeptNode:
+    name: str
+    op: str
+    why: str
+
+
+@dataclass
+class GraphReport:
+    """`nodes` and `weights` count those that were not of the target type, weights by the value."""
+
+    file: str
+    target: str
+    engine: str
+    nodes: int = 0
+    nodes_converted: int = 0
+    weights: int = 0
+    weights_converted: int = 0
+    casts_added: int = 0
+    kept: list[KeptNode] = field(default_factory=list)
+    unverified: str | None = None  # why
+    inputs: str | None = None  # "given" or "made up"
+    tolerance: float = 0.0
+    runs: int = 0
+    # Infinite for NaN, infinity or another shape. None for an output that cannot be compared.
+    errors: dict[str, float | None] = field(default_factory=dict)
+    loads_on_cpu: bool | None = None  # in onnxruntime; None if that was not tried
+
+    @property
+    def verified(self) -> bool:
+        errors = [error for error in self.errors.values() if error is not None]
+        return self.unverified is None and all(error <= self.tolerance for error in errors)
+
+    def kept_by_reason(self) -> list[tuple[str, Counter[str]]]:
+        """The operators kept for each reason, the commonest reason first."""
+        reasons: dict[str, Counter[str]] = {}
+        for node in self.kept:
+            reasons.setdefault(node.why, Counter())[node.op] += 1
+        return sorted(reasons.items(), key=lambda item: -item[1].total())
+
+    def to_dict(self) -> dict[str, Any]:
+        facts = asdict(self)
+        outputs = [
+            {
+                "name": name,
+                "relative_error": error if error is not None and isfinite(error) else None,
+                "ok": None if error is None else error <= self.tolerance,
+            }
+            for name, error in facts.pop("errors").items()
+        ]
+        return facts | {"verified": self.verified, "outputs": outputs}
