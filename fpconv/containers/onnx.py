@@ -15,6 +15,7 @@ from fpconv.containers.base import Checkpoint, DType, ReadOptions, Tensor
 from fpconv.containers.onnx_model import (
     Skeleton,
     bits_per_value,
+    coordinates_of,
     open_model,
     scopes_in,
     type_name,
@@ -36,8 +37,7 @@ def read(path: Path, options: ReadOptions | None = None) -> Checkpoint:
 
 
 def _weights(model: ModelProto) -> Iterator[tuple[str, TensorProto | SparseTensorProto]]:
-    for root in (model.graph, *model.functions):
-        prefix = "" if root is model.graph else f"{root.name}/"
+    for prefix, root in [("", model.graph), *((f"{f.name}/", f) for f in model.functions)]:
         for scope in scopes_in(root):
             for tensor in getattr(scope, "initializer", ()):
                 yield f"{prefix}{tensor.name}", tensor
@@ -57,23 +57,12 @@ def _is_sizeable(tensor: TensorProto) -> bool:
 
 def _listed(skeleton: Skeleton, name: str, weight: TensorProto | SparseTensorProto) -> Tensor:
     if isinstance(weight, TensorProto):
-        return (
-            _strings(name, weight)
-            if weight.data_type == TensorProto.STRING
-            else _numbers(skeleton, name, weight)
-        )
-    values, indices = (
-        _listed(skeleton, name, weight.values),
-        _listed(skeleton, name, weight.indices),
-    )
-    coordinates = indices.read_all().view(np.int64)
-    shape = tuple(weight.dims)
-    is_flat = len(indices.shape) == 1
-    rows = np.unravel_index(coordinates, shape) if is_flat else coordinates.reshape(indices.shape).T
-    positions = _in_memory(f"{name}.indices", indices.dtype, np.array(rows, np.int64))
-    return Tensor(
-        name, shape, values.dtype, values.read, values.count, "sparse_coo", positions=(positions,)
-    )
+        is_text = weight.data_type == TensorProto.STRING
+        return _strings(name, weight) if is_text else _numbers(skeleton, name, weight)
+    tensor = _listed(skeleton, name, weight.values)
+    tensor.shape, tensor.layout = tuple(weight.dims), "sparse_coo"
+    tensor.positions = (_in_memory(name, DType("int64", 64), coordinates_of(weight)),)
+    return tensor
 
 
 def _in_memory(name: str, dtype: DType, array: Words) -> Tensor:

@@ -4,6 +4,7 @@ The result is a *skeleton*: the model, with each large tensor marked as external
 location, and a `Span` for each such location that says where the bytes are.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
@@ -13,7 +14,15 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
 
 from fpconv.containers.onnx_wire import (
     IN_MODEL_FILE,
@@ -82,6 +91,18 @@ class Skeleton:
             refer(tensor, f"#{len(self.spans)}")
             self.spans[location_of(tensor)] = span
 
+    def _check_sparse(self) -> None:
+        for sparse in _held_by(self.model):
+            if isinstance(sparse, TensorProto):
+                continue
+            if location := location_of(sparse.indices):  # onnx's checker reads them in place
+                forget_place(sparse.indices)
+                sparse.indices.raw_data = self.spans.pop(location).read()
+            try:
+                coordinates_of(sparse)
+            except (ValueError, TypeError) as error:
+                raise damaged(self.label, f"{sparse.values.name} has wrong indices") from error
+
 
 def open_model(path: Path) -> Skeleton:
     try:
@@ -94,6 +115,7 @@ def open_model(path: Path) -> Skeleton:
     for tensor in _checked_tensors(skeleton):
         if tensor.data_location == TensorProto.EXTERNAL:
             skeleton._hold(tensor, _external_span(skeleton, path, tensor))
+    skeleton._check_sparse()
     skeleton.size += sum(file.stat().st_size for file in set(skeleton.data_files.values()))
     return skeleton
 
@@ -111,6 +133,7 @@ def adopt_model(model: ModelProto, label: str) -> Skeleton:
         if len(tensor.float_data) * 4 >= LARGE or tensor.HasField("raw_data"):
             skeleton._hold(tensor, skeleton.span_of(tensor))
             tensor.ClearField("float_data")
+    skeleton._check_sparse()
     # Protobuf frees the copied weights only with the message that held them.
     wire = skeleton.model.SerializeToString()
     skeleton.model = ModelProto.FromString(wire)
@@ -119,6 +142,7 @@ def adopt_model(model: ModelProto, label: str) -> Skeleton:
 
 
 def damaged(label: str, cause: str) -> InputError:
+    cause = " ".join(cause.split())
     return InputError(f"{label}: not a sound ONNX model ({cause}); download or export it again")
 
 
@@ -141,21 +165,30 @@ def scopes_in(scope: Any) -> Iterator[Any]:
 
 def tensors_in(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor that a model holds, wherever that is."""
+    for held in _held_by(model):
+        yield from (held,) if isinstance(held, TensorProto) else (held.values, held.indices)
+
+
+def _held_by(model: ModelProto) -> Iterator[TensorProto | SparseTensorProto]:
     training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
     for root in (model.graph, *model.functions, *training):
         for scope in scopes_in(root):
             yield from getattr(scope, "initializer", ())
-            sparse = list(getattr(scope, "sparse_initializer", ()))
+            yield from getattr(scope, "sparse_initializer", ())
             attributes = [attribute for node in scope.node for attribute in node.attribute]
             for attribute in (*attributes, *getattr(scope, "attribute_proto", ())):
                 if attribute.HasField("t"):
                     yield attribute.t
                 if attribute.HasField("sparse_tensor"):
-                    sparse.append(attribute.sparse_tensor)
-                yield from attribute.tensors
-                sparse += attribute.sparse_tensors
-            for pair in sparse:
-                yield from (pair.values, pair.indices)
+                    yield attribute.sparse_tensor
+                yield from (*attribute.tensors, *attribute.sparse_tensors)
+
+
+def coordinates_of(sparse: SparseTensorProto) -> NDArray[np.int64]:
+    """One row for each axis, and one column for each value."""
+    indices, shape = numpy_helper.to_array(sparse.indices), tuple(sparse.dims)
+    flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+    return np.array(np.unravel_index(flat.reshape(prod(sparse.values.dims)), shape), np.int64)
 
 
 def type_name(data_type: int) -> str:
@@ -234,12 +267,14 @@ def _data_file(path: Path, location: str) -> Path:
         "put the data itself beside the model, under a relative name"
     )
     spelled = PureWindowsPath(location)  # which knows both kinds of slash, and drives
-    if spelled.anchor or ".." in spelled.parts or "\0" in location:
+    if spelled.anchor or ".." in spelled.parts:
         raise outside
     folders = (path.parent.resolve(), path.resolve().parent)
     for file in (path.parent / location, folders[1] / location):
-        if file.is_file():
+        if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises if the name is too long)
             if not any(file.resolve().is_relative_to(folder) for folder in folders):
                 raise outside
             return file
-    raise InputError(f"{path}: its external data {location!r} is missing; put it beside the model")
+    raise InputError(
+        f"{path}: its external data {location[:200]!r} is missing; put it beside the model"
+    )

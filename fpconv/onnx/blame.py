@@ -2,7 +2,7 @@
 
 Each run converts one group of suspects alone. Groups with too much error are halved, the largest
 first, until the small errors of the rest add up to little. Independent errors add as squares.
-The groups that cost least for their size are then cleared together, and that is checked by a run.
+The groups that cost least for their worth are then cleared together, and that is checked by a run.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +25,7 @@ def clear(
     error_of: Callable[[Sequence[Suspect]], float],
     error: float,
     aim: float,
+    worth: Callable[[Suspect], float],
 ) -> list[Suspect]:
     """As many suspects as can be converted within `aim`. `error` is that of converting all."""
     groups = [_Group(suspects, error)]
@@ -43,7 +44,7 @@ def clear(
             for half in (group.members[:middle], group.members[middle:])
         ]
 
-    groups.sort(key=lambda group: min(group.error, 1e9) ** 2 / len(group.members))
+    groups.sort(key=lambda group: min(group.error, 1e9) ** 2 / sum(map(worth, group.members)))
     groups = [group for group in groups if group.error <= aim]
 
     def members(count: int) -> list[Suspect]:

@@ -1,5 +1,6 @@
 """The steps that both engines share: opening the source, and judging a result against it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto, checker, shape_inference
 
 from fpconv.containers.onnx_model import FORMATS, Skeleton
+from fpconv.containers.onnx_wire import location_of
 from fpconv.errors import UsageError, first_line
 from fpconv.onnx.flatten import flatten
 from fpconv.onnx.inference import infer
@@ -25,8 +27,8 @@ from fpconv.pipeline.options import CastOptions
 TARGETS = {FORMATS[e]: e for e in (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)}
 
 
-class Engine:
-    """One conversion. `scratch` is where to put the files for onnxruntime, if not the usual place."""
+class Engine(ABC):
+    """One conversion. The files for onnxruntime go under `scratch`, or the temporary folder."""
 
     def __init__(
         self, source: Skeleton, options: CastOptions, onnx: OnnxOptions, scratch: Path | None
@@ -35,7 +37,8 @@ class Engine:
         self.label = source.label
         if options.target not in TARGETS:
             raise UsageError(
-                f"{self.label}: an ONNX model cannot compute in {options.target}; choose fp16, bf16 or fp32"
+                f"{self.label}: an ONNX model cannot compute in {options.target}; "
+                "choose fp16, bf16 or fp32"
             )
         self.target = TARGETS[options.target]
         self.flat = flatten(source.model, self.label)
@@ -51,8 +54,8 @@ class Engine:
             self.label, options.target.name, onnx.engine, tolerance=onnx.tolerance
         )
 
-    def run(self) -> Outcome:
-        raise NotImplementedError
+    @abstractmethod
+    def run(self) -> Outcome: ...
 
     @contextmanager
     def judging(self, model: ModelProto, types: dict[str, str]) -> Iterator[Judge | None]:
@@ -77,16 +80,18 @@ class Engine:
         self.graph.errors = errors
         self.graph.inputs = "made up" if judge.made_up else "given"
         if all(error is None for error in errors.values()):
-            self.graph.unverified = "each output is random or NaN in the source"
+            self.graph.unverified = "the source gives only NaN on these inputs"
             self.warnings.append(f"the result is not verified: {self.graph.unverified}")
 
     def outcome(self, model: ModelProto, store: Store) -> Outcome:
-        for fate in self.fates.values():
+        # A function's constant has a name at each call, but is stored once.
+        fates = {location_of(f.weight.tensor) or f.weight: f for f in self.fates.values()}.values()
+        for fate in fates:
             source = fate.weight.tensor.data_type
             if source in FORMATS and source != self.target and not fate.weight.is_fill:
                 self.graph.weights += fate.weight.count
                 self.graph.weights_converted += fate.weight.count * (fate.element == self.target)
-        return Outcome(model, store, self.graph, list(self.fates.values()), self.warnings)
+        return Outcome(model, store, self.graph, list(fates), self.warnings)
 
     def new_fault(self, result: ModelProto) -> str | None:
         """Some published models fail onnx's checks as they are, so the source sets the standard."""

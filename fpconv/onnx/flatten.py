@@ -146,6 +146,14 @@ class _Flattener:
         call.local_names[unique] = name
         return unique
 
+    def _check_names(self, node: NodeProto) -> None:
+        attributes = [attribute.name for attribute in node.attribute]
+        # Protobuf gives bytes for what is not UTF-8.
+        if not all(isinstance(n, str) for n in (node.name, node.op_type, node.domain, *attributes)):
+            raise damaged(self.label, "a name is not text")
+        if len(set(attributes)) < len(attributes):
+            raise damaged(self.label, f"a {node.op_type} node has an attribute twice")
+
     def _define(self, name: str, scope: Scope, frame: _Frame, given: dict[str, str]) -> str:
         if not isinstance(name, str):
             raise damaged(self.label, "a name is not text")
@@ -182,8 +190,7 @@ class _Flattener:
         flat = []
         for written in self._in_order(nodes):
             node = copied(written)
-            if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain)):
-                raise damaged(self.label, "a name is not text")
+            self._check_names(node)
             node.name = self._fresh(self.nodes, node.name or node.op_type, frame)
             node.input[:] = [name and self._look_up(name, scope) for name in node.input]
             attributes = self._attributes(node, scope, frame)

@@ -6,7 +6,7 @@ rewrite keeps, drops or redirects them to suit their readers.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -59,6 +59,9 @@ class Step:
         self.fixed_writes, self.writes = self.outputs, []
 
 
+Test = Callable[[Step], bool]
+
+
 class Flow:
     def __init__(self, typed: Typed, source: int, target: int, ir_version: int) -> None:
         self.typed, self.types, self.source, self.target = typed, typed.types, source, target
@@ -95,17 +98,21 @@ class Flow:
     def origin(self, name: str) -> str:
         return self.aliases.get(name, name)
 
-    def after(self, values: Iterable[str], through: Callable[[Step], bool]) -> list[Step]:
+    def after(self, values: Iterable[str], through: Test = lambda step: False) -> list[Step]:
         """The steps that read the values, and so on from each step that lets them through."""
         return _walk(values, self.readers.__getitem__, through, lambda step: step.outputs)
 
-    def before(self, values: Iterable[str], through: Callable[[Step], bool]) -> list[Step]:
+    def before(self, values: Iterable[str], through: Test = lambda step: False) -> list[Step]:
         """The steps that write the values, and so on back."""
 
         def writers(name: str) -> list[Step]:
             return [self.writer[name]] if name in self.writer else []
 
         return _walk(values, writers, through, lambda step: step.inputs)
+
+    def around(self, values: Collection[str]) -> list[Step]:
+        """The steps to keep if the values are never to be rounded."""
+        return self.before(values) + self.after(values)
 
     def _add(self, step: Step, barred: str | None = None) -> None:
         if step.inputs or step.outputs:
@@ -195,6 +202,9 @@ class Flow:
             return
         step.op = "Cast"
         step.reads.pop(Port(step.name, "", 1), None)  # CastLike reads only the type there
+        maker = node.inputs[0].producer() if node.inputs[0] is not None else None
+        if step.writes and maker is not None and self.typed.signature(maker) is None:
+            step.reads = {}  # after an unknown operator, even an idle cast tells others the type
         if step.reads and step.writes:
             self.aliases[result[0]] = self.origin(value[0])
         elif step.writes:
@@ -207,7 +217,7 @@ class Flow:
 def _walk(
     values: Iterable[str],
     steps_at: Callable[[str], list[Step]],
-    through: Callable[[Step], bool],
+    through: Test,
     beyond: Callable[[Step], list[str]],
 ) -> list[Step]:
     found: dict[Step, None] = {}

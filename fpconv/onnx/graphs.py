@@ -1,11 +1,14 @@
 """Small tools for graphs in protobuf form."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from fpconv.containers.onnx_model import scopes_in, subgraphs_of
+
+Proto = TypeVar("Proto", bound=Message)
 
 # The attributes by which an operator is told the type of its output.
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -32,7 +35,7 @@ class Names:
         return Names([*values, *(node.name for node in nodes_in(model.graph))])
 
 
-def copied(message: Any) -> Any:
+def copied(message: Proto) -> Proto:
     copy = type(message)()
     copy.CopyFrom(message)
     return copy
@@ -111,6 +114,13 @@ def relabel(type_: TypeProto, old: int, new: int) -> None:
 
 def cast_node(source: str, result: str, to: int, name: str | None = None) -> NodeProto:
     return helper.make_node("Cast", [source], [result], name, to=to)
+
+
+def spell_out_cast(node: NodeProto, to: int) -> None:
+    """Turn a CastLike into a Cast."""
+    node.op_type = "Cast"
+    del node.input[1:]
+    node.attribute.append(helper.make_attribute("to", to))
 
 
 def note_on(node: NodeProto, key: str) -> str | None:

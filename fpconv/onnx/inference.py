@@ -71,11 +71,11 @@ def infer(flat: ModelProto, label: str) -> Typed:
 
 
 def _spelled(type_: TypeProto) -> str | None:
-    kind = type_.WhichOneof("value")
+    kind: str | None = type_.WhichOneof("value")
     if kind == "tensor_type":
         element = type_.tensor_type.elem_type
         return tensor_of(element) if element in _ELEMENTS else None
-    if kind in _WRAPPERS:
+    if kind and kind in _WRAPPERS:
         inner = _spelled(getattr(type_, kind).elem_type)
         return inner and f"{_WRAPPERS[kind]}({inner})"
     return kind
@@ -94,7 +94,7 @@ def _densify(graph: GraphProto) -> None:
 
 
 def _strip(model: ModelProto) -> None:
-    """Leave the structure. onnx-ir refuses map types and sparse attributes, and is slow on shapes."""
+    """Leave the structure. onnx-ir refuses maps and sparse attributes, and is slow on shapes."""
     for graph in reversed(list(scopes_in(model.graph))):
         graph.ClearField("value_info")
         for label in labels_of(graph):
@@ -142,7 +142,7 @@ def _bind(node: ir.Node, signature: Signature, types: dict[str, str]) -> None:
     outputs = [(name, signature.output(i)) for i, name in enumerate(names_of(node.outputs)) if name]
     bound = {p.variable: types[name] for name, p in inputs + outputs if name in types}
     for attribute in TYPE_ATTRIBUTES:
-        element = getattr(node.attributes.get(attribute), "value", None)
+        element = getattr(node.attributes.get(attribute), "value", 0)
         if outputs and element in _ELEMENTS and tensor_of(element) in outputs[0][1].allowed:
             bound.setdefault(outputs[0][1].variable, tensor_of(element))
     for name, parameter in inputs + outputs:

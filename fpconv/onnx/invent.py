@@ -1,8 +1,8 @@
 """Plausible inputs, made up from a model's signature.
 
 Names tell what they can: a mask has a padded row, positions count up, a length is that of the
-sequence. Ids are spread over the table that they index. Other floats are standard normal. Free
-lengths are guesses, so there are several attempts, from the most telling to the most modest.
+sequence. Ids come from the table that they index. Floats are standard normal. Free lengths are
+guesses, so there are several attempts, from the most telling to the most modest.
 """
 
 import re
@@ -21,6 +21,7 @@ from fpconv.onnx.weights import weights_in
 
 MAX_VALUES = 1 << 27
 
+_SPECIAL_IDS = (0, 3, -1, 2, -2, 1)
 _KEEPS_IDS = (
     "Cast",
     "Reshape",
@@ -31,6 +32,7 @@ _KEEPS_IDS = (
     "Transpose",
     "Slice",
 )
+_KEEPS_TABLE = ("Cast", "Identity", "DequantizeLinear")
 
 
 class _Guess(NamedTuple):
@@ -123,9 +125,22 @@ def _values(
         return np.broadcast_to(np.arange(shape[-1]), shape)
     if re.search("len(gth)?s?$", name):
         return np.full(shape, length)
-    if wanted.dtype == np.uint8:
-        return random.integers(0, table or 256, shape)
-    return random.integers(0, table, shape) if table else random.integers(1, 4, shape)
+    if table:
+        return _ids(shape, table, random)
+    return (
+        random.integers(0, 256, shape) if wanted.dtype == np.uint8 else random.integers(1, 4, shape)
+    )
+
+
+def _ids(shape: tuple[int, ...], table: int, random: np.random.Generator) -> NDArray[Any]:
+    """Low ids are the common ones, as in text. Each row also gets the first and last few of the
+    table, where the special tokens are: flan-t5 overflows on its end token, and on no word."""
+    ids = np.array(table ** random.random(shape), np.int64) % table
+    if shape and ids.size and shape[-1] >= 2 * len(_SPECIAL_IDS):
+        for number, row in enumerate(ids.reshape(-1, shape[-1])):
+            places = np.linspace(0, row.size - 1, len(_SPECIAL_IDS)).astype(int)
+            row[places] = np.roll(_SPECIAL_IDS, 3 * number) % table
+    return ids
 
 
 def _table_sizes(model: ModelProto) -> dict[str, int]:
@@ -134,13 +149,12 @@ def _table_sizes(model: ModelProto) -> dict[str, int]:
     origin = {label.name: label.name for label in model.graph.input}
     sizes: dict[str, int] = {}
     for node in nodes_in(model.graph):
-        if node.op_type in _KEEPS_IDS and node.input and node.output:
-            if node.input[0] in origin:
-                origin[node.output[0]] = origin[node.input[0]]
-            elif node.input[0] in weights and node.op_type in ("Cast", "Identity"):
-                weights[node.output[0]] = weights[node.input[0]]
-        elif node.op_type == "Gather" and len(node.input) == 2 and node.input[1] in origin:
-            if rows := min(getattr(weights.get(node.input[0]), "shape", ())[:1], default=0):
-                name = origin[node.input[1]]
-                sizes[name] = min(rows, sizes.get(name, rows))
+        first, second, *_ = *node.input, "", ""
+        if node.op_type in _KEEPS_IDS and first in origin:
+            origin |= dict.fromkeys(node.output, origin[first])
+        elif node.op_type in _KEEPS_TABLE and first in weights:
+            weights |= dict.fromkeys(node.output, weights[first])
+        elif node.op_type == "Gather" and first in weights and second in origin:
+            rows = min(weights[first].shape[:1], default=0)
+            sizes[origin[second]] = min(rows, sizes.get(origin[second], rows))
     return sizes

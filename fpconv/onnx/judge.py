@@ -15,7 +15,7 @@ from fpconv.onnx.twin import twin_feed
 
 PATIENCE = 120.0  # seconds for a run on made-up inputs, which may keep a loop from ending
 
-Errors = dict[str, float | None]  # by output; None for one that cannot be compared
+Errors = dict[str, float | None]  # by output; None for one that is NaN in the source
 
 
 class Unverifiable(Exception):
@@ -35,7 +35,6 @@ class Judge:
     ) -> None:
         self.runtime, self.source, self.twin = runtime, source, twin
         self.made_up = not samples
-        self.random: set[str] = set()
         start = monotonic()
         try:
             if samples:
@@ -45,7 +44,8 @@ class Judge:
                 self._wanted = self._run_invented()
         except LoadError as error:
             raise Unverifiable(
-                f"onnxruntime cannot load the source ({error}); compare the two models in the runtime that you use"
+                f"onnxruntime cannot load the source ({error}); "
+                "compare the two models in the runtime that you use"
             ) from error
         self._patience = PATIENCE + 20 * (monotonic() - start)  # rounding too can stall a loop
 
@@ -88,7 +88,7 @@ class Judge:
         raise Unverifiable(f"{cause}; to verify it, give real ones with --inputs sample.npz")
 
     def errors(self, model: ModelProto, twin: ModelProto, runtime: Runtime | None = None) -> Errors:
-        """For each output, the worst error over the inputs. A model that fails is infinitely off."""
+        """Each output's worst error over the inputs. A model that fails is infinitely off."""
         names = [label.name for label in self.source.graph.output]
         feeds = [twin_feed(model, feed) for feed in self.feeds]
         try:
@@ -98,18 +98,9 @@ class Judge:
         errors: Errors = {}
         for index, name in enumerate(names):
             pairs = zip(results, self._wanted, strict=True)
-            each = (
-                []
-                if name in self.random
-                else [output_error(got[index], want[index]) for got, want in pairs]
-            )
+            each = (output_error(got[index], want[index]) for got, want in pairs)
             errors[name] = max((error for error in each if error is not None), default=None)
         return errors
-
-    def set_aside_random_outputs(self, noise: float) -> None:
-        """The standard's random operators are seeded. Any others show when the source is rerun."""
-        again = self.errors(self.source, self.twin)
-        self.random |= {name for name, error in again.items() if error and error > noise}
 
 
 def worst(errors: Errors) -> float:

@@ -7,7 +7,6 @@ from os import PathLike
 from typing import Any
 
 from fpconv.errors import UsageError, did_you_mean
-from fpconv.pipeline.options import as_tuple
 
 ENGINES = ("fpconv", "onnxconverter-common")
 
@@ -27,7 +26,8 @@ class OnnxOptions:
     verify: bool = True
 
     def __post_init__(self) -> None:
-        operators = (name.strip() for item in as_tuple(self.keep_op) for name in item.split(","))
+        listed = self.keep_op if isinstance(self.keep_op, str) else ",".join(self.keep_op or ())
+        operators = map(str.strip, listed.split(","))
         object.__setattr__(self, "keep_op", tuple(filter(None, operators)))
         object.__setattr__(self, "inputs", as_samples(self.inputs))
         if self.engine not in ENGINES:

@@ -6,7 +6,7 @@ first keeps the name.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from itertools import groupby
 
@@ -34,13 +34,6 @@ def _uses(nodes: Iterable[NodeProto]) -> Counter[str]:
     return Counter(name for node in nodes for name in read_by(node))
 
 
-def _with_inner(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for _, graph in subgraphs_of(node):
-            yield from _with_inner(graph.node)
-
-
 class _Outliner:
     def __init__(self, flat: Flat) -> None:
         self.flat, self.model = flat, copied(flat.model)
@@ -49,7 +42,7 @@ class _Outliner:
 
     def run(self) -> ModelProto:
         self._graph(self.model.graph, depth=0)
-        return self.model  # type: ignore[no-any-return]
+        return self.model
 
     def _graph(self, graph: GraphProto, depth: int) -> None:
         uses = _uses(graph.node) + Counter(label.name for label in graph.output)
@@ -81,36 +74,43 @@ class _Outliner:
         body = self._folded(nodes, depth + 1, uses)
         outputs = outputs or [name for name in body[-1].output if name]
 
-        # Names that depend on the call would keep equal bodies apart.
-        values, node_names = Names(), Names()
-        local = cache(lambda name: values.fresh(call.local_names.get(name, "value")))
         function = FunctionProto(
             domain=call.function.domain,
             name=call.function.name,
             overload=call.function.overload or None,
             doc_string=call.function.doc_string or None,
             metadata_props=call.function.metadata_props,
-            input=map(local, inputs),
-            output=map(local, outputs),
+            input=inputs,
+            output=outputs,
             node=body,
         )
-        rename_values(function.node, local)
-        for node in _with_inner(function.node):
-            node.name = node_names.fresh(call.local_names.get(node.name, node.op_type))
         domains = {standard(node.domain) for scope in scopes_in(function) for node in scope.node}
         function.opset_import.extend(
             opset for opset in self.model.opset_import if standard(opset.domain) in domains
         )
 
-        caller: NodeProto = copied(call.node)
-        caller.name, caller.op_type = call.name, self._registered(function)
+        caller = copied(call.node)
+        caller.name, caller.op_type = call.name, self._registered(function, call)
         caller.input[:], caller.output[:] = inputs, outputs
         caller.ClearField("attribute")
         return caller
 
-    def _registered(self, function: FunctionProto) -> str:
-        body = function.SerializeToString()
-        if body not in self.made:
-            self.made[body] = function.name = self.names.fresh(function.name)
-            self.model.functions.append(function)
-        return self.made[body]
+    def _registered(self, function: FunctionProto, call: Call) -> str:
+        shape = _with_names(function, {}).SerializeToString()  # alike for bodies that are alike
+        if shape not in self.made:
+            self.made[shape] = function.name = self.names.fresh(function.name)
+            self.model.functions.append(_with_names(function, call.local_names))
+        return self.made[shape]
+
+
+def _with_names(function: FunctionProto, wishes: dict[str, str]) -> FunctionProto:
+    """A copy whose values and nodes have the names wished for, or else numbered ones."""
+    named = copied(function)
+    values, nodes = Names(), Names()
+    local = cache(lambda name: values.fresh(wishes.get(name, "value")))
+    for names in (named.input, named.output):
+        names[:] = list(map(local, names))
+    rename_values(named.node, local)
+    for node in (node for scope in scopes_in(named) for node in scope.node):
+        node.name = nodes.fresh(wishes.get(node.name, node.op_type))
+    return named

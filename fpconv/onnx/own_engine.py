@@ -9,8 +9,9 @@ from dataclasses import replace
 from onnx import ModelProto, TensorProto
 
 from fpconv.errors import Error, InputError, UsageError, some_of
+from fpconv.onnx import reasons
 from fpconv.onnx.engine import Engine
-from fpconv.onnx.flow import INPUT, OUTPUT, Flow
+from fpconv.onnx.flow import INPUT, OUTPUT, Flow, Step
 from fpconv.onnx.inference import infer
 from fpconv.onnx.judge import Judge
 from fpconv.onnx.outcome import Outcome
@@ -18,6 +19,7 @@ from fpconv.onnx.outline import outline
 from fpconv.onnx.plan import Plan, Planner
 from fpconv.onnx.rewrite import rewrite
 from fpconv.onnx.runtime import LoadError, runtime_for
+from fpconv.onnx.schemas import tensor_of
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, KeptNode
 from fpconv.onnx.twin import NARROW
 from fpconv.onnx.verify import Tuner, calibrate, keep_what_will_not_load
@@ -81,27 +83,29 @@ class OwnEngine(Engine):
             return plan if judge is None else self._verified(planner, judge)
 
     def _verified(self, planner: Planner, judge: Judge) -> Plan:
-        def load(plan: Plan) -> None:
-            judge.runtime.load(self._whole(rewrite(self._model, plan, self.store).model))
+        def load(plan: Plan) -> LoadError | None:
+            return judge.runtime.try_loading(
+                self._whole(rewrite(self._model, plan, self.store).model)
+            )
 
         if not self.onnx.weights_only:
             calibrate(planner, judge)
-        must_load = self.target == TensorProto.FLOAT16  # a CPU has few bfloat16 kernels
-        try:
-            kept = keep_what_will_not_load(planner, load) if must_load else {}
-            plan, errors = Tuner(self._model, planner, self.store, judge, self.onnx.tolerance).tune(
-                kept
-            )
-            if not must_load or plan.kept != planner.plan(kept).kept:
-                load(plan)
-            self.graph.loads_on_cpu = True
-        except LoadError as error:
-            if must_load:
+        kept: dict[Step, str] = {}
+        failure = None
+        if self.target == TensorProto.FLOAT16:  # a CPU is not expected to run bfloat16
+            kept, failure = keep_what_will_not_load(planner, load)
+        tuner = Tuner(self._model, planner, self.store, judge, self.onnx.tolerance)
+        plan, errors = tuner.tune(kept)
+        if self.target != TensorProto.FLOAT16 or plan.kept != planner.plan(kept).kept:
+            failure = load(plan)
+        self.graph.loads_on_cpu = failure is None
+        if failure and self.target == TensorProto.FLOAT16:
+            if not judge.runtime.try_loading(self.source.model):
                 raise InputError(
-                    f"{self.label}: onnxruntime cannot load the result ({error}); "
+                    f"{self.label}: onnxruntime cannot load the result ({failure}); "
                     "keep that operator with --keep-op, or try --weights-only"
-                ) from error
-            self.graph.loads_on_cpu = False
+                )
+            self.warnings.append(f"onnxruntime loads neither the source nor the result: {failure}")
         self.record(judge, errors)
         return plan
 
@@ -109,12 +113,10 @@ class OwnEngine(Engine):
         self.graph.unverified = EXACT if is_changed else NOTHING_CHANGED
         if is_changed and self.onnx.verify:
             with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
-                try:
-                    runtime.load(result)
-                    self.graph.loads_on_cpu = True
-                except LoadError as error:
-                    self.graph.loads_on_cpu = False
-                    self.warnings.append(f"onnxruntime cannot load the result on a CPU: {error}")
+                failure = runtime.try_loading(result)
+            self.graph.loads_on_cpu = failure is None
+            if failure:
+                self.warnings.append(f"onnxruntime cannot load the result on a CPU: {failure}")
 
     def _apply(self, plan: Plan) -> None:
         rewritten = rewrite(self._model, plan, self.store)
@@ -145,13 +147,13 @@ class OwnEngine(Engine):
             )
 
     def _why_unchanged(self) -> str:
-        types = " ".join(set(self.typed.types.values()))
-        if f"({self.graph.target.replace('32', '')})" in types:
+        def has(element: int) -> bool:
+            return any(tensor_of(element) in type_ for type_ in self.typed.types.values())
+
+        if has(self.target):
             return "the model uses it already"
+        if self.target == TensorProto.BFLOAT16 and (opset := self.typed.opsets.get("", 0)) < 13:
+            return f"it needs opset 13 and the model has opset {opset}; raise that with onnx.version_converter"
         if by_reason := self.graph.kept_by_reason():
             return f"every node is kept ({some_of(why for why, _ in by_reason)})"
-        return (
-            "the model computes in float64, which is left as it is"
-            if "double" in types
-            else "the model computes no floats"
-        )
+        return reasons.DOUBLE if has(TensorProto.DOUBLE) else "no node computes in float32"

@@ -22,7 +22,7 @@ from fpconv.onnx.flatten import flatten
 from fpconv.onnx.flow import Flow
 from fpconv.onnx.inference import infer
 from fpconv.onnx.outcome import Outcome
-from fpconv.onnx.runtime import LoadError, runtime_for
+from fpconv.onnx.runtime import runtime_for
 from fpconv.onnx.store import Store
 from fpconv.onnx.summary import KeptNode
 from fpconv.onnx.twin import twin_of
@@ -49,12 +49,9 @@ class PeerEngine(Engine):
         with self.judging(self.flat.model, self.typed.types) as judge:
             if judge is not None:
                 with runtime_for(store, self.scratch, self.options.threads) as runtime:
-                    try:
-                        runtime.load(result.model)
-                    except LoadError as error:
-                        raise self._failure(f"made a model that does not load ({error})") from error
+                    if failure := runtime.try_loading(result.model):
+                        raise self._failure(f"made a model that does not load ({failure})")
                     self.graph.loads_on_cpu = True
-                    judge.set_aside_random_outputs(self.onnx.tolerance / 2)
                     self.record(
                         judge, judge.errors(flat, twin_of(flat, typed.types, store), runtime)
                     )

@@ -68,6 +68,7 @@ class Planner:
         self._narrows = flow.source == TensorProto.FLOAT
         self._limits = extremes.Limits.of(FORMATS[flow.target], options.rounding.flush_subnormals)
         self._own = [w for w in weights.values() if w.tensor.data_type == flow.source]
+        self._sizeable = {weight.name for weight in self._own if not weight.is_small}
         self._data = counting.data_values(flow, weights)
         self._extreme = self._out_of_range() if self._narrows else {}
         self._lossy = self._with_events()
@@ -79,14 +80,14 @@ class Planner:
 
     def plan(self, also: Mapping[Step, str] | None = None) -> Plan:
         kept = dict(self._settled)
-        _keep(kept, (([step], why) for step, why in (also or {}).items()))
+        self._keep(kept, (([step], why) for step, why in (also or {}).items()))
         count = -1
         while count != len(kept):
             count = len(kept)
-            _keep(kept, borders.find_containers(self.flow, kept))
+            self._keep(kept, borders.find_containers(self.flow, kept))
             if self._narrows:
-                _keep(kept, borders.find_hops(self.flow, kept, self._data))
-            _keep(kept, self._inputs_with_kept_defaults(kept))
+                self._keep(kept, borders.find_hops(self.flow, kept, self._data))
+            self._keep(kept, self._tied_to_inputs(kept))
         return Plan(
             self.flow, kept, {w.name: self._why_keep(w, kept) for w in self._own if not w.is_fill}
         )
@@ -96,25 +97,23 @@ class Planner:
         kept = {step: step.barred for step in flow.steps if step.barred}
         if not self._onnx.convert_io:
             kept |= {step: reasons.PUBLIC for step in flow.steps if step.op in (INPUT, OUTPUT)}
-        _keep(kept, self._requests.find(flow))
-        for name, why in self._lossy.items():
-            _keep(
-                kept,
-                iter(
-                    [(flow.readers.get(name, ()), why), (flow.before([name], lambda s: False), why)]
-                ),
-            )
-        if self._narrows:
-            if not self._options.narrow_fragile:
-                _keep(kept, norms.find(flow, self._data.__contains__))
-            _keep(
-                kept, extremes.find(flow, self._extreme, self._limits, measured=peaks is not None)
-            )
-            _keep(kept, counting.find(flow, self.weights, self._data))
-            _keep(kept, extremes.find_measured(flow, peaks or {}, self._limits))
-            if self._onnx.weights_only:
-                _keep(kept, iter([((s for s in flow.steps if s.computes), reasons.WEIGHTS_ONLY)]))
+        self._keep(kept, self._findings(peaks))
         return kept
+
+    def _findings(self, peaks: Mapping[str, float] | None) -> Findings:
+        flow = self.flow
+        yield from self._requests.find(flow)
+        for name, why in self._lossy.items():
+            yield flow.around([name]), why
+        if not self._narrows:
+            return
+        if not self._options.narrow_fragile:
+            yield from norms.find(flow, self._data.__contains__)
+        yield from extremes.find(flow, self._extreme, self._limits, measured=peaks is not None)
+        yield from counting.find(flow, self.weights, self._data)
+        yield from extremes.find_measured(flow, peaks or {}, self._limits)
+        if self._onnx.weights_only:
+            yield (step for step in flow.steps if step.computes), reasons.WEIGHTS_ONLY
 
     def _out_of_range(self) -> dict[str, Extent]:
         cast = {self.weights[name] for name in self.flow.cast_from.values() if name in self.weights}
@@ -132,7 +131,7 @@ class Planner:
                 found[weight.name] = f"{reasons.KEEP_ON} {event}"
         return found
 
-    def _inputs_with_kept_defaults(self, kept: dict[Step, str]) -> Findings:
+    def _tied_to_inputs(self, kept: dict[Step, str]) -> Findings:
         """An input has the type of its default, and of the output of the same name."""
         for step in self.flow.steps:
             if step.op == INPUT:
@@ -170,12 +169,15 @@ class Planner:
                 return reasons.SMALL
         return None
 
-
-def _keep(kept: dict[Step, str], findings: Findings) -> None:
-    """The first reason stands, unless a later one asks for exact weights as well."""
-    for steps, why in findings:
-        for step in steps:
-            if step.op == "Cast" and not step.barred:
-                continue  # the model's own cast to the target
-            if step not in kept or (why in reasons.EXACT and kept[step] not in reasons.EXACT):
-                kept[step] = why
+    def _keep(self, kept: dict[Step, str], findings: Findings) -> None:
+        """The first reason stands, unless a later one protects the step's weights as well."""
+        for steps, why in findings:
+            for step in steps:
+                if step.op == "Cast" and not step.barred:
+                    continue  # the model's own cast to the target
+                if step not in kept or (
+                    why in reasons.EXACT
+                    and kept[step] not in reasons.EXACT
+                    and not self._sizeable.isdisjoint(step.inputs)
+                ):
+                    kept[step] = why

@@ -5,6 +5,7 @@ its owner reduces over the iterations; a branch returns zeros for the other bran
 """
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -18,7 +19,7 @@ from fpconv.onnx.runtime import Feed, Runtime
 def measure_peaks(
     runtime: Runtime, model: ModelProto, values: Collection[str], feeds: Sequence[Feed]
 ) -> dict[str, float]:
-    probed: ModelProto = copied(model)
+    probed = copied(model)
     names = _Prober(probed, values).graph(probed.graph)
     if not names:
         return {}
@@ -94,9 +95,9 @@ class _Prober:
         node.output.append(self.names.fresh("probe"))
         return names
 
-    def _add(self, nodes: list[NodeProto], op: str, *inputs: str, **attributes: object) -> str:
+    def _add(self, nodes: list[NodeProto], op: str, *inputs: str, **attributes: Any) -> str:
         name = self.names.fresh("probe")
-        nodes.append(helper.make_node(op, inputs, [name], **attributes))  # type: ignore[arg-type]
+        nodes.append(helper.make_node(op, inputs, [name], **attributes))
         return name
 
     def _constant(self, nodes: list[NodeProto], values: object) -> str:
@@ -106,7 +107,7 @@ class _Prober:
         return self._constant(nodes, np.zeros(count, np.float32))
 
     def _peaks(self, nodes: list[NodeProto], value: str, width: int) -> str:
-        """The largest in each column of a tensor seen as rows of `width`. An empty one gives -inf."""
+        """The largest in each column of a tensor seen as rows of `width`, or -inf if empty."""
         if width == 1:
             largest = self._add(nodes, "ReduceMax", value, keepdims=0)
             return self._add(nodes, "Reshape", largest, self._constant(nodes, [1]))

@@ -12,6 +12,7 @@ NORM = "spelled-out norm"
 COUNTING = "shape or integer arithmetic"
 COUNT_READER = "reads large integers"
 QUANTISATION = "quantisation"
+BEFORE_QUANTISATION = "quantised later, which amplifies error"
 GENERATOR = "generates values"
 MASK = "attention mask"
 EXTREME = "constant out of range"
@@ -26,7 +27,7 @@ BETWEEN = "between kept nodes"
 SMALL = "small, and read by a kept node"
 PARAMETER = "read where float32 is needed"
 DOUBLE = "float64 is left as it is"
-NOT_CONVERTIBLE = "not a float"
+NOT_CONVERTIBLE = "not a float tensor"
 
 KEEP = "--keep"
 KEEP_OP = "--keep-op"
@@ -43,8 +44,10 @@ EXACT = frozenset(
         BITS,
         CAST,
         PUBLIC,
+        EARLIER,
         COUNTING,
         QUANTISATION,
+        BEFORE_QUANTISATION,
         BLAMED_WITH_WEIGHTS,
         KEEP,
         KEEP_OP,

@@ -26,10 +26,11 @@ from fpconv.onnx.graphs import (
     rename_values,
     replace,
     set_note,
+    spell_out_cast,
     standard,
     tensor_type_in,
 )
-from fpconv.onnx.links import Port
+from fpconv.onnx.links import Port, names_of
 from fpconv.onnx.plan import Plan
 from fpconv.onnx.rules.requests import KEPT_NOTE
 from fpconv.onnx.schemas import tensor_of
@@ -42,11 +43,14 @@ _ELEMENTS = {tensor_of(element): element for element in TensorProto.DataType.val
 @dataclass
 class Rewritten:
     model: ModelProto
+    types: dict[str, str]
     casts_added: int = 0
 
 
 def rewrite(flat: ModelProto, plan: Plan, store: Store) -> Rewritten:
-    return _Rewriter(copied(flat), plan, store).run() if plan.does_anything else Rewritten(flat)
+    if not plan.does_anything:
+        return Rewritten(flat, plan.flow.types)
+    return _Rewriter(copied(flat), plan, store).run()
 
 
 class _Rewriter:
@@ -60,10 +64,14 @@ class _Rewriter:
         self.maker = {name: node for node in self.nodes for name in node.output}
         self.retyped = {name for step in plan.changed for name in step.writes}
         self.retyped.update(plan.converted_weights)
+        self.types = self.flow.types | {
+            name: self.flow.types[name].replace(self.flow.source_type, self.flow.target_type)
+            for name in self.retyped
+        }
         self.reads_target = {port for step in plan.changed for port in step.reads}
         # The model's casts to the target, each with what it casts. They are made again if needed.
         self.folded = {
-            step.node.outputs[0].name: step.inputs[0]
+            names_of(step.node.outputs)[0]: step.inputs[0]
             for step in plan.changed
             if step.op == "Cast" and step.node
         }
@@ -91,14 +99,15 @@ class _Rewriter:
             for label in self.model.graph.value_info:
                 label.name = renames.get(label.name, label.name)
         self._drop_spare_labels()
-        return Rewritten(self.model, self.added)
+        types = {renames.get(name, name): type_ for name, type_ in self.types.items()}
+        return Rewritten(self.model, types, self.added)
 
     def _retype(self) -> None:
         for name, weight in weights_in(self.model).items():
             if name in self.retyped:
                 weight.become(self.store.converted(weight, self.target))
         notes = {
-            step.name: f"{FORMATS[self.target]}: {why}"
+            step.name: why
             for step, why in self.plan.kept.items()
             if step.node and step.computes and not step.barred and why != reasons.WEIGHTS_ONLY
         }
@@ -107,10 +116,7 @@ class _Rewriter:
                 if node.op_type == "SequenceEmpty" and not node.attribute:
                     node.attribute.append(helper.make_attribute("dtype", self.source))
                 change_type(node, self.source, self.target)
-            # By these notes, a second conversion leaves alone what this one kept.
-            set_note(
-                node, KEPT_NOTE, notes.get(node.name) if self.source == TensorProto.FLOAT else None
-            )
+            self._note(node, notes.get(node.name))
         for graph in self.graphs:
             for label in (*graph.input, *graph.value_info):
                 tensor = tensor_type_in(label.type)
@@ -119,11 +125,14 @@ class _Rewriter:
                 elif tensor is not None:  # the label may be stale
                     tensor.elem_type = self._element(label.name) or tensor.elem_type
 
+    def _note(self, node: NodeProto, why: str | None) -> None:
+        """By these notes, a second conversion leaves alone what this one kept."""
+        applies = why and self.source == TensorProto.FLOAT
+        set_note(node, KEPT_NOTE, f"{FORMATS[self.target]}: {why}" if applies else None)
+
     def _element(self, name: str) -> int:
         """The type of a tensor once the plan is carried out, or 0."""
-        return (
-            self.target if name in self.retyped else _ELEMENTS.get(self.flow.types.get(name, ""), 0)
-        )
+        return _ELEMENTS.get(self.types.get(name, ""), 0)
 
     def _as(self, name: str, element: int) -> str:
         """The name of a value of the source type, in one of the two types."""
@@ -157,7 +166,7 @@ class _Rewriter:
             if maker := self.maker.get(version_of):
                 set_note(node, CALL_NOTE, note_on(maker, CALL_NOTE))
             self.following[version_of].append(node)
-            self.home[result] = self.home[version_of]
+            self.home[result], self.types[result] = self.home[version_of], tensor_of(element)
             self.casts[version_of, element] = result
         return self.casts[version_of, element]
 
@@ -179,11 +188,10 @@ class _Rewriter:
 
     def _redirect(self, node: NodeProto) -> None:
         op = "" if standard(node.domain) else node.op_type
-        if op == "CastLike" and len(node.input) == 2 and (to := self._element(node.output[0])):
-            if self.flow.holds(node.input[1]) or node.input[1] in self.folded:  # which may change
-                node.op_type = "Cast"
-                node.input.pop()
-                node.attribute.append(helper.make_attribute("to", to))
+        if op == "CastLike" and (to := self._element(node.output[0])):
+            like = node.input[-1]
+            if self.flow.holds(like) or like in self.folded:  # and so may change
+                spell_out_cast(node, to)
         for position, name in enumerate(node.input):
             if name and position == 0 and op in ("Cast", "CastLike", *SHAPE_READERS):
                 node.input[0] = self._as_it_comes(name, only_shape=op in SHAPE_READERS)
@@ -193,7 +201,11 @@ class _Rewriter:
     def _identity(self, value: str, index: int) -> str:
         result = self.names.fresh(f"{value}_out")
         name = self.names.fresh(f"{result}_identity")
-        self.closing[index].append(helper.make_node("Identity", [value], [result], name))
+        self.types[result] = self.types.get(value, "")
+        node = helper.make_node("Identity", [value], [result], name)
+        if self.flow.source_type in self.types[result]:
+            self._note(node, reasons.EARLIER)
+        self.closing[index].append(node)
         return result
 
     def _return_from(self, index: int, node: str, body: str) -> None:

@@ -44,9 +44,13 @@ class Runtime:
         self._data, self._threads = DataFile(folder / "weights", store), threads
         self.runs = 0
 
-    def load(self, model: ModelProto) -> None:
-        """Load a model as its users will, with every optimisation."""
-        self._session(model, self._settings())
+    def try_loading(self, model: ModelProto) -> LoadError | None:
+        """What goes wrong when a model is loaded as its users will, with every optimisation."""
+        try:
+            self._session(model, self._settings())
+        except LoadError as error:
+            return error
+        return None
 
     def run(
         self, model: ModelProto, feeds: Sequence[Feed], patience: float | None = None
@@ -117,7 +121,7 @@ def runtime_for(store: Store, scratch: Path | None, threads: int | None) -> Iter
 
 def _seeded(model: ModelProto) -> ModelProto:
     """Each random node gets a seed from its name, so that every run draws the same numbers."""
-    seeded: ModelProto = copied(model)
+    seeded = copied(model)
     opsets = opsets_of(model)
     for node in nodes_in(seeded.graph):
         signature = signature_of(node.domain, node.op_type, opsets.get(standard(node.domain), 1))

@@ -20,6 +20,7 @@ from fpconv.onnx.graphs import (
     labels_of,
     relabel,
     replace,
+    spell_out_cast,
     tensor_type_in,
 )
 from fpconv.onnx.runtime import Feed
@@ -27,12 +28,14 @@ from fpconv.onnx.schemas import tensor_of
 from fpconv.onnx.store import Store
 from fpconv.onnx.weights import weights_in
 
-NARROW = {tensor_of(element): element for element in (TensorProto.FLOAT16, TensorProto.BFLOAT16)}
+NARROW: dict[str, int] = {
+    tensor_of(element): element for element in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+}
 _WIDE = TensorProto.FLOAT
 
 
 def twin_of(flat: ModelProto, types: dict[str, str], store: Store) -> ModelProto:
-    model: ModelProto = copied(flat)
+    model = copied(flat)
     names = Names.beside(model)
     narrow = {name: NARROW[type_] for name, type_ in types.items() if type_ in NARROW}
     inputs = {label.name for label in model.graph.input}
@@ -47,6 +50,8 @@ def twin_of(flat: ModelProto, types: dict[str, str], store: Store) -> ModelProto
                 name, tensor.name = tensor.name, names.fresh(tensor.name)
                 nodes.append(cast_node(tensor.name, name, _WIDE))
         for node in graph.node:
+            if _only_widens(node, types):
+                node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
             nodes += [node, *_rounding_after(node, narrow, names)]
         replace(graph.node, nodes)
         for label in labels_of(graph):
@@ -55,11 +60,17 @@ def twin_of(flat: ModelProto, types: dict[str, str], store: Store) -> ModelProto
     return model
 
 
+def _only_widens(node: NodeProto, types: dict[str, str]) -> bool:
+    """Such a cast does nothing here, and onnxruntime would drop it even if a subgraph read it."""
+    if node.op_type not in ("Cast", "CastLike") or not (node.input and node.output):
+        return False
+    wide = tensor_of(_WIDE)
+    return types.get(node.output[0]) == wide and types.get(node.input[0]) in (wide, *NARROW)
+
+
 def _rounding_after(node: NodeProto, narrow: dict[str, int], names: Names) -> list[NodeProto]:
     if node.op_type == "CastLike" and node.output[0] in narrow:
-        node.op_type = "Cast"
-        node.input.pop()
-        node.attribute.append(helper.make_attribute("to", narrow[node.output[0]]))
+        spell_out_cast(node, narrow[node.output[0]])
     is_rounded = node.op_type in ("Cast", "Constant")
     if not is_rounded:
         for element in NARROW.values():

@@ -7,11 +7,11 @@ from onnx import ModelProto
 
 from fpconv.onnx import blame, reasons
 from fpconv.onnx.flow import Step
-from fpconv.onnx.inference import infer
 from fpconv.onnx.judge import Errors, Judge, worst
 from fpconv.onnx.plan import Plan, Planner
 from fpconv.onnx.probe import measure_peaks
 from fpconv.onnx.rewrite import rewrite
+from fpconv.onnx.rules.counting import before_quantisation
 from fpconv.onnx.runtime import LoadError, RunError
 from fpconv.onnx.store import Store
 from fpconv.onnx.twin import twin_of
@@ -32,31 +32,26 @@ def calibrate(planner: Planner, judge: Judge) -> None:
         planner.calibrate(measure_peaks(judge.runtime, judge.twin, values, judge.source_feeds))
 
 
-def keep_what_will_not_load(planner: Planner, load: Callable[[Plan], None]) -> dict[Step, str]:
+def keep_what_will_not_load(
+    planner: Planner, load: Callable[[Plan], LoadError | None]
+) -> tuple[dict[Step, str], LoadError | None]:
     """A schema may allow a type that onnxruntime has no kernel for. Its message names the node."""
     kept: dict[Step, str] = {}
     for _ in range(MAX_LOADS):
         plan = planner.plan(kept)
-        try:
-            load(plan)
+        if (failure := load(plan)) is None:
+            return kept, None
+        nodes = {step: step.node for step in plan.changed if step.node and step.computes}
+        named = {
+            node.op_type
+            for node in nodes.values()
+            for mention in (f"'{node.name}'", f"({node.name})", f" {node.op_type}(")
+            if mention in failure.detail
+        }
+        if not named:
             break
-        except LoadError as error:
-            operators = {
-                step.node.op_type
-                for step in plan.changed
-                if step.node
-                and step.computes
-                and any(
-                    text in error.detail
-                    for text in (f"'{step.name}'", f"({step.name})", f" {step.node.op_type}(")
-                )
-            }
-            if not operators:
-                raise
-            kept |= {
-                s: reasons.RUNTIME for s in plan.changed if s.node and s.node.op_type in operators
-            }
-    return kept
+        kept |= {step: reasons.RUNTIME for step, node in nodes.items() if node.op_type in named}
+    return {}, failure
 
 
 class Tuner:
@@ -67,60 +62,57 @@ class Tuner:
         self._judge, self._tolerance = judge, tolerance
 
     def errors(self, plan: Plan) -> Errors:
-        model = rewrite(self._flat, plan, self._store).model
-        return self._judge.errors(
-            model, twin_of(model, infer(model, "the result").types, self._store)
-        )
+        result = rewrite(self._flat, plan, self._store)
+        return self._judge.errors(result.model, twin_of(result.model, result.types, self._store))
 
     def tune(self, kept: dict[Step, str]) -> tuple[Plan, Errors]:
         """A plan within the tolerance, or else the first plan, with its errors."""
         first = self._planner.plan(kept)
         errors = self.errors(first)
-        if worst(errors) > self._tolerance:
-            self._judge.set_aside_random_outputs(self._tolerance / 2)
-            errors |= dict.fromkeys(self._judge.random)
+        if worst(errors) > self._tolerance and (steps := before_quantisation(first.flow)):
+            kept = kept | dict.fromkeys(steps, reasons.BEFORE_QUANTISATION)
+            first = self._planner.plan(kept)
+            errors = self.errors(first)
         if worst(errors) <= self._tolerance:
             return first, errors
+        return self._blame(kept, first, errors)
 
-        narrowed = set(first.converted_weights)
+    def _blame(self, kept: dict[Step, str], first: Plan, errors: Errors) -> tuple[Plan, Errors]:
+        sizes = {name: self._planner.weights[name].count for name in first.converted_weights}
         suspects = [
             step
             for step in first.flow.steps
-            if step.computes and (step not in first.kept or not narrowed.isdisjoint(step.inputs))
+            if step.computes and (step not in first.kept or sizes.keys() & step.inputs)
         ]
+        nodes, values = sum(step.computes for step in first.changed) or 1, sum(sizes.values()) or 1
 
         def plan_for(cleared: Sequence[Step], why: str = reasons.BLAMED_WITH_WEIGHTS) -> Plan:
-            blamed = set(suspects).difference(cleared)
-            return self._planner.plan(kept | {step: why for step in suspects if step in blamed})
+            spared = set(cleared)
+            return self._planner.plan(kept | {s: why for s in suspects if s not in spared})
+
+        def worth(step: Step) -> float:
+            return 1 / nodes + sum(sizes.get(name, 0) for name in step.inputs) / values
+
+        def is_substantial(plan: Plan) -> bool:
+            node_share = sum(step.computes for step in plan.changed) / nodes
+            weight_share = sum(sizes.get(name, 0) for name in plan.converted_weights) / values
+            return max(node_share, weight_share) >= LEAST_SHARE
 
         # What is left with every suspect kept, such as the rounding of converted inputs.
         floor = worst(self.errors(plan_for([])))
         if floor > self._tolerance or not suspects:
             return first, errors
         aim = floor + AIM * (self._tolerance - floor)
-        cleared = blame.clear(
-            suspects,
-            lambda group: _above(worst(self.errors(plan_for(group))), floor),
-            worst(errors),
-            _above(aim, floor),
-        )
+
+        def error_of(group: Sequence[Step]) -> float:
+            return _above(worst(self.errors(plan_for(group))), floor)
+
+        cleared = blame.clear(suspects, error_of, worst(errors), _above(aim, floor), worth)
         for why, limit in ((reasons.BLAMED, aim), (reasons.BLAMED_WITH_WEIGHTS, self._tolerance)):
             plan = plan_for(cleared, why)
-            if (
-                self._share(plan, first) >= LEAST_SHARE
-                and worst(found := self.errors(plan)) <= limit
-            ):
+            if is_substantial(plan) and worst(found := self.errors(plan)) <= limit:
                 return plan, found
         return first, errors
-
-    def _share(self, plan: Plan, first: Plan) -> float:
-        def nodes(plan: Plan) -> int:
-            return sum(step.computes for step in plan.changed)
-
-        def values(plan: Plan) -> int:
-            return sum(self._planner.weights[name].count for name in plan.converted_weights)
-
-        return max(count(plan) / (count(first) or 1) for count in (nodes, values))
 
 
 def _above(error: float, floor: float) -> float:

@@ -33,7 +33,7 @@ class DataFile:
 
     def referring(self, skeleton: ModelProto) -> ModelProto:
         """The model with its large tensors in this file, once that is flushed."""
-        model: ModelProto = copied(skeleton)
+        model = copied(skeleton)
         for tensor in tensors_in(model):
             if location := location_of(tensor):
                 size = self.store.size_of(location)
@@ -55,7 +55,7 @@ class DataFile:
 
 
 def in_memory(skeleton: ModelProto, store: Store) -> ModelProto:
-    model: ModelProto = copied(skeleton)
+    model = copied(skeleton)
     for tensor in tensors_in(model):
         if location := location_of(tensor):
             forget_place(tensor)

@@ -10,26 +10,27 @@ from fpconv.onnx.summary import EXACT, NOT_ASKED, NOTHING_CHANGED, GraphReport
 from fpconv.render.text import figure, printable, share, shortened
 
 WIDTH = 80
-_LABEL = 10
+_LABEL = 11
 _MOST_REASONS = 6
 _MOST_OUTPUTS = 4
 
 
 def graph_lines(graph: GraphReport) -> list[Text]:
-    lines = _section("Graph", _shares(graph))
-    lines += _section("Kept", _kept(graph))
+    lines = _section("Converted", _shares(graph)) + _section("Kept", _kept(graph))
     if graph.unverified is None:
         lines += _section(
             "Verified" if graph.verified else "Failed", _errors(graph), graph.verified
         )
-    elif graph.unverified not in (EXACT, NOTHING_CHANGED):
-        how = "To verify it, leave that out." if graph.unverified == NOT_ASKED else ""
-        why = (
-            f"Not verified ({NOT_ASKED}), so activations may overflow. {how}"
-            if how
-            else "Not verified: see the warning."
+    elif graph.unverified == NOT_ASKED:
+        lines += _section(
+            "Unverified", ["Activations may overflow. To check, leave out --no-verify."], False
         )
-        lines += _section("Unchecked", _wrapped(why), False)
+    elif graph.unverified not in (EXACT, NOTHING_CHANGED):
+        lines += _section(
+            "Unverified",
+            _wrapped(f"Only the static rules were applied: {graph.unverified}."),
+            False,
+        )
     if graph.target == "bfloat16" and graph.unverified != NOTHING_CHANGED:
         lines += _section("Runtimes", _wrapped(_runtimes(graph)))
     return lines
@@ -51,13 +52,10 @@ def _shares(graph: GraphReport) -> list[str]:
     nodes = f"{graph.nodes_converted:,} of {counted(graph.nodes, 'node')}"
     if graph.nodes:
         nodes += f" ({share(graph.nodes_converted, graph.nodes)})"
-    weights = (
-        f" and {share(graph.weights_converted, graph.weights)} of weights" if graph.weights else ""
-    )
+    if graph.weights:
+        nodes += f", {share(graph.weights_converted, graph.weights)} of weights"
     engine = "" if graph.engine == "fpconv" else f" by {graph.engine}"
-    return _wrapped(
-        f"{nodes}{weights} converted{engine}; {counted(graph.casts_added, 'cast')} added"
-    )
+    return _wrapped(f"{nodes}; {counted(graph.casts_added, 'cast')} added{engine}")
 
 
 def _kept(graph: GraphReport) -> list[str]:
@@ -86,12 +84,11 @@ def _listed(names: list[str], width: int) -> str:
 
 
 def _errors(graph: GraphReport) -> list[str]:
-    rows = _wrapped(
-        f"Relative error in true {graph.target} on {'made-up' if graph.inputs == 'made up' else 'your'} inputs (tolerance {graph.tolerance:g}):"
-    )
+    inputs = "made-up" if graph.inputs == "made up" else "your"
+    rows = [f"Error in true {graph.target} on {inputs} inputs (tolerance {graph.tolerance:g}):"]
     ranked = sorted(graph.errors.items(), key=lambda item: -(inf if item[1] is None else item[1]))
     for name, error in ranked[:_MOST_OUTPUTS]:
-        verdict = "random or NaN" if error is None else "broken" if error == inf else figure(error)
+        verdict = "all NaN" if error is None else "broken" if error == inf else figure(error)
         rows.append(f"  {verdict:<9} {shortened(name, 50)}")
     if rest := ranked[_MOST_OUTPUTS:]:
         rows.append(f"  and {counted(len(rest), 'more output')}, none worse")

@@ -70,7 +70,7 @@ def narrow_nodes(model):
 def rounding_twin(model):
     """All in float32, with each tensor that was 16-bit cast down and up again."""
     model = typed(model)
-    counter = itertools.count()
+    element, counter = element_types(model), itertools.count()
 
     def widen(tensor):
         if tensor.data_type in NARROW:
@@ -92,6 +92,12 @@ def rounding_twin(model):
                     attribute.i = TensorProto.FLOAT
                 elif attribute.HasField("t"):
                     widen(attribute.t)
+            # onnxruntime drops a cast that does nothing, even if a subgraph reads it.
+            if node.op_type in ("Cast", "CastLike") and all(
+                element.get(name) in (*NARROW, TensorProto.FLOAT)
+                for name in (node.input[0], node.output[0])
+            ):
+                node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
             nodes.append(node)
             for index, name in enumerate(node.output):
                 if name in narrow:

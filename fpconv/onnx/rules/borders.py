@@ -18,8 +18,8 @@ def find_containers(flow: Flow, kept: Mapping[Step, str]) -> Findings:
         step = pending.pop()
         for name in step.inputs + step.outputs if step in kept else step.fixed_reads.values():
             if flow.types[name] != flow.source_type:
-                sharing = [*flow.readers.get(name, ()), *flow.before([name], lambda step: False)]
-                pending += (new := [other for other in sharing if other not in kept])
+                new = [other for other in flow.around([name]) if other not in kept]
+                pending += new
                 yield new, reasons.SEQUENCE
 
 

@@ -24,22 +24,26 @@ _SCALE_MAKER = "DynamicQuantizeLinear"
 def data_values(flow: Flow, weights: dict[str, Weight]) -> set[str]:
     """The values that depend on float inputs or learned weights, and not only on integers."""
     sources = [name for name, weight in weights.items() if weight.is_matrix]
-    for step in flow.steps:
-        if step.op == "Cast" and step.outputs:
-            value = flow.cast_from[step.outputs[0]]
-            exact = flow.types.get(value) in {*_COUNT_TYPES, "tensor(bool)"}
-            sources += (
-                step.outputs
-                if (weights[value].is_matrix if value in weights else not exact)
-                else []
-            )
-        elif step.op == INPUT or step.barred == reasons.UNKNOWN or _generates(flow, step):
-            sources += step.outputs
+    sources += [name for s in flow.steps if _brings_data(flow, s, weights) for name in s.outputs]
     reached = flow.after(sources, lambda step: step.op != _SCALE_MAKER)
-    return {
-        *sources,
-        *(name for step in reached if step.op != _SCALE_MAKER for name in step.outputs),
-    }
+    return {*sources, *(name for s in reached if s.op != _SCALE_MAKER for name in s.outputs)}
+
+
+def _brings_data(flow: Flow, step: Step, weights: dict[str, Weight]) -> bool:
+    if step.op == "Cast" and step.node and step.outputs:
+        name = flow.cast_from.get(step.outputs[0], "")
+        if name in weights:
+            return weights[name].is_matrix
+        maker = step.node.predecessors()[:1]
+        is_product = any(node.op_type.endswith("Integer") for node in maker)
+        return is_product or flow.types.get(name) not in {*_COUNT_TYPES, "tensor(bool)"}
+    is_dequantised = _quantises(step) and step.op != _SCALE_MAKER
+    return (
+        step.op == INPUT
+        or step.barred == reasons.UNKNOWN
+        or is_dequantised
+        or _generates(flow, step)
+    )
 
 
 def find(flow: Flow, weights: dict[str, Weight], data: set[str]) -> Findings:
@@ -81,6 +85,12 @@ def _quantises(step: Step) -> bool:
     return any(word in step.op for word in ("Quantize", "Dequantize", "QLinear"))
 
 
+def before_quantisation(flow: Flow) -> list[Step]:
+    """Every step that a quantiser depends on. Rounding there tips values into other integers."""
+    quantised = [name for step in filter(_quantises, flow.steps) for name in step.inputs]
+    return [step for step in flow.before(quantised, lambda step: True) if step.computes]
+
+
 def _quantisation(flow: Flow) -> Findings:
     steps = list(filter(_quantises, flow.steps))
     yield steps, reasons.QUANTISATION
@@ -99,7 +109,7 @@ def _quantisation(flow: Flow) -> Findings:
 
 def _starts_counting(flow: Flow, step: Step, weights: dict[str, Weight]) -> bool:
     if step.op == "Cast" and step.outputs:
-        value = flow.cast_from[step.outputs[0]]
+        value = flow.cast_from.get(step.outputs[0], "")
         return flow.types.get(value) in _COUNT_TYPES and value not in weights
     if step.op == LINK:
         return step.node is not None and step.node.op_type == "Loop" and len(step.inputs) > 1

@@ -76,7 +76,7 @@ def find(flow: Flow, constants: dict[str, Extent], limits: Limits, measured: boo
         if is_negative and any(s.op == "Softmax" for s in flow.after([name], masks)):
             mask_starts.append(name)
             continue
-        yield [*steps, *flow.before([name], lambda step: False)], reasons.EXTREME
+        yield [*steps, *flow.before([name])], reasons.EXTREME
         for step in steps:
             if extent.peak <= limits.large:
                 if step.op in _GUARDING or step.op == "Where":
@@ -88,7 +88,7 @@ def find(flow: Flow, constants: dict[str, Extent], limits: Limits, measured: boo
                 "Max" if is_negative else "Min",
             ):
                 scaled += step.outputs
-    yield flow.before(mask_starts, lambda step: False), reasons.MASK
+    yield flow.before(mask_starts), reasons.MASK
     yield flow.after(mask_starts, masks), reasons.MASK
     yield flow.after(guarded, guards), reasons.DOWNSTREAM
     yield flow.after(scaled, scales), reasons.DOWNSTREAM
@@ -103,8 +103,7 @@ def find_measured(flow: Flow, peaks: Mapping[str, float], limits: Limits) -> Fin
         (reasons.RANGE, [name for name, peak in peaks.items() if peak > limits.large]),
         (reasons.TINY, [name for name, peak in peaks.items() if 0 < peak < limits.faint]),
     ):
-        yield flow.before(names, lambda step: False), reason
-        yield flow.after(names, lambda step: False), reason
+        yield flow.around(names), reason
 
 
 def _input_masks(flow: Flow) -> list[str]:

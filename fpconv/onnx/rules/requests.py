@@ -22,6 +22,10 @@ from fpconv.pipeline.options import CastOptions
 KEPT_NOTE = "fpconv.kept"
 
 
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)  # names may hold brackets
+
+
 class Requests:
     """`nodes` and `tensors` give the reason to keep each, by name."""
 
@@ -53,8 +57,8 @@ class Requests:
             self.tensors |= dict.fromkeys([*bound, *read], reasons.TRAINING)
 
     def _by_name(self, name: str) -> str | None:
-        rules = [rule for rule in self._options.rules if fnmatchcase(name, rule[0])]
-        keeps = [pattern for pattern in self._options.keep if fnmatchcase(name, pattern)]
+        rules = [rule for rule in self._options.rules if _matches(name, rule[0])]
+        keeps = [pattern for pattern in self._options.keep if _matches(name, pattern)]
         self._matched.update(keeps, (pattern for pattern, _ in rules))
         if not rules:
             return reasons.KEEP if keeps else None
@@ -88,9 +92,8 @@ class Requests:
         # A rule that asks for float32 is met by widening, where `keep` leaves things as they are.
         idle = reasons.RULE if FORMATS[flow.target] == FLOAT32 else None
         for step in flow.steps:
-            if step.node and (why := self.nodes.get(step.name, idle)) != idle and why:
+            if step.node and (why := self.nodes.get(step.name)) and why != idle:
                 yield [step], why
         for name, why in self.tensors.items():
             if why != idle:
-                yield flow.before([flow.origin(name)], lambda step: False), why
-                yield flow.after([flow.origin(name)], lambda step: False), why
+                yield flow.around([flow.origin(name)]), why

@@ -1,0 +1,39 @@
+"""The standard's node cases, generated from the onnx package."""
+
+import pytest
+
+from fpconv.onnx import cast_model
+from tests.onnx.node_cases import agrees, score, usable_cases
+from tests.onnx.oracles import run
+
+
+def test_static_rules():
+    result = score(lambda model: cast_model(model, "fp16", verify=False)[0], usable_cases())
+    assert result.cases > 500
+    assert (result.crashed, result.invalid) == ({}, {})
+    assert result.right >= 0.99 * result.cases, result.wrong
+    assert result.narrow >= 0.75 * result.cases
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("to", "convert_io"), [("fp16", True), ("bf16", False), ("bf16", True)])
+def test_narrowing_and_widening_again(to, convert_io):
+    def there_and_back(model):
+        narrow, _ = cast_model(model, to, convert_io=convert_io, verify=False)
+        assert cast_model(narrow, to, convert_io=convert_io, verify=False)[0] == narrow
+        return cast_model(narrow, "fp32", convert_io=convert_io, verify=False)[0]
+
+    cases = [case for case in usable_cases() if "16" not in case.name.upper().partition("FLOAT")[2]]
+    result = score(there_and_back, cases)
+    assert (result.crashed, result.invalid) == ({}, {})
+    assert result.right >= 0.99 * result.cases, result.wrong
+
+
+@pytest.mark.exhaustive
+def test_with_verification():
+    verified = 0
+    for case in usable_cases():
+        model, report = cast_model(case.model, "fp16", inputs=case.feed)
+        verified += report.graphs[0].verified
+        assert agrees(run(model, case.feed), case.wanted), case.name
+    assert verified >= 0.75 * len(usable_cases())
