@@ -10,9 +10,14 @@ from typing import TYPE_CHECKING, Any
 from fpconv.errors import Error, GateError, InputError, MissingExtraError, OutputError, UsageError
 
 if TYPE_CHECKING:
+    from ml_dtypes import bfloat16
+
+    from fpconv.api import cast_file, diff, load, stats
+    from fpconv.arrays.bridge import numpy_support, to_numpy, to_torch
     from fpconv.arrays.casting import cast, cast_with_stats
     from fpconv.formats import Format, get_format
-    from fpconv.jobs.cast import cast_file
+    from fpconv.jobs.diff.report import DiffReport
+    from fpconv.jobs.stats.report import StatsReport
     from fpconv.kernels.stats import Stats
     from fpconv.pipeline.report import Report, TensorReport
     from fpconv.scalar.describe import Inspection, inspect
@@ -20,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DiffReport",
     "Error",
     "Format",
     "GateError",
@@ -29,26 +35,43 @@ __all__ = [
     "OutputError",
     "Report",
     "Stats",
+    "StatsReport",
     "TensorReport",
     "UsageError",
+    "bfloat16",
     "cast",
     "cast_file",
     "cast_with_stats",
+    "diff",
     "get_format",
     "inspect",
+    "load",
+    "numpy_support",
+    "stats",
+    "to_numpy",
+    "to_torch",
 ]
 
 _HOMES = {
-    "Format": "formats",
-    "get_format": "formats",
-    "inspect": "scalar.describe",
-    "Inspection": "scalar.describe",
-    "Stats": "kernels.stats",
-    "cast": "arrays.casting",
-    "cast_with_stats": "arrays.casting",
-    "Report": "pipeline.report",
-    "TensorReport": "pipeline.report",
-    "cast_file": "jobs.cast",
+    "bfloat16": "ml_dtypes",
+    "Format": "fpconv.formats",
+    "get_format": "fpconv.formats",
+    "Inspection": "fpconv.scalar.describe",
+    "inspect": "fpconv.scalar.describe",
+    "Stats": "fpconv.kernels.stats",
+    "cast": "fpconv.arrays.casting",
+    "cast_with_stats": "fpconv.arrays.casting",
+    "numpy_support": "fpconv.arrays.bridge",
+    "to_numpy": "fpconv.arrays.bridge",
+    "to_torch": "fpconv.arrays.bridge",
+    "Report": "fpconv.pipeline.report",
+    "TensorReport": "fpconv.pipeline.report",
+    "StatsReport": "fpconv.jobs.stats.report",
+    "DiffReport": "fpconv.jobs.diff.report",
+    "cast_file": "fpconv.api",
+    "diff": "fpconv.api",
+    "load": "fpconv.api",
+    "stats": "fpconv.api",
 }
 
 
@@ -57,7 +80,7 @@ def __getattr__(name: str) -> Any:
         return import_module("fpconv.onnx")
     if name not in _HOMES:
         raise AttributeError(f"module 'fpconv' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"fpconv.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
     return value
 
 

@@ -30,6 +30,9 @@ def read_range(array: Words, start: int, buffer: Words) -> Words:
 
 
 def write_range(array: Words, start: int, words: Words) -> None:
+    if is_plain(array):
+        array.reshape(-1)[start : start + words.size] = words
+        return
     for block, flat in _paired(array, start, words):
         block[...] = flat
 

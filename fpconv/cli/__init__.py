@@ -13,7 +13,7 @@ from fpconv import __version__
 from fpconv.errors import Error, did_you_mean, first_line
 from fpconv.render.text import printable
 
-COMMANDS = ("cast", "inspect", "formats")
+COMMANDS = ("cast", "stats", "diff", "inspect", "formats")
 
 
 class _LazyGroup(click.Group):
@@ -26,9 +26,9 @@ class _LazyGroup(click.Group):
         if cmd_name in COMMANDS:
             command: click.Command = import_module(f"fpconv.cli.{cmd_name}").command
             return command
-        if ctx.resilient_parsing:
-            return None
-        ctx.fail(f"no command {cmd_name!r}{did_you_mean(cmd_name, COMMANDS)}")
+        if not ctx.resilient_parsing:
+            ctx.fail(f"no command {cmd_name!r}{did_you_mean(cmd_name, COMMANDS)}")
+        return None
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -39,6 +39,7 @@ def cli() -> None:
     \b
     Examples:
       fpconv cast model.safetensors --to bf16
+      fpconv stats model.safetensors
       fpconv inspect 3.14 --format bfloat16
     """
 

@@ -1,5 +1,6 @@
 """`fpconv inspect`"""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -58,6 +59,7 @@ def command(
     of the format (max, min, eps) or a bit pattern (0x4049, 0b0_10000000_1001001).
 
     With no VALUE, a terminal gets the interactive converter, and a pipe is read one value a line.
+    Given a file or a folder, this is `fpconv stats`.
 
     \b
     Examples:
@@ -70,6 +72,16 @@ def command(
     formats = list(dict.fromkeys(map(get_format, names)))
     rules = deterministic(rounding, saturate, flush_subnormals)
     values = tuple(value.strip() for value in values)
+    if len(values) == 1 and not interactive and _names_a_model(values[0]):
+        if rules != Rounding():
+            raise UsageError(
+                f"{values[0]}: to try a rounding on a file, use `fpconv cast --dry-run`"
+            )
+        from fpconv.cli import stats
+
+        targets = {"to": tuple(names)} if names else {}
+        click.get_current_context().invoke(stats.command, src=values[0], as_json=as_json, **targets)
+        return
     if interactive or (not values and not as_json and _on_terminal()):
         _converter(values, formats, rules, as_json)
         return
@@ -80,6 +92,18 @@ def command(
         print_json([found.to_dict() for result in results for found in result.values()])
     else:
         _show(results, rules)
+
+
+def _names_a_model(value: str) -> bool:
+    """A number wins over a file of the same name, which `./` in front reaches."""
+    if value == "-":
+        return False
+    try:
+        inspect_text(value, formats_for(value)[0], Rounding())
+    except Error:
+        looks_like_one = re.search(r"^hf://|\.(safetensors|pth?|bin|ckpt|np[yz]|onnx)$", value)
+        return bool(looks_like_one) or os.path.lexists(value)
+    return False
 
 
 def _on_terminal() -> bool:

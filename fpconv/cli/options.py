@@ -7,7 +7,10 @@ import click
 from click.shell_completion import CompletionItem
 
 from fpconv.formats import BY_NAME
+from fpconv.kernels.stats import EVENTS
 from fpconv.rounding import MODE_NAMES
+
+PATH = click.Path(readable=False)  # for completion only: our own errors say more
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
@@ -54,3 +57,36 @@ def rounding_options(*modes: str) -> Callable[[Command], Command]:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+report_options = together(
+    json_option,
+    click.option(
+        "--quiet", "-q", is_flag=True, help="Print only warnings, errors and failed gates."
+    ),
+    click.option("--verbose", "-v", is_flag=True, help="List every tensor."),
+)
+source_options = together(
+    format_option(
+        "--from", "from_", help="The format of raw bytes, or of a NumPy file that cannot say."
+    ),
+    click.option("--key", metavar="PATH", help="The subtree of a nested PyTorch file to use."),
+)
+speed_options = together(
+    click.option(
+        "--backend",
+        metavar="NAME",
+        default="auto",
+        shell_complete=completing("auto", "numpy", "numba"),
+        help="auto (the default), numpy or numba. The results are the same.",
+    ),
+    click.option("--threads", type=int, metavar="N", help="Default: one for each core, up to 8."),
+)
+html_option = click.option(
+    "--html", type=PATH, metavar="FILE", help="Also write the report as a self-contained page."
+)
+
+
+def events_option(name: str, description: str) -> Callable[[Command], Command]:
+    return click.option(
+        name, metavar="EVENTS", multiple=True, shell_complete=completing(*EVENTS), help=description
+    )

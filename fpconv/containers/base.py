@@ -10,11 +10,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from math import prod
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fpconv.errors import UsageError
 from fpconv.formats import Format
 from fpconv.kernels.conversion import Words
 
@@ -42,7 +43,7 @@ class DType:
         return -(-count * self.bits // 8)
 
 
-# (first value's index in C order, a buffer of the wanted size) -> the buffer, or a view to only read
+# (first index in C order, a buffer of the wanted size) -> the buffer, or a view to only read
 Read = Callable[[int, Words], Words]
 Write = Callable[[int, Words], None]
 
@@ -59,6 +60,8 @@ class Tensor:
     tied_to: "Tensor | None" = None  # an earlier name for the same values
     positions: "tuple[Tensor, ...]" = ()  # a sparse tensor's indices
     parts: "tuple[Tensor, ...]" = ()  # what a scaled weight is decoded from, its elements first
+    element: Format | None = None  # the format of those elements
+    marker: bool = False  # it only means something beside scaled weights
 
     def __post_init__(self) -> None:
         if self.count < 0:
@@ -68,7 +71,7 @@ class Tensor:
     @property
     def type_name(self) -> str:
         """What a report calls its format."""
-        return f"scaled {self.parts[0].dtype.name}" if self.parts else self.dtype.name
+        return self.element.name if self.element else self.dtype.name
 
     @property
     def size(self) -> int:
@@ -85,6 +88,7 @@ class ReadOptions:
     source_format: Format | None = None  # for bytes that do not say what they are
     key: str | None = None  # a subtree of a nested checkpoint
     flat: bool = True  # of a nested checkpoint, only the weights, under their usual names
+    only: frozenset[PurePosixPath] | None = None  # of a folder, the files to see
 
 
 @dataclass(eq=False)
@@ -106,6 +110,7 @@ class Entry(NamedTuple):
 
     tensor: Tensor
     dtype: DType
+    changed: bool
 
     @property
     def size(self) -> int:
@@ -113,8 +118,11 @@ class Entry(NamedTuple):
 
 
 class Writer(ABC):
-    """Making a writer lays the file out and refuses what it cannot hold. `open` touches the disk."""
+    """Making one lays the file out and refuses what it cannot hold. `open` touches the disk."""
 
+    holds_sparse = False
+    keeps_ties = False
+    holds_metadata = False
     in_order = False  # entries must be written front to back, by one thread
 
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
@@ -130,6 +138,15 @@ class Writer(ABC):
     @abstractmethod
     def open(self, path: Path) -> list[Write]:
         """One function for each entry."""
+
+    def only_entry(self, kind: str) -> Entry:
+        if len(self.entries) != 1:
+            raise UsageError(
+                f"{self.source.path}: it holds {len(self.entries):,} tensors, "
+                f"and {kind} holds one; "
+                "write .safetensors or .npz instead"
+            )
+        return self.entries[0]
 
     def finish(self) -> None:
         """Called once every value is written, before `resources` is closed."""

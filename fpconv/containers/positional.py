@@ -1,9 +1,9 @@
 """Reading and writing at known offsets from many threads. All positional I/O is here."""
 
-import errno
+import ctypes
 import os
+import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from fpconv.errors import InputError, first_line
 from fpconv.kernels.conversion import Words
 
 _POSITIONAL = hasattr(os, "preadv") and hasattr(os, "pwrite")  # Windows has neither
-_WRITEBACK_BYTES = 16 << 20
+_WRITEBACK = 2 << 20
 
 
 class Reader:
@@ -72,34 +72,30 @@ class OutputFile:
     def __init__(self, path: Path, size: int) -> None:
         self._file = path.open("xb", buffering=0)
         self._lock = threading.Lock()
-        self._unflushed = 0
-        try:
-            self._reserve(size)
-        except BaseException:
-            self.close()
-            raise
-
-    def _reserve(self, size: int) -> None:
-        self._file.truncate(size)
+        if sys.platform == "linux":
+            # Writes to reserved blocks are quicker. os.posix_fallocate would emulate this slowly
+            # on file systems that lack it, and a real lack of space shows when we write.
+            ctypes.CDLL(None).fallocate(
+                self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size)
+            )
 
     def close(self) -> None:
         self._file.close()
 
     def write(self, data: bytes | memoryview, offset: int) -> None:
-        rest, start = memoryview(data), offset
+        rest, end = memoryview(data), offset + len(data)
         while rest:
             if _POSITIONAL:
-                count = os.pwrite(self._file.fileno(), rest, offset)
+                count = os.pwrite(self._file.fileno(), rest, end - len(rest))
             else:
                 with self._lock:
-                    self._file.seek(offset)
+                    self._file.seek(end - len(rest))
                     count = self._file.write(rest)
-            rest, offset = rest[count:], offset + count
-        self._unflushed += offset - start
-        if self._unflushed > _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk now, so that little is left for the fsync at the end.
-            self._unflushed = 0
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            rest = rest[count:]
+        if offset // _WRITEBACK != end // _WRITEBACK and hasattr(os, "posix_fadvise"):
+            # This starts the disk on what lies behind, so that little is left for the last fsync.
+            behind = (end // _WRITEBACK - 1) * _WRITEBACK
+            os.posix_fadvise(self._file.fileno(), behind, _WRITEBACK, os.POSIX_FADV_DONTNEED)
 
     def values_at(self, offset: int, dtype: DType) -> Write:
         def write(start: int, words: Words) -> None:

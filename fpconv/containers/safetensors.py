@@ -100,6 +100,8 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 class Output(Writer):
+    holds_metadata = True
+
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
         self._metadata = dict(source.metadata)
@@ -108,9 +110,9 @@ class Output(Writer):
         self._offsets = [0] * len(entries)
         self._layout: dict[str, Any] = {}
         end = 0
-        keys = [(_RANKS[dtype.name], tensor.local_name) for tensor, dtype in entries]
+        keys = [(_RANKS[dtype.name], tensor.local_name) for tensor, dtype, _ in entries]
         for index in sorted(range(len(entries)), key=keys.__getitem__):
-            tensor, dtype = entries[index]
+            tensor, dtype, _ = entries[index]
             self._offsets[index], end = end, end + entries[index].size
             self._layout[tensor.local_name] = {
                 "dtype": _TAGS[dtype.name],
@@ -119,7 +121,8 @@ class Output(Writer):
             }
         if "__metadata__" in self._layout:
             raise OutputError(
-                f"{source.path}: safetensors has no room for a tensor called __metadata__; write a .pt file"
+                f"{source.path}: safetensors has no room for a tensor called __metadata__; "
+                "write a .pt file"
             )
         self._header = self._encode_header("0" * 64)
         if len(self._header) > MAX_HEADER_BYTES:

@@ -23,7 +23,7 @@ def compile_object(request: machine_code.Request) -> bytes:
             value.name = machine_code.ENTRY
         elif not value.is_declaration:
             value.linkage = "internal"
-    # With the rest private, LLVM proves that no loop fails, and drops the path that reports to Python.
+    # With the rest private, LLVM proves that the loop cannot fail, and drops its calls to Python.
     machine = machine_code.host_machine()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.loop_unrolling = False  # done already

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 from fpconv.errors import UsageError, did_you_mean
 from fpconv.formats import Format, get_format
+from fpconv.kernels.backends import check_backend
+from fpconv.kernels.conversion import carrier_of
 from fpconv.kernels.stats import EVENTS
+from fpconv.kernels.threads import thread_count
 from fpconv.rounding import Rounding
 
 Strings = str | Iterable[str]
@@ -25,6 +28,14 @@ class CastOptions:
     seed: int = 0
     backend: str = "auto"
     threads: int | None = None
+    profile: bool = False  # also count exponents
+
+    def __post_init__(self) -> None:
+        for target in (self.target, *(fmt for _, fmt in self.rules)):
+            self.rounding.check(target)
+            carrier_of(target)
+        check_backend(self.backend)
+        thread_count(self.threads)
 
 
 def as_tuple(strings: Strings | None) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ class TensorReport:
     target: str
     kept: str | None  # why it was left as it is
     stats: Stats
+    scaled: bool = False  # it was decoded from `source` elements and their scales
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -25,6 +26,7 @@ class TensorReport:
             "from": self.source,
             "to": self.target,
             "kept": self.kept,
+            **({"scaled": True} if self.scaled else {}),
             **self.stats.to_dict(),
         }
 
@@ -36,13 +38,15 @@ class Report:
     source: str
     output: str | None  # None if nothing was written
     target: str
-    tensors: list[TensorReport] = field(default_factory=list)
+    tensors: list[TensorReport] = field(default_factory=list, repr=False)
     warnings: list[str] = field(default_factory=list)
     bytes_in: int = 0
     bytes_out: int = 0
     seconds: float = 0.0
     # One entry for each ONNX graph that was rewritten. Each has a `to_dict()`.
     graphs: list[Any] = field(default_factory=list)
+    # How many source values lie in [2^e, 2^(e+1)). Only counted for an HTML report.
+    exponents: dict[int, int] = field(default_factory=dict, repr=False)
 
     @property
     def totals(self) -> Stats:

@@ -1,0 +1,45 @@
+"""Running a job for a command: its progress bar, its warnings, and its report."""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from fpconv.errors import GateError
+from fpconv.render.json import print_json
+from fpconv.render.progress import progress_bar
+from fpconv.render.text import printable
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+
+def run_and_report(
+    label: str,
+    job: Callable[..., Any],
+    lines: Callable[[Any, int], Iterable["Text"]],
+    *,
+    as_json: bool,
+    quiet: bool,
+    data_on_stdout: bool = False,
+) -> None:
+    """`job` takes `progress`. A gate that fails prints its report even if `quiet`."""
+    failure = None
+    try:
+        with progress_bar(label, not quiet) as progress:
+            report = job(progress=progress)
+    except GateError as error:
+        report, failure = error.report, error
+    for warning in report.warnings:
+        print(f"fpconv: warning: {printable(warning)}", file=sys.stderr)
+    with redirect_stdout(sys.stderr) if data_on_stdout else nullcontext():
+        if as_json:
+            print_json(report.to_dict())
+        elif failure or not quiet:
+            from fpconv.render.columns import Page
+
+            page = Page()
+            page.show(lines(report, page.width))
+        sys.stdout.flush()
+    if failure:
+        raise failure

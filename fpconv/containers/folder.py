@@ -1,0 +1,120 @@
+"""A model's folder on disk: its files, its shards, and their indexes."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from fpconv.containers.folder_files import Files, family, sort_files
+from fpconv.containers.jsonfile import read_json_object
+from fpconv.errors import InputError, first_line
+
+MAX_DEPTH = 32
+_HOUSEKEEPING = re.compile(r"\.git|\.cache|\..*\.fpconv-.*|\._.*")  # ._x: macOS's notes on x
+
+
+@dataclass
+class Index:
+    path: PurePosixPath
+    document: dict[str, Any]
+    shards: list[PurePosixPath]
+
+
+@dataclass
+class Folder:
+    root: Path
+    files: Files
+    indexes: list[Index]
+
+    def families(self) -> dict[PurePosixPath, list[PurePosixPath]]:
+        """Each set of shards that make one model, by its index or by its files' common name."""
+        sets = {index.path: index.shards for index in self.indexes}
+        indexed = {shard for shards in sets.values() for shard in shards}
+        for path in self.files.weights:
+            if path not in indexed:
+                sets.setdefault(family(path), []).append(path)
+        return sets
+
+
+def scan_folder(path: Path, only: frozenset[PurePosixPath] | None) -> Folder:
+    """`path` is the folder, or the one index in it that counts."""
+    root, only_index = (path, None) if path.is_dir() else (path.parent, path.name)
+    found = (PurePosixPath(file.relative_to(root).as_posix()) for file in _walk(root, ()))
+    files = sort_files(file for file in found if only is None or file in only)
+    if only_index:
+        chosen = PurePosixPath(only_index)
+        index = _read_index(root, chosen)
+        others = (*files.weights, *files.indexes, *files.onnx)
+        files.left_out |= dict.fromkeys(others, f"{only_index} does not list them")
+        files.weights, files.indexes, files.onnx = [], [chosen], []
+        indexes = [index]
+    else:
+        indexes = [_read_index(root, path) for path in files.indexes]
+    listed = {path for index in indexes for path in (index.path, *index.shards)}
+    files.weights = sorted({*files.weights, *(s for index in indexes for s in index.shards)})
+    files.copied = [path for path in files.copied if path not in listed]
+    files.left_out = {path: why for path, why in files.left_out.items() if path not in listed}
+    folder = Folder(root, files, indexes)
+    for name, shards in folder.families().items():
+        if name not in listed:
+            _check_numbering(root, shards)
+    return folder
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above or len(above) > MAX_DEPTH:
+        raise InputError(
+            f"{folder}: it links to a folder above it, or lies over {MAX_DEPTH} deep; remove it"
+        )
+    try:
+        children = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"{folder}: cannot list it ({first_line(error)})") from error
+    for path in children:
+        if _HOUSEKEEPING.fullmatch(path.name):
+            continue
+        if path.is_dir():
+            yield from _walk(path, (*above, real))
+        elif path.is_file():
+            yield path
+        elif not path.exists():
+            raise InputError(f"{path}: a link whose target is missing; download the model again")
+
+
+def listed_shards(path: Path, document: dict[str, Any], at: PurePosixPath) -> list[PurePosixPath]:
+    """The shards of the index at `at`, relative to the model's folder."""
+    weight_map = document.get("weight_map")
+    if not isinstance(weight_map, dict) or not isinstance(document.get("metadata") or {}, dict):
+        raise InputError(
+            f"{path}: not a shard index, as it has no weight_map; mend it, or delete it"
+        )
+    if not all(isinstance(name, str) and "\0" not in name for name in weight_map.values()):
+        raise InputError(f"{path}: its weight_map holds what is no file name; mend it")
+    shards = set(weight_map.values())
+    for name in shards:
+        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+            raise InputError(f"{path}: it points outside its folder, to {name}; mend it")
+    return sorted({at.parent / posixpath.normpath(name) for name in shards})
+
+
+def _read_index(root: Path, relative: PurePosixPath) -> Index:
+    document = read_json_object(root / relative)
+    shards = listed_shards(root / relative, document, relative)
+    for shard in shards:
+        if not (root / shard).is_file():
+            raise InputError(
+                f"{root / shard}: {relative.name} lists this shard, but it is missing; download it"
+            )
+    return Index(relative, document, shards)
+
+
+def _check_numbering(root: Path, shards: list[PurePosixPath]) -> None:
+    numbered = re.search(r"\d+-of-(\d+)", shards[0].name)
+    if numbered and len(shards) < int(numbered[1]):
+        raise InputError(
+            f"{root / shards[0]}: only {len(shards)} of its {int(numbered[1])} shards are here, "
+            "so some are missing; download them"
+        )

@@ -1,0 +1,121 @@
+"""The header of a .npy file, which the members of a .npz have too.
+
+NumPy's own reader fails on the headers that `np.save` writes for some of ml_dtypes' types.
+"""
+
+import ast
+import re
+from collections.abc import Sequence
+from math import prod
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from fpconv.arrays.dtypes import format_of, has_dtype
+from fpconv.containers.base import DType, Entry
+from fpconv.errors import InputError, UsageError
+from fpconv.formats import BFLOAT16, Format, get_format
+from fpconv.kernels.conversion import word_type
+
+MAX_HEADER_BYTES = 100_000
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    fortran: bool
+    on_disk: np.dtype[Any]  # the words, in the file's byte order
+    data_start: int
+    notice: str | None
+
+    @property
+    def file_size(self) -> int:
+        return self.data_start + prod(self.shape) * self.on_disk.itemsize
+
+
+def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> Header:
+    """`size` is the whole file's, and `hint` is what `--from` says."""
+    try:
+        major, _ = npy_format.read_magic(file)
+        length = int.from_bytes(file.read(2 if major == 1 else 4), "little")
+        if length > MAX_HEADER_BYTES:
+            raise ValueError(f"over the limit of {MAX_HEADER_BYTES:,} bytes")
+        text = file.read(length).decode("utf-8" if major > 2 else "latin-1")
+        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
+        shape, fortran, descr = tuple(fields["shape"]), fields["fortran_order"], fields["descr"]
+        if not all(type(extent) is int and 0 <= extent < 1 << 63 for extent in shape):
+            raise ValueError("a bad shape")
+        e5m2 = descr in ("<f1", "|f1")
+        stated = np.dtype("V1") if e5m2 else npy_format.descr_to_dtype(descr)
+    except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
+        cause = error.args[0] if type(error) is ValueError and "limit" in str(error) else "damaged"
+        raise InputError(f"{where}: its .npy header is {cause}; save the array again") from error
+    if stated.hasobject:
+        raise InputError(
+            f"{where}: this is an array of pickled objects, which fpconv never runs; "
+            "save it as plain numbers"
+        )
+    dtype, notice = _interpret(stated, get_format("e5m2") if e5m2 else hint, where)
+    swapped = dtype.numpy is None and stated.byteorder == ">"
+    on_disk = dtype.word.newbyteorder(">") if swapped else dtype.word
+    header = Header(shape, dtype, bool(fortran) and len(shape) > 1, on_disk, file.tell(), notice)
+    if header.file_size != size:
+        cause = "truncated" if size < header.file_size else "longer than its one array"
+        raise InputError(
+            f"{where}: it is {cause} ({size:,} bytes, not {header.file_size:,}); save it again"
+        )
+    return header
+
+
+def _interpret(stated: np.dtype[Any], hint: Format | None, where: str) -> tuple[DType, str | None]:
+    anonymous = stated.kind == "V" and not stated.names
+    if hint and anonymous and word_type(hint).itemsize == stated.itemsize:
+        return DType.of(hint), None
+    if anonymous and stated.itemsize == 2:
+        return DType.of(BFLOAT16), "2-byte values with no type (V2) were read as bfloat16"
+    if anonymous and stated.itemsize == 1:
+        raise UsageError(
+            f"{where}: its 1-byte values have no type (V1); say which with --from, "
+            "such as --from e4m3"
+        )
+    if fmt := format_of(stated):
+        return DType.of(fmt), None
+    if stated.kind in "biu" or (stated.kind == "c" and stated.isnative):
+        return DType(stated.name, 8 * stated.itemsize), None
+    return DType(str(stated), 8 * stated.itemsize, numpy=stated), None
+
+
+def stores(dtype: DType) -> bool:
+    if dtype.format:
+        return has_dtype(dtype.format)
+    return dtype.numpy is not None or dtype.name in np.sctypeDict
+
+
+def _is_anonymous(dtype: DType) -> bool:
+    return dtype.format is not None and not hasattr(np, dtype.name)
+
+
+def encode_header(entry: Entry) -> bytes:
+    dtype = entry.dtype
+    if dtype.numpy is not None:
+        stated = dtype.numpy
+    else:
+        stated = np.dtype(f"V{dtype.word.itemsize}" if _is_anonymous(dtype) else dtype.name)
+    fields = {
+        "descr": npy_format.dtype_to_descr(stated),
+        "fortran_order": False,
+        "shape": entry.tensor.shape,
+    }
+    text = ascii(fields).encode()
+    version, length_size = (1, 2) if len(text) < 65_000 else (2, 4)
+    text += b" " * (-(len(text) + 9 + length_size) % 64) + b"\n"
+    return npy_format.magic(version, 0) + len(text).to_bytes(length_size, "little") + text
+
+
+def loading_advice(entries: Sequence[Entry], expression: str) -> list[str]:
+    names = sorted({entry.dtype.name for entry in entries if _is_anonymous(entry.dtype)})
+    return [
+        f"NumPy files cannot name {name}: load it with {expression}.view(ml_dtypes.{name})"
+        for name in names
+    ]

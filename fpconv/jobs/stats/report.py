@@ -1,0 +1,201 @@
+"""The result of `fpconv stats`, as data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from math import isfinite, sqrt
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from fpconv.arrays.dtypes import stored_as
+from fpconv.errors import UsageError, did_you_mean
+from fpconv.formats import get_format
+from fpconv.jobs.stats.columns import SORT_COLUMNS
+from fpconv.kernels.profile import Profile
+from fpconv.kernels.stats import Stats
+from fpconv.pipeline.report import SCHEMA
+
+
+@dataclass(slots=True)
+class TensorStats:
+    """One tensor, or the total of many. `costs` is by format, and empty if there are no floats."""
+
+    name: str
+    shape: tuple[int, ...]
+    source: str
+    parameters: int
+    size: int
+    profile: Profile
+    costs: dict[str, Stats]
+    sparse: bool = False
+
+    def spread_error(self, target: str) -> float | None:
+        """The root-mean-square error over the values' standard deviation."""
+        if not self.profile.std or target not in self.costs:
+            return None
+        cost = self.costs[target]
+        peak, squares = cost.error_norm
+        ratio = (
+            peak / self.profile.std * sqrt(squares / max(self.profile.finite - cost.overflow, 1))
+        )
+        return ratio if isfinite(ratio) else None
+
+    def size_as(self, target: str) -> int:
+        return -(-self.parameters * _stored_bits(target) // 8) if self.costs else self.size
+
+    def place(self, index: int | None) -> list[int] | None:
+        """An index in C order as coordinates. A sparse tensor's counts its stored values."""
+        if index is None:
+            return None
+        return [index] if self.sparse else list(map(int, np.unravel_index(index, self.shape)))
+
+    def figures(self) -> dict[str, Any]:
+        profile = self.profile
+        moments = {
+            "min": profile.low,
+            "max": profile.high,
+            "mean": profile.mean,
+            "std": profile.std,
+        }
+        return {
+            "parameters": self.parameters,
+            "bytes": self.size,
+            "elements": profile.elements,
+            "nan": profile.nan,
+            "inf": profile.inf,
+            "zeros": profile.zeros,
+            "max_abs": profile.max_abs,
+            **(moments if profile.finite else dict.fromkeys(moments)),
+        }
+
+    def cost_figures(self, target: str) -> dict[str, Any]:
+        cost = self.costs.get(target) or Stats()
+        return cost.to_dict() | {
+            "spread_error": self.spread_error(target),
+            "bytes": self.size_as(target),
+        }
+
+    def to_dict(self, targets: list[str]) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "shape": list(self.shape),
+            "from": self.source,
+            **self.figures(),
+            "first_nan": self.place(self.profile.first_nan),
+            "first_inf": self.place(self.profile.first_inf),
+            "as": {target: self.cost_figures(target) for target in targets},
+        }
+
+
+@cache
+def _stored_bits(target: str) -> int:
+    return stored_as(get_format(target)).bits
+
+
+@dataclass
+class StatsReport:
+    """`to_dict()` is what `--json` prints."""
+
+    source: str
+    targets: list[str]
+    tensors: list[TensorStats] = field(repr=False)
+    exponents: dict[int, int] = field(repr=False)  # how many values lie in [2^e, 2^(e+1))
+    warnings: list[str]
+    advice: list[str] = field(
+        default_factory=list
+    )  # the last is a command, if there is one to give
+    command: str | None = None
+
+    @cached_property
+    def totals(self) -> TensorStats:
+        floats = [tensor for tensor in self.tensors if tensor.costs]
+        return TensorStats(
+            "",
+            (),
+            "",
+            sum(tensor.parameters for tensor in self.tensors),
+            sum(tensor.size for tensor in self.tensors),
+            Profile.total(tensor.profile for tensor in floats),
+            {to: Stats.total(tensor.costs[to] for tensor in floats) for to in self.targets},
+        )
+
+    def size_as(self, target: str) -> int:
+        return sum(tensor.size_as(target) for tensor in self.tensors)
+
+    def formats(self) -> dict[str, dict[str, int]]:
+        """Tensors, parameters and bytes of each type, the largest first."""
+        counts: dict[str, dict[str, int]] = {}
+        for tensor in self.tensors:
+            entry = counts.setdefault(tensor.source, {"tensors": 0, "parameters": 0, "bytes": 0})
+            entry["tensors"] += 1
+            entry["parameters"] += tensor.parameters
+            entry["bytes"] += tensor.size
+        return dict(sorted(counts.items(), key=lambda item: -item[1]["bytes"]))
+
+    def to_dict(self) -> dict[str, Any]:
+        costs = {
+            to: self.totals.cost_figures(to) | {"bytes": self.size_as(to)} for to in self.targets
+        }
+        totals = {"tensors": len(self.tensors), **self.totals.figures()}
+        return {
+            "schema": SCHEMA,
+            "source": self.source,
+            "warnings": self.warnings,
+            "totals": totals | {"formats": self.formats(), "as": costs},
+            "exponents": {str(power): count for power, count in sorted(self.exponents.items())},
+            "tensors": [tensor.to_dict(self.targets) for tensor in self.tensors],
+            "advice": self.advice,
+        }
+
+
+def worst_first(tensor: TensorStats) -> tuple[float, ...]:
+    """A sort key: broken values, then overflow, then the error against the spread."""
+    return (
+        -(tensor.profile.nan + tensor.profile.inf),
+        -max((cost.overflow for cost in tensor.costs.values()), default=0),
+        -max(
+            (tensor.spread_error(to) or tensor.costs[to].relative_error for to in tensor.costs),
+            default=0,
+        ),
+    )
+
+
+def sort_column(column: str) -> tuple[str, str]:
+    """The format, if one is given as in `fp16:overflow`, and the column's name."""
+    prefix, _, name = column.lower().replace("-", "_").rpartition(":")
+    name = _ALIASES.get(name, name)
+    if name not in SORT_COLUMNS:
+        raise UsageError(
+            f"cannot sort by {column!r}{did_you_mean(name, SORT_COLUMNS)}; "
+            f"choose from {', '.join(SORT_COLUMNS)}"
+        )
+    return prefix, name
+
+
+def sort_key(column: str, targets: list[str]) -> Callable[[TensorStats], Any]:
+    """Largest first, but names and minima ascend."""
+    prefix, name = sort_column(column)
+    chosen = [get_format(prefix).name] if prefix else targets
+    if chosen[0] not in targets:
+        raise UsageError(f"cannot sort by {column!r}; add --to {prefix}")
+    if name in ("name", "from"):
+        return attrgetter("name" if name == "name" else "source")
+
+    def key(tensor: TensorStats) -> tuple[bool, float]:
+        own = tensor.figures()
+        values = [own[name]] if name in own else [tensor.cost_figures(to)[name] for to in chosen]
+        value = max((value for value in values if value is not None), default=None)
+        return value is None, (value or 0) * (1 if name == "min" else -1)
+
+    return key
+
+
+_ALIASES = {
+    "error": "relative_error",
+    "spread": "spread_error",
+    "size": "bytes",
+    "format": "from",
+    "tensor": "name",
+}

@@ -1,0 +1,49 @@
+"""Tensors that a cast does not narrow, and why. `--all` turns the list off."""
+
+import re
+from typing import NamedTuple
+
+from fpconv.formats import Format
+
+
+class Fragile(NamedTuple):
+    ending: str  # a regular expression for the last dotted parts of a name
+    reason: str
+    only_range: bool = False  # only formats with a small range, such as float16, do harm
+
+
+FRAGILE = (
+    Fragile(r"\w*inv_freq\w*", "RoPE frequencies, whose error grows with the position"),
+    Fragile(r"e_score_correction_bias", "close values that decide between experts"),
+    Fragile(r"running_(mean|var)", "running statistics, which span too wide a range"),
+    Fragile(
+        r"\w*alphas_cumprod\w*|alphas|betas|(log_)?sigmas|posterior_(\w*variance\w*|mean_coef\d)",
+        "a noise schedule, whose values near 1 would become 1",
+    ),
+    Fragile(r"\w*ema\w*[._]decay|decay", "an EMA decay, which would become 1"),
+    Fragile(
+        r"(\w*_)?optim(i[sz]er)?(s|_\w+|\d+)?\..*|(max_)?exp_avg(_sq\w*)?|momentum_buffer|state\.\d+\.\w+",
+        "optimizer state, which underflows or stops counting",
+    ),
+    Fragile(
+        r"DenseReluDense\.wo\.weight", "T5's wo, whose activations pass 65504", only_range=True
+    ),
+    Fragile(
+        r"(weight|input|output|activation|k|v|kv)_(global_)?scale(_inv|_2)?|scale_(weight|input)|scaled_fp8",
+        "a quantisation scale or marker",
+    ),
+)
+
+# One pass settles the many names that match nothing.
+_ANY = re.compile(
+    rf"(?:^|[./])(?:{'|'.join(f'(?P<n{i}>{f.ending})' for i, f in enumerate(FRAGILE))})\Z"
+)
+
+
+def fragility(name: str, target: Format) -> str | None:
+    """Why a tensor of this name should not be narrowed to `target`, if there is a reason."""
+    match = _ANY.search(name[-300:])
+    if not (match and match.lastgroup):
+        return None
+    entry = FRAGILE[int(match.lastgroup[1:])]
+    return None if entry.only_range and target.max_exponent >= 32 else entry.reason

@@ -1,0 +1,161 @@
+"""The report of `fpconv stats`."""
+
+from collections.abc import Callable
+
+from rich.text import Text
+
+from fpconv.errors import counted
+from fpconv.formats import get_format
+from fpconv.jobs.stats.report import StatsReport, TensorStats, sort_column, worst_first
+from fpconv.render.columns import folded
+from fpconv.render.histogram import histogram_lines
+from fpconv.render.sections import INDENT, and_more, named_table, section
+from fpconv.render.text import figure, printable, share, shortened, size
+
+_MOST_BROKEN = 4
+
+
+def stats_lines(report: StatsReport, width: int, top: int | None, sort: str | None) -> list[Text]:
+    """`top` tensors are listed, or all. With `sort`, the report's own order stands."""
+    lines = [Text(printable(report.source), "bold")]
+    lines += section("Holds", contents(report) or ["no tensors"], width)
+    profile = report.totals.profile
+    if profile.elements:
+        lines += section("Values", values(report), width)
+        for event, label in (("nan", "NaN"), ("inf", "Infinity")):
+            lines += section(label, _broken(report, event, top), width, alarm=True)
+    if profile.finite:
+        lines += [Text(), *_costs(report, width)]
+    if report.exponents:
+        lines += [
+            Text(),
+            *histogram_lines(report.exponents, list(map(get_format, report.targets)), width),
+        ]
+    tensors = report.tensors if sort else sorted(report.tensors, key=worst_first)
+    if shown := tensors[:top] if profile.elements or sort or top is None else []:
+        lines += [
+            Text(),
+            *_tensors(shown, report.targets, sort, width),
+            *and_more(len(tensors) - len(shown)),
+        ]
+    if report.advice:
+        lines += [Text(), *_advice(report, width)]
+    return lines
+
+
+def contents(report: StatsReport) -> list[str]:
+    return [
+        f"{name}: {counted(held['tensors'], 'tensor')}, "
+        f"{counted(held['parameters'], 'parameter')}, {size(held['bytes'])}"
+        for name, held in report.formats().items()
+    ]
+
+
+def values(report: StatsReport) -> list[str]:
+    profile = report.totals.profile
+    counts = (
+        f"{profile.zeros:,} zero ({share(profile.zeros, profile.elements)}), {profile.nan:,} NaN, "
+        f"{profile.inf:,} infinite"
+    )
+    if not profile.finite:
+        return [counts]
+    return [
+        f"from {figure(profile.low)} to {figure(profile.high)}, mean {figure(profile.mean)}, "
+        f"deviation {figure(profile.std)}",
+        counts,
+    ]
+
+
+def cost_rows(report: StatsReport) -> list[list[str]]:
+    totals = report.totals
+    measures: dict[str, Callable[[str], str]] = {
+        "size": lambda to: size(report.size_as(to)),
+        "overflow": lambda to: f"{totals.costs[to].overflow:,}",
+        "underflow": lambda to: f"{totals.costs[to].underflow:,}",
+        "subnormal": lambda to: f"{totals.costs[to].subnormal:,}",
+        "changed": lambda to: share(totals.costs[to].inexact, totals.costs[to].elements),
+        "relative error": lambda to: figure(totals.costs[to].relative_error),
+        "largest error": lambda to: figure(totals.costs[to].max_abs_error),
+        "worst error ÷ spread": lambda to: figure(
+            max((t.spread_error(to) or 0 for t in report.tensors), default=0)
+        ),
+    }
+    return [[name, *map(measure, report.targets)] for name, measure in measures.items()]
+
+
+def _costs(report: StatsReport, width: int) -> list[Text]:
+    rows, lines = cost_rows(report), []
+    at_once = max((width - 22) // 16, 1)
+    for first in range(0, len(report.targets), at_once):
+        picked = slice(first + 1, first + 1 + at_once)
+        headings = ["cast to", *report.targets[first : first + at_once]]
+        lines += [Text(), *named_table(headings, [[row[0], *row[picked]] for row in rows], width)]
+    return lines[1:]
+
+
+def _broken(report: StatsReport, event: str, top: int | None) -> list[str]:
+    rows = [
+        f"{getattr(t.profile, event):,} in {shortened(t.name, 40)}, "
+        f"first at {t.place(getattr(t.profile, f'first_{event}'))}"
+        for t in report.tensors
+        if getattr(t.profile, event)
+    ]
+    if top is None or len(rows) <= _MOST_BROKEN:
+        return rows
+    return [*rows[:_MOST_BROKEN], f"and in {counted(len(rows) - _MOST_BROKEN, 'more tensor')}"]
+
+
+def _tensors(
+    tensors: list[TensorStats], targets: list[str], sort: str | None, width: int
+) -> list[Text]:
+    own, per_format = ["min", "max"], ["spread_error"]
+    if any(cost.overflow for tensor in tensors for cost in tensor.costs.values()):
+        own, per_format = ["max_abs"], ["overflow", "spread_error"]
+    if sort and (name := sort_column(sort)[1]) not in ("name", *own, *per_format):
+        own, per_format = (
+            ([name, *own], per_format) if name in ("from", *tensors[0].figures()) else (own, [name])
+        )
+    fitting = targets[: max((width - 20 - 11 * len(own)) // (9 * len(per_format)), 1)]
+    titles = {"spread_error": "÷spread", "relative_error": "error", "max_abs": "largest"}
+
+    def cell(value: str | float | None) -> str:
+        return (
+            value
+            if isinstance(value, str)
+            else f"{value:,}"
+            if isinstance(value, int)
+            else figure(value)
+        )
+
+    def row(tensor: TensorStats) -> list[str]:
+        facts = tensor.to_dict(fitting)
+        costs = (
+            facts["as"][to][column] if tensor.costs else None
+            for to in fitting
+            for column in per_format
+        )
+        return [tensor.name, *(cell(facts[column]) for column in own), *map(cell, costs)]
+
+    headings = [
+        "tensor" if sort else "tensor (worst first)",
+        *(titles.get(column, column) for column in own),
+    ]
+    for to in fitting:
+        short = get_format(to).short_name
+        headings += (
+            f"{short}{' error' if c == 'spread_error' else ''}\n{titles.get(c, c)}"
+            for c in per_format
+        )
+    return named_table(headings, list(map(row, tensors)), width)
+
+
+def _advice(report: StatsReport, width: int) -> list[Text]:
+    lines: list[Text] = []
+    for point in report.advice:
+        if point == report.command:  # never wrapped, so that it pastes whole
+            lines += [Text(), Text(printable(point), "bold")]
+            continue
+        for index, line in enumerate(folded(printable(point), width - INDENT - 2)):
+            label = ("" if lines else "Advice").ljust(INDENT)
+            lines.append(Text.assemble((label, "bold"), "  " if index else "- ", line))
+    return lines
