@@ -28,19 +28,15 @@ def output_error(got: Any, want: Any) -> float | None:
             count += want_array.size
             continue
         for start in range(0, want_array.size, _BLOCK):
-            a, b = (
-                x.ravel()[start : start + _BLOCK].astype(np.float64)
-                for x in (got_array, want_array)
-            )
+            a = got_array.ravel()[start : start + _BLOCK].astype(np.float64)
+            b = want_array.ravel()[start : start + _BLOCK].astype(np.float64)
+            count += b.size - int(np.isnan(b).sum())
             if not (finite := np.isfinite(b)).all():
                 if (a != b)[np.isinf(b)].any():
                     return inf
-                count -= int(np.isnan(b).sum())
-                count += b.size - int(finite.sum())
                 a, b = a[finite], b[finite]
             if not np.isfinite(a).all():
                 return inf
-            count += b.size
             errors.append(norm_of(a - b))
             values.append(norm_of(b))
     if not count:

@@ -232,6 +232,8 @@ class _Flattener:
         self, call: Call, node: NodeProto, bound: dict[str, tuple[AttributeProto, Scope, _Frame]]
     ) -> list[NodeProto]:
         function = call.function
+        if len(node.input) > len(function.input) or len(node.output) > len(function.output):
+            raise damaged(self.label, f"{call.name} does not fit the function that it calls")
         frame = _Frame((*call.callers, call), str(len(self.calls)))
         self.calls.append(call)
         frame.attributes = {

@@ -16,7 +16,7 @@ from fpconv.onnx import reasons
 from fpconv.onnx.graphs import TYPE_ATTRIBUTES, standard
 from fpconv.onnx.inference import Typed, bodies_of
 from fpconv.onnx.links import Port, is_control_flow, links_of, names_of
-from fpconv.onnx.schemas import Signature, signature_of, tensor_of
+from fpconv.onnx.schemas import Signature, tensor_of
 
 INPUT, OUTPUT, LINK = "<input>", "<output>", "<link>"
 SHAPE_READERS = ("Shape", "Size")
@@ -69,11 +69,8 @@ class Flow:
         self.steps: list[Step] = []
         self.aliases: dict[str, str] = {}  # outputs of casts from the source type to itself
         self.cast_from: dict[str, str] = {}  # outputs of other casts to it, with their inputs
-        opset = typed.opsets.get("", 0)
-        cast = signature_of("", "Cast", opset) if opset >= 6 else None  # before, `to` was a string
-        needed = {self.source_type, self.target_type}
-        self.can_cast = cast is not None and needed <= cast.input(0).allowed
-        self.no_schema = reasons.no_schema(FORMATS[target].name, opset)
+        self.can_cast = typed.casts(source) and typed.casts(target)
+        self.no_schema = reasons.no_schema(FORMATS[target].name, typed.opsets.get("", 0))
 
         graph = typed.graph
         for name in names_of(graph.inputs):

@@ -43,6 +43,12 @@ class Typed:
         opset = self.opsets.get(standard(node.domain))
         return signature_of(node.domain, node.op_type, opset) if opset else None
 
+    def casts(self, element: int) -> bool:
+        """Whether the model's opset can cast to and from a type."""
+        opset = self.opsets.get("", 0)
+        cast = signature_of("", "Cast", opset) if opset >= 6 else None  # before, `to` was a string
+        return cast is not None and tensor_of(element) in cast.input(0).allowed
+
 
 def infer(flat: ModelProto, label: str) -> Typed:
     model = copied(flat)

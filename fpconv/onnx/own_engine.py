@@ -18,7 +18,7 @@ from fpconv.onnx.outcome import Outcome
 from fpconv.onnx.outline import outline
 from fpconv.onnx.plan import Plan, Planner
 from fpconv.onnx.rewrite import rewrite
-from fpconv.onnx.runtime import LoadError, runtime_for
+from fpconv.onnx.runtime import LoadError, RunError, runtime_for
 from fpconv.onnx.schemas import tensor_of
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, KeptNode
 from fpconv.onnx.twin import NARROW
@@ -33,24 +33,17 @@ class OwnEngine(Engine):
         if self.target == _WIDE and self.onnx.weights_only:
             raise UsageError("--weights-only narrows weights, and fp32 widens them; leave it out")
         if self.options.rounding.saturate:
-            self.warnings.append(
-                "--saturate has no effect, as a constant out of range stays float32"
-            )
-        self._model, self._types = self.flat.model, self.typed
+            self.warnings.append("--saturate has no effect, as nothing is clamped in a graph")
+        self._model, self._typed = self.flat.model, self.typed  # as they are at each stage
         self._nodes: dict[str, KeptNode | None] = {}
         self._public: dict[str, str] = {}
 
-        narrowing = self._flow(_WIDE, self.target) if self.target != _WIDE else None
-        for spelled, element in NARROW.items():
-            present = any(spelled in type_ for type_ in self._types.types.values())
-            if element != self.target and present and (narrowing is None or narrowing.can_cast):
-                self._apply(self._planner(self._flow(element, _WIDE)).plan())
-                self._types = infer(self._model, self.label)
-        if narrowing is not None:
-            stale = self._model is not self.flat.model
-            self._apply(
-                self._tuned(self._planner(self._flow(_WIDE, self.target) if stale else narrowing))
-            )
+        for element in NARROW.values():
+            if element != self.target and self._has(element) and self.typed.casts(self.target):
+                self._apply(self._planner(element, _WIDE).plan())
+                self._typed = infer(self._model, self.label)
+        if self.target != _WIDE:
+            self._apply(self._tuned(self._planner(_WIDE, self.target)))
 
         is_changed = self._model is not self.flat.model
         result = self._whole(self._model) if is_changed else self.source.model
@@ -58,18 +51,18 @@ class OwnEngine(Engine):
             raise Error(
                 f"{self.label}: fpconv made an invalid model ({fault}); keep that node with --keep"
             )
-        if narrowing is None:
+        if self.target == _WIDE:
             self._check_widened(result, is_changed)
         self._sum_up(is_changed)
         return self.outcome(result, self.store)
 
-    def _flow(self, source: int, target: int) -> Flow:
-        return Flow(self._types, source, target, self._model.ir_version)
+    def _has(self, element: int) -> bool:
+        return any(tensor_of(element) in type_ for type_ in set(self.typed.types.values()))
 
-    def _planner(self, flow: Flow) -> Planner:
-        return Planner(
-            flow, weights_in(self._model), self.store, self.requests, self.options, self.onnx
-        )
+    def _planner(self, source: int, target: int) -> Planner:
+        flow = Flow(self._typed, source, target, self._model.ir_version)
+        weights = weights_in(self._model)
+        return Planner(flow, weights, self.store, self.requests, self.options, self.onnx)
 
     def _whole(self, flat: ModelProto) -> ModelProto:
         return outline(replace(self.flat, model=flat))
@@ -79,7 +72,7 @@ class OwnEngine(Engine):
         if not plan.does_anything and self._model is self.flat.model:
             self.graph.unverified = NOTHING_CHANGED
             return plan
-        with self.judging(self._model, self._types.types) as judge:
+        with self.judging(self._model, self._typed.types) as judge:
             return plan if judge is None else self._verified(planner, judge)
 
     def _verified(self, planner: Planner, judge: Judge) -> Plan:
@@ -88,8 +81,11 @@ class OwnEngine(Engine):
                 self._whole(rewrite(self._model, plan, self.store).model)
             )
 
-        if not self.onnx.weights_only:
-            calibrate(planner, judge)
+        try:
+            if not self.onnx.weights_only:
+                calibrate(planner, judge)
+        except RunError as error:
+            self.warnings.append(f"activations were not measured, so have no headroom: {error}")
         kept: dict[Step, str] = {}
         failure = None
         if self.target == TensorProto.FLOAT16:  # a CPU is not expected to run bfloat16
@@ -147,13 +143,10 @@ class OwnEngine(Engine):
             )
 
     def _why_unchanged(self) -> str:
-        def has(element: int) -> bool:
-            return any(tensor_of(element) in type_ for type_ in self.typed.types.values())
-
-        if has(self.target):
+        if self._has(self.target):
             return "the model uses it already"
-        if self.target == TensorProto.BFLOAT16 and (opset := self.typed.opsets.get("", 0)) < 13:
-            return f"it needs opset 13 and the model has opset {opset}; raise that with onnx.version_converter"
+        if (opset := self.typed.opsets.get("")) and not self.typed.casts(self.target):
+            return f"opset {opset} cannot cast to it; raise the opset with onnx.version_converter"
         if by_reason := self.graph.kept_by_reason():
             return f"every node is kept ({some_of(why for why, _ in by_reason)})"
-        return reasons.DOUBLE if has(TensorProto.DOUBLE) else "no node computes in float32"
+        return reasons.DOUBLE if self._has(TensorProto.DOUBLE) else "no node computes in floats"

@@ -14,7 +14,7 @@ from fpconv.containers.onnx_model import FORMATS
 from fpconv.onnx import reasons
 from fpconv.onnx.flow import INPUT, OUTPUT, Flow, Step
 from fpconv.onnx.options import OnnxOptions
-from fpconv.onnx.rules import Findings, borders, counting, extremes, norms
+from fpconv.onnx.rules import Findings, borders, counting, extremes, measured, norms
 from fpconv.onnx.rules.requests import Requests
 from fpconv.onnx.store import Extent, Store
 from fpconv.onnx.weights import Weight
@@ -97,10 +97,11 @@ class Planner:
         kept = {step: step.barred for step in flow.steps if step.barred}
         if not self._onnx.convert_io:
             kept |= {step: reasons.PUBLIC for step in flow.steps if step.op in (INPUT, OUTPUT)}
-        self._keep(kept, self._findings(peaks))
+        self._keep(kept, self._static_findings(is_measured=peaks is not None))
+        self._keep(kept, measured.find(flow, peaks or {}, self._limits, set(kept)))
         return kept
 
-    def _findings(self, peaks: Mapping[str, float] | None) -> Findings:
+    def _static_findings(self, is_measured: bool) -> Findings:
         flow = self.flow
         yield from self._requests.find(flow)
         for name, why in self._lossy.items():
@@ -109,9 +110,8 @@ class Planner:
             return
         if not self._options.narrow_fragile:
             yield from norms.find(flow, self._data.__contains__)
-        yield from extremes.find(flow, self._extreme, self._limits, measured=peaks is not None)
+        yield from extremes.find(flow, self._extreme, self._limits, is_measured)
         yield from counting.find(flow, self.weights, self._data)
-        yield from extremes.find_measured(flow, peaks or {}, self._limits)
         if self._onnx.weights_only:
             yield (step for step in flow.steps if step.computes), reasons.WEIGHTS_ONLY
 

@@ -18,6 +18,7 @@ MASK = "attention mask"
 EXTREME = "constant out of range"
 DOWNSTREAM = "follows a constant out of range"
 RANGE = "activations near the limit"
+STREAM = "residual stream near the limit"
 TINY = "activations too small"
 BLAMED = "too much error"
 BLAMED_WITH_WEIGHTS = "too much error, weights too"
@@ -57,4 +58,4 @@ EXACT = frozenset(
 
 
 def no_schema(target: str, opset: int) -> str:
-    return f"no {target} at opset {opset}"
+    return f"no {target} at opset {opset}" if opset else f"no {target} in its schema"

@@ -2,8 +2,9 @@
 
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,7 +18,7 @@ from fpconv.onnx.schemas import signature_of
 from fpconv.onnx.store import Store
 from fpconv.onnx.writer import DataFile
 
-Feed = Mapping[str, Any]
+Feed = dict[str, Any]
 
 _FATAL_ONLY = 4
 
@@ -72,7 +73,8 @@ class Runtime:
 
         def work() -> None:
             try:
-                results.extend(session.run(None, dict(feed), control) for feed in feeds)
+                # Some kernels write into their inputs, as BatchNormalization does in training.
+                results.extend(session.run(None, deepcopy(feed), control) for feed in feeds)
             except Exception as error:  # onnxruntime's errors have no base class of their own
                 errors.append(error)
 

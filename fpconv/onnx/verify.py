@@ -1,7 +1,6 @@
 """Calibrate a plan on real activations, and tighten it until it meets the tolerance."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from onnx import ModelProto
 
@@ -12,7 +11,7 @@ from fpconv.onnx.plan import Plan, Planner
 from fpconv.onnx.probe import measure_peaks
 from fpconv.onnx.rewrite import rewrite
 from fpconv.onnx.rules.counting import before_quantisation
-from fpconv.onnx.runtime import LoadError, RunError
+from fpconv.onnx.runtime import LoadError
 from fpconv.onnx.store import Store
 from fpconv.onnx.twin import twin_of
 
@@ -23,13 +22,9 @@ MAX_LOADS = 5
 
 def calibrate(planner: Planner, judge: Judge) -> None:
     flow = planner.flow
-    values = {
-        name
-        for name in flow.writer
-        if flow.types[name] == flow.source_type and name not in planner.weights
-    }
-    with suppress(RunError):  # the static rules then stay as strict as they were
-        planner.calibrate(measure_peaks(judge.runtime, judge.twin, values, judge.source_feeds))
+    tensors = {name for name in flow.writer if flow.types[name] == flow.source_type}
+    activations = tensors - planner.weights.keys()
+    planner.calibrate(measure_peaks(judge.runtime, judge.twin, activations, judge.source_feeds))
 
 
 def keep_what_will_not_load(

@@ -1,5 +1,6 @@
 """Ways to run a 16-bit model truly, which share no code with fpconv."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -22,7 +23,7 @@ def session(model, optimise=True):
 
 
 def run(model, feed, optimise=True):
-    return session(model, optimise).run(None, feed)
+    return session(model, optimise).run(None, copy.deepcopy(feed))  # kernels may write to it
 
 
 def graphs(graph):

@@ -24,7 +24,12 @@ SENTENCES = [
         "Answer the question. What is the boiling point of nitrogen?",
         "The quick brown fox jumps over the lazy dog",
     ],
+    ["1 2 3 4 5 6 7 8 9 10 " * 20, "def square(x): return x ** 2  # naïve", "Hi"],
 ]
+
+
+def path_of(repo):
+    return exported_t5(repo) if repo in (T5, FLAN_T5) else downloaded(repo)
 
 
 def downloaded(repo, name="onnx/model.onnx"):

@@ -181,7 +181,8 @@ def test_damaged_external_data(tmp_path, cast, place, words):
         ("{ y = Relu(x) y = Neg(x) }", "y is defined twice"),
         ("{ a = Relu(x) }", "y is used but never defined"),
         (
-            '{ y = local.F(x) } <domain: "local", opset_import: ["local" : 1]> F (a) => (b) { b = local.F(a) }',
+            '{ y = local.F(x) } <domain: "local", opset_import: ["local" : 1]> '
+            "F (a) => (b) { b = local.F(a) }",
             "a function calls itself",
         ),
     ],

@@ -39,6 +39,19 @@ def test_there_is_headroom_for_larger_inputs():
     converted(squaring(), full(280), verify=True, inputs=full(100))
 
 
+def test_a_residual_stream_that_nears_the_limit_anywhere_is_kept_whole():
+    model = parsed(
+        """g (float[1,8] x, float[1,8] late) => (float[1,8] y) {
+            r = Relu(x)  p = MatMul(r, w)  b = Add(p, bias)  first = Add(x, b)
+            second = Add(first, late)  y = Tanh(second) }""",
+        w=np.full((8, 8), 1000, np.float32),
+        bias=normal(8),
+    )
+    quiet = {"x": -np.ones((1, 8), np.float32), "late": np.full((1, 8), -1e5, np.float32)}
+    result, _ = converted(model, quiet | {"x": -10 * quiet["x"]}, verify=True, inputs=quiet)
+    assert narrow_ops(result) == {"Relu": 1}
+
+
 def test_each_sample_counts(tmp_path):
     np.savez(tmp_path / "large.npz", **full(300))
     _, report = cast_model(squaring(), "fp16", inputs=[full(1), tmp_path / "large.npz", full(2)])
@@ -52,9 +65,10 @@ def test_activations_that_would_vanish_are_kept():
 
 BODY = SQUARE.format(x="x", y="out")
 OTHER = "e () => (float[4] other) { other = Neg(x) }"
+BRANCH = f"t () => (float[4] out) {{ {BODY} }}"
 SCOPES = {
-    "then": f"y = If(yes) <then_branch = t () => (float[4] out) {{ {BODY} }}, else_branch = {OTHER}>",
-    "else": f"y = If(no) <then_branch = {OTHER}, else_branch = t () => (float[4] out) {{ {BODY} }}>",
+    "then": f"y = If(yes) <then_branch = {BRANCH}, else_branch = {OTHER}>",
+    "else": f"y = If(no) <then_branch = {OTHER}, else_branch = {BRANCH}>",
     "loop": "y = Loop(two, , x) <body = b (int64 i, bool go, float[4] v) => "
     f"(bool on, float[4] out) {{ on = Identity(go) {BODY} }}>",
     "scan": "y = Scan<num_scan_inputs=1, body = b (float[4] v, float row) => "
@@ -76,6 +90,19 @@ def test_the_probe_sees_inside_bodies(scope, opset):
     )
     _, report = cast_model(model, "fp16", inputs=full(300))
     assert kept(report) == {"square": NEAR, "divide": NEAR}
+
+
+def test_a_mask_that_the_samples_never_use_is_safe_in_a_spelled_out_softmax():
+    model = parsed(
+        """g (float[2,4] x, bool[2,4] keep) => (float[2,4] y) {
+            m = Where(keep, zero, low)  a = Add(x, m)  top = ReduceMax(a, axis)  d = Sub(a, top)
+            e = Exp(d)  total = ReduceSum(e, axis)  y = Div(e, total) }""",
+        zero=0,
+        low=-3e38,
+        axis=np.array([1]),
+    )
+    sample = {"x": normal(2, 4), "keep": np.ones((2, 4), bool)}
+    converted(model, sample | {"keep": ~sample["keep"]}, verify=True, inputs=sample)
 
 
 def test_a_kept_node_reads_its_weight_through_a_cast():
@@ -121,7 +148,8 @@ def test_only_the_nodes_to_blame_are_kept():
 
 def test_a_weight_to_blame_stays_float32():
     model = parsed(
-        "g (float[4,64] x) => (float[4,64] y) { d = Sub(a, b) p = MatMul(x, d) r = Relu(p) y = Neg(r) }",
+        """g (float[4,64] x) => (float[4,64] y) {
+            d = Sub(a, b)  p = MatMul(x, d)  r = Relu(p)  y = Neg(r) }""",
         a=normal(64, 64) + 1000,
         b=np.full((64, 64), 1000, np.float32),
     )
@@ -135,7 +163,9 @@ def test_error_that_adds_up_from_many_nodes():
     text = f"g (float[256] v0) => (float[256] v200) {{ {lines} }}"
     a = np.abs(normal(256)) + 1
     model = parsed(text, a=a, b=1 / a)
-    _, report = converted(model, {"v0": normal(256, seed=9)}, verify=True)
+    _, report = converted(
+        model, {"v0": normal(256, seed=9)}, error=0.003, verify=True, tolerance=0.003
+    )
     assert 20 <= report.graphs[0].nodes_converted < 200
 
 
@@ -196,6 +226,17 @@ def test_a_loop_that_never_ends_on_made_up_inputs(monkeypatch):
         on=np.array(True),
     )
     assert "ran for over 0.2 s" in cast_model(model, "fp16")[1].graphs[0].unverified
+
+
+def test_the_callers_samples_are_left_as_they_were():
+    model = parsed(
+        """g (float[4,2] x, float[2] mean, float[2] var) => (float[4,2] y, float[2] m, float[2] v) {
+            y, m, v = BatchNormalization<training_mode=1>(x, one, one, mean, var) }""",
+        one=[1, 1],
+    )
+    sample = {"x": normal(4, 2), "mean": np.ones(2, np.float32), "var": np.ones(2, np.float32)}
+    assert cast_model(model, "fp16", inputs=sample)[1].graphs[0].nodes_converted == 1
+    assert sample["mean"].tolist() == [1, 1]
 
 
 def test_no_verify_runs_nothing(monkeypatch):

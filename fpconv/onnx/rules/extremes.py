@@ -1,4 +1,4 @@
-"""Values near the ends of the target's range stay float32, and so does what is made of them.
+"""Constants near the ends of the target's range stay float32, and so does what is made of them.
 
 - A constant out of range is never clamped. Its readers are kept.
 - A mask is kept from its large negative constant, or from the input that brings it, to the
@@ -6,7 +6,6 @@
 - A tiny constant that guards a division or a logarithm is kept as far as that.
 - What any other such constant scales is kept until something bounds it, unless its size is
   measured.
-- A measured activation is kept with its writer and its readers.
 """
 
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from fpconv.formats import Format
 from fpconv.onnx import reasons
-from fpconv.onnx.flow import INPUT, Flow, Step
+from fpconv.onnx.flow import INPUT, Flow, Step, Test
 from fpconv.onnx.rules import Findings
 from fpconv.onnx.rules.operators import BOUNDING, HEAVY, MOVING
 from fpconv.onnx.store import Extent
@@ -22,7 +21,8 @@ from fpconv.onnx.weights import Weight
 
 HEADROOM = 8  # other inputs may give activations this many times those that were measured
 
-_GUARDING = ("Add", "Sub", "Max", "Clip", "Sum")
+_GUARDING = ("Add", "Sub", "Max", "Clip", "Sum", "Where")
+_CARRYING = MOVING - {"Where", "Pad"}  # a constant, still apart from data
 _SENSITIVE_TO_ZERO = ("Div", "Log", "Sqrt", "Reciprocal", "Pow", "BatchNormalization")
 _ATTENTION_MASK = 3  # its position among the inputs
 
@@ -61,7 +61,7 @@ def out_of_range(flow: Flow, weights: Mapping[Weight, Extent], limits: Limits) -
 
 def find(flow: Flow, constants: dict[str, Extent], limits: Limits, measured: bool) -> Findings:
     def masks(step: Step) -> bool:
-        return step.op not in BOUNDING and step.op not in HEAVY
+        return step.op not in BOUNDING and step.op not in HEAVY and step.op != "Exp"
 
     def scales(step: Step) -> bool:
         return step.op in MOVING if measured else step.op not in BOUNDING
@@ -69,41 +69,29 @@ def find(flow: Flow, constants: dict[str, Extent], limits: Limits, measured: boo
     def guards(step: Step) -> bool:
         return step.op in MOVING or step.op in ("Sqrt", "Pow", "Reciprocal")
 
-    mask_starts, scaled, guarded = _input_masks(flow), [], []
+    mask_starts = _input_masks(flow)
+    spreading: dict[Test, list[str]] = {masks: [], scales: [], guards: []}
     for name, extent in constants.items():
-        steps = flow.after([name], lambda step: step.op in MOVING - {"Where", "Pad"})
         is_negative = extent.highest <= limits.large < -extent.lowest
-        if is_negative and any(s.op == "Softmax" for s in flow.after([name], masks)):
+        if is_negative and any(step.op == "Softmax" for step in flow.after([name], masks)):
             mask_starts.append(name)
             continue
-        yield [*steps, *flow.before([name])], reasons.EXTREME
-        for step in steps:
-            if extent.peak <= limits.large:
-                if step.op in _GUARDING or step.op == "Where":
-                    guarded += step.outputs
-                elif step.op in ("Mul", "Div") or (step.op in HEAVY and extent.peak < limits.faint):
-                    scaled += step.outputs
-            elif step.op not in BOUNDING and step.op not in (
-                "Clip",
-                "Max" if is_negative else "Min",
-            ):
-                scaled += step.outputs
-    yield flow.before(mask_starts), reasons.MASK
-    yield flow.after(mask_starts, masks), reasons.MASK
-    yield flow.after(guarded, guards), reasons.DOWNSTREAM
-    yield flow.after(scaled, scales), reasons.DOWNSTREAM
-    yield (
-        (step for step in flow.steps if _has_extreme_attribute(flow, step, limits)),
-        reasons.EXTREME,
-    )
-
-
-def find_measured(flow: Flow, peaks: Mapping[str, float], limits: Limits) -> Findings:
-    for reason, names in (
-        (reasons.RANGE, [name for name, peak in peaks.items() if peak > limits.large]),
-        (reasons.TINY, [name for name, peak in peaks.items() if 0 < peak < limits.faint]),
-    ):
-        yield flow.around(names), reason
+        readers = flow.after([name], lambda step: step.op in _CARRYING)
+        yield flow.before([name]) + readers, reasons.EXTREME
+        for step in readers:
+            if extent.peak > limits.large:
+                clamps = step.op in ("Clip", "Max" if is_negative else "Min")
+                if not clamps and step.op not in BOUNDING:
+                    spreading[scales] += step.outputs
+                    spreading[masks] += step.outputs if is_negative else []
+            elif step.op in _GUARDING:
+                spreading[guards] += step.outputs
+            elif step.op in ("Mul", "Div") or (step.op in HEAVY and extent.peak < limits.faint):
+                spreading[scales] += step.outputs
+    yield flow.before(mask_starts) + flow.after(mask_starts, masks), reasons.MASK
+    for through, values in spreading.items():
+        yield flow.after(values, through), reasons.DOWNSTREAM
+    yield (s for s in flow.steps if _has_extreme_attribute(flow, s, limits)), reasons.EXTREME
 
 
 def _input_masks(flow: Flow) -> list[str]:
