@@ -86,11 +86,14 @@ class Engine(ABC):
     def outcome(self, model: ModelProto, store: Store) -> Outcome:
         # A function's constant has a name at each call, but is stored once.
         fates = {location_of(f.weight.tensor) or f.weight: f for f in self.fates.values()}.values()
+        graph = self.graph
         for fate in fates:
-            source = fate.weight.tensor.data_type
-            if source in FORMATS and source != self.target and not fate.weight.is_fill:
-                self.graph.weights += fate.weight.count
-                self.graph.weights_converted += fate.weight.count * (fate.element == self.target)
+            weight, source = fate.weight, fate.weight.tensor.data_type
+            if source in FORMATS and source != self.target and not weight.is_fill:
+                graph.weights += weight.count
+                graph.weights_converted += weight.count * (fate.element == self.target)
+                if fate.kept and not weight.is_small:
+                    graph.kept_weights[fate.kept] = graph.kept_weights.get(fate.kept, 0) + 1
         return Outcome(model, store, self.graph, list(fates), self.warnings)
 
     def new_fault(self, result: ModelProto) -> str | None:

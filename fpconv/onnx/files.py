@@ -36,6 +36,8 @@ def cast_onnx_file(
     The weights go to `output.name + ".data"` if the source's were external, or if they must.
     """
     skeleton = open_model(source)
+    if progress:  # verifying comes first, and may take a while
+        progress(0, skeleton.size)
     outcome = _converted(skeleton, options, onnx_options, output and output.parent)
     model, store = outcome.model, outcome.store
     size = size_in_one_file(model, store)

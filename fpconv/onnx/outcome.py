@@ -1,13 +1,13 @@
 """A converted model that is not written yet, and the report on it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto, TensorProto
 
 from fpconv.containers.onnx_model import FORMATS, bits_per_value, type_name
 from fpconv.containers.onnx_wire import LARGE
 from fpconv.errors import GateError
-from fpconv.kernels.stats import Stats
+from fpconv.kernels.stats import Norm, Stats
 from fpconv.onnx import reasons
 from fpconv.onnx.store import Store
 from fpconv.onnx.summary import GraphReport
@@ -39,7 +39,10 @@ class Outcome:
         floats = [f for f in self.fates if f.stats is None and f.element in FORMATS]
         measured = self.store.stats([(fate.weight, fate.element) for fate in floats], progress)
         for fate, stats in zip(floats, measured, strict=True):
-            fate.stats = stats
+            # A mask of -3e38 would make the relative error of all the weights look like zero.
+            fate.stats = (
+                replace(stats, value_norm=Norm()) if fate.kept == reasons.EXTREME else stats
+            )
         tensors = [
             TensorReport(
                 fate.weight.name,

@@ -108,12 +108,12 @@ class Planner:
             yield flow.around([name]), why
         if not self._narrows:
             return
+        if self._onnx.weights_only:
+            yield (step for step in flow.steps if step.computes), reasons.WEIGHTS_ONLY
         if not self._options.narrow_fragile:
             yield from norms.find(flow, self._data.__contains__)
         yield from extremes.find(flow, self._extreme, self._limits, is_measured)
         yield from counting.find(flow, self.weights, self._data)
-        if self._onnx.weights_only:
-            yield (step for step in flow.steps if step.computes), reasons.WEIGHTS_ONLY
 
     def _out_of_range(self) -> dict[str, Extent]:
         cast = {self.weights[name] for name in self.flow.cast_from.values() if name in self.weights}
@@ -158,7 +158,7 @@ class Planner:
         if name in self._extreme:
             return reasons.EXTREME
         if (public := flow.writer.get(name)) in kept:
-            return kept[public]
+            return reasons.DEFAULT if kept[public] == reasons.PUBLIC else kept[public]
         for step in flow.readers.get(name, ()):
             why = kept.get(step)
             if why and (why in reasons.EXACT or not self._narrows):

@@ -5,6 +5,7 @@ UNTYPED = "types unknown"
 BITS = "reinterprets bits"
 CAST = "a cast"
 PUBLIC = "input or output of the model"
+DEFAULT = "also an input (see --convert-io)"
 TRAINING = "used in training"
 EARLIER = "kept by an earlier conversion"
 

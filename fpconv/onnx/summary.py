@@ -30,6 +30,7 @@ class GraphReport:
     weights_converted: int = 0
     casts_added: int = 0
     kept: list[KeptNode] = field(default_factory=list)
+    kept_weights: dict[str, int] = field(default_factory=dict)  # tensors by reason, if not small
     unverified: str | None = None  # why
     inputs: str | None = None  # "given" or "made up"
     tolerance: float = 0.0

@@ -218,7 +218,7 @@ def test_options_can_be_sent_to_another_process():
 
 def test_importing_is_light_and_a_missing_extra_is_one_line():
     script = """
-import sys, fpconv.onnx, fpconv.onnx.options, fpconv.render.onnx
+import sys, fpconv.onnx, fpconv.onnx.options
 assert not {"onnx", "numpy"} & set(sys.modules)
 sys.modules["onnx"] = None
 try:

@@ -218,8 +218,9 @@ def test_a_fully_masked_row_gives_no_nan(mask, low, to):
     feed = {"x": normal(4, 4), "keep": keep, "bias": np.where(keep, 0, low).astype(np.float32)}
     if to == "bf16" and low != LOWEST and mask != "input":
         feed["keep"] = ~keep.T  # in range for bfloat16: no row is masked whole
-    result, _ = converted(model, feed, to=to, error=0.002 if to == "fp16" else 0.02)
+    result, report = converted(model, feed, to=to, error=0.002 if to == "fp16" else 0.02)
     assert narrow_ops(result)["MatMul"] == 2
+    assert report.totals.relative_error > 1e-8
 
 
 def test_convert_io_leaves_a_mask_input_wide_and_says_so():
