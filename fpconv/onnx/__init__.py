@@ -47,7 +47,6 @@ def cast_model(
     from pathlib import Path
 
     from fpconv.formats import get_format
-    from fpconv.kernels.backends import check_backend
     from fpconv.onnx.files import cast_in_memory
     from fpconv.onnx.options import OnnxOptions, as_samples
     from fpconv.pipeline.options import CastOptions, as_tuple, parse_events, parse_rules
@@ -62,7 +61,7 @@ def cast_model(
         fail_on=parse_events(fail_on),
         rounding=Rounding.of(rounding, saturate, flush_subnormals),
         seed=seed,
-        backend=check_backend(backend),
+        backend=backend,
         threads=threads,
     )
     onnx_options = OnnxOptions(

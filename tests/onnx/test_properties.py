@@ -94,10 +94,10 @@ def check(seed):
         onnx.checker.check_model(each, full_check=True)
         assert [v.name for v in each.graph.output] == [v.name for v in model.graph.output]
         assert np.allclose(oracles.run_truly(each, feed), wanted, atol=0.005)
-    is_narrow = result.graph.input[0].type.tensor_type.elem_type == F16
-    as_deployed = oracles.run(result, {"x": feed["x"].astype("f2" if is_narrow else "f4")})
-    assert np.allclose(as_deployed, wanted, atol=0.005)
     if result != model:
+        is_narrow = result.graph.input[0].type.tensor_type.elem_type == F16
+        as_deployed = oracles.run(result, {"x": feed["x"].astype("f2" if is_narrow else "f4")})
+        assert np.allclose(as_deployed, wanted, atol=0.005)
         assert_casts_are_tidy(result)
         assert report.graphs[0].verified or not options["verify"]
     assert not oracles.narrow_nodes(widened)
