@@ -1,5 +1,6 @@
 """Timing whole processes side by side, for the scripts in this folder."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -48,6 +49,8 @@ def race(
     between: Callable[[], object] = lambda: None,
 ) -> dict[str, Timing]:
     """Run the commands in turn, after a warm-up. Print medians, and speed against the first."""
+    # As after any install, fpconv's bytecode is cached like its peers'.
+    compileall.compile_dir(Path(__file__).parents[1] / "fpconv", quiet=1)
     samples: dict[str, list[Timing]] = {name: [] for name in commands}
     for _ in range(runs + 1):
         for name, command in commands.items():

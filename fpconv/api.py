@@ -22,7 +22,6 @@ from fpconv.pipeline.options import (
     Strings,
     as_tuple,
     parse_events,
-    parse_rules,
 )
 from fpconv.pipeline.publish import check_vacant, publish, staged
 from fpconv.rounding import Rounding
@@ -85,17 +84,17 @@ def cast_file(
 
     if scheduler and executor:
         raise UsageError("give a scheduler or an executor, not both")
-    options = CastOptions(
-        get_format(to),
-        rules=parse_rules(rule),
-        keep=as_tuple(keep),
-        narrow_fragile=all,
-        keep_on=parse_events(keep_on),
-        fail_on=parse_events(fail_on),
-        rounding=Rounding.of(rounding, saturate, flush_subnormals),
-        seed=seed,
-        backend=backend,
-        threads=threads,
+    options = CastOptions.parse(
+        to,
+        rule,
+        keep,
+        all,
+        keep_on,
+        fail_on,
+        Rounding.of(rounding, saturate, flush_subnormals),
+        seed,
+        backend,
+        threads,
         profile=html is not None,
     )
     onnx = OnnxOptions(

@@ -61,3 +61,10 @@ def spawn():
         return Outcome(done.returncode, done.stdout, done.stderr)
 
     return call
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder, so that commands and their messages have short paths."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -43,15 +43,21 @@ def scan_folder(path: Path, only: frozenset[PurePosixPath] | None) -> Folder:
     root, only_index = (path, None) if path.is_dir() else (path.parent, path.name)
     found = (PurePosixPath(file.relative_to(root).as_posix()) for file in _walk(root, ()))
     files = sort_files(file for file in found if only is None or file in only)
+    chosen = [PurePosixPath(only_index)] if only_index else files.indexes
+    indexes = [_read_index(root, relative) for relative in chosen]
+    for index in indexes:  # an index may miss a whole shard, such as an empty one
+        names = {family(shard) for shard in index.shards if family(shard) != shard}
+        totals = {shard.name.rpartition("-of-")[2] for shard in index.shards}
+        kin = (
+            p
+            for p in files.weights
+            if family(p) in names and p.name.rpartition("-of-")[2] in totals
+        )
+        index.shards = sorted({*index.shards, *kin})
     if only_index:
-        chosen = PurePosixPath(only_index)
-        index = _read_index(root, chosen)
         others = (*files.weights, *files.indexes, *files.onnx)
         files.left_out |= dict.fromkeys(others, f"{only_index} does not list them")
-        files.weights, files.indexes, files.onnx = [], [chosen], []
-        indexes = [index]
-    else:
-        indexes = [_read_index(root, path) for path in files.indexes]
+        files.weights, files.indexes, files.onnx = [], chosen, []
     listed = {path for index in indexes for path in (index.path, *index.shards)}
     files.weights = sorted({*files.weights, *(s for index in indexes for s in index.shards)})
     files.copied = [path for path in files.copied if path not in listed]

@@ -46,23 +46,22 @@ def cast_model(
     """
     from pathlib import Path
 
-    from fpconv.formats import get_format
     from fpconv.onnx.files import cast_in_memory
     from fpconv.onnx.options import OnnxOptions, as_samples
-    from fpconv.pipeline.options import CastOptions, as_tuple, parse_events, parse_rules
+    from fpconv.pipeline.options import CastOptions, as_tuple
     from fpconv.rounding import Rounding
 
-    options = CastOptions(
-        get_format(to),
-        rules=parse_rules(rule),
-        keep=as_tuple(keep),
-        narrow_fragile=all,
-        keep_on=parse_events(keep_on),
-        fail_on=parse_events(fail_on),
-        rounding=Rounding.of(rounding, saturate, flush_subnormals),
-        seed=seed,
-        backend=backend,
-        threads=threads,
+    options = CastOptions.parse(
+        to,
+        rule,
+        keep,
+        all,
+        keep_on,
+        fail_on,
+        Rounding.of(rounding, saturate, flush_subnormals),
+        seed,
+        backend,
+        threads,
     )
     onnx_options = OnnxOptions(
         convert_io=convert_io,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from fpconv.errors import UsageError, did_you_mean
 from fpconv.formats import Format, get_format
@@ -29,6 +30,23 @@ class CastOptions:
     backend: str = "auto"
     threads: int | None = None
     profile: bool = False  # also count exponents
+
+    @staticmethod
+    def parse(
+        to: object,
+        rule: Rules,
+        keep: Strings,
+        all: bool,
+        keep_on: Strings,
+        fail_on: Strings,
+        *rest: Any,
+        **named: Any,
+    ) -> "CastOptions":
+        """From the public functions' arguments. The remaining fields need no parsing."""
+        events = parse_events(keep_on), parse_events(fail_on)
+        return CastOptions(
+            get_format(to), parse_rules(rule), as_tuple(keep), all, *events, *rest, **named
+        )
 
     def __post_init__(self) -> None:
         for target in (self.target, *(fmt for _, fmt in self.rules)):

@@ -34,7 +34,7 @@ def cast_lines(report: Report, width: int, *, verbose: bool, dry_run: bool) -> l
             Text(),
             *([Text(printable(graph.file), "bold")] if graph.file != report.source else []),
         ]
-        lines += graph_lines(graph)
+        lines += graph_lines(graph, width)
 
     suffering = sorted(filter(_suffered, report.tensors), key=severity, reverse=True)
     shown = report.tensors if verbose else suffering[:_MOST_TENSORS]

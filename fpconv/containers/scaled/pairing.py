@@ -41,7 +41,8 @@ def _could_be_quantised(tensor: Tensor) -> bool:
 
 def pair_scales(shards: Sequence[Checkpoint], folder: Path, where: Path) -> None:
     """Replace each scaled weight with one logical tensor, and take its scales off the lists."""
-    if any(_could_be_quantised(tensor) for shard in shards for tensor in shard.tensors):
+    tensors = (tensor for shard in shards for tensor in shard.tensors)
+    if where.is_dir() or any(map(_could_be_quantised, tensors)):
         _Pairing(shards, folder, where).apply()
 
 

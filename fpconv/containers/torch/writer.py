@@ -30,6 +30,19 @@ def _zeros(count: int, dtype: DType) -> torch.Tensor:
     return memory.view(kind) if count else torch.empty(0, dtype=kind)
 
 
+def _swap_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """Give the tensor other data, and return what it had."""
+    if tensor.layout == torch.strided:
+        old, tensor.data = tensor.data, data
+        return old
+    # Setting `data` does nothing to a compressed sparse tensor.
+    if isinstance(tensor, torch.nn.Parameter):
+        data = torch.nn.Parameter(data.detach(), tensor.requires_grad)
+    vars(data).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, data.requires_grad_(tensor.requires_grad))
+    return data
+
+
 class Output(Writer):
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
@@ -100,8 +113,9 @@ class Output(Writer):
     def finish(self) -> None:
         # Swapping the data leaves the tree, its Parameters and their attributes as they were.
         for native, result in self._results.values():
-            self.resources.callback(setattr, native, "data", native.data)
-            native.data = with_values(native, result)
+            self.resources.callback(
+                _swap_data, native, _swap_data(native, with_values(native, result))
+            )
         tree = self._origin.tree if self._origin else None
         pickler = pickle_module(tree.recipes) if tree and tree.foreign else pickle
         try:

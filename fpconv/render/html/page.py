@@ -115,7 +115,7 @@ def _stats_parts(report: StatsReport) -> dict[str, Any]:
 def _row(facts: dict[str, Any], cells: list[Any]) -> list[Any]:
     def compact(cell: Any) -> Any:
         if isinstance(cell, float) and abs(cell) < 1e308:
-            return float(f"{cell:.4g}")
+            return float(f"{cell:.7g}")
         return printable(cell) if isinstance(cell, str) else cell
 
     return [printable(facts["name"]), "×".join(map(str, facts["shape"])), *map(compact, cells)]
