@@ -104,7 +104,9 @@ def cast_file(
     request = Request(
         options, output, force, dry_run, resume, scheduler or executor, onnx, progress
     )
-    return _with_page(html, force, lambda: cast(src, _reading(from_, key), request), src, dst)
+    return _with_page(
+        html, force, lambda: cast(src, _reading(from_, key, backend), request), src, dst
+    )
 
 
 def stats(
@@ -139,7 +141,12 @@ def stats(
     def job() -> StatsReport:
         runner = Runner(backend, threads, profile=True)
         report = survey(
-            src, _reading(from_, key, flat=False), targets, as_tuple(select), runner, progress
+            src,
+            _reading(from_, key, backend, flat=False),
+            targets,
+            as_tuple(select),
+            runner,
+            progress,
         )
         if order:
             report.tensors.sort(key=order)
@@ -170,7 +177,7 @@ def diff(
         raise UsageError(
             f"the tolerance {tolerance!r} is not a relative error; give a number such as 0.01"
         )
-    reading = _reading(from_a, key_a), _reading(from_b, key_b)
+    reading = _reading(from_a, key_a, backend), _reading(from_b, key_b, backend)
     report = compare((a, b), reading, check_backend(backend), threads, progress)
     if tolerance is not None:
         report.enforce(tolerance)
@@ -184,8 +191,10 @@ def load(path: StrPath, *, from_: object = None, key: str | None = None) -> dict
     return load(path, _reading(from_, key))
 
 
-def _reading(from_: object, key: str | None, *, flat: bool = True) -> ReadOptions:
-    return ReadOptions(None if from_ is None else get_format(from_), key, flat)
+def _reading(
+    from_: object, key: str | None, backend: str = "auto", *, flat: bool = True
+) -> ReadOptions:
+    return ReadOptions(None if from_ is None else get_format(from_), key, flat, backend=backend)
 
 
 def _with_page(

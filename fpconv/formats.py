@@ -36,6 +36,9 @@ class Format:
     signed: bool = True
     aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # it keys caches once for every tensor
+
     def __str__(self) -> str:
         return self.name
 

@@ -1,5 +1,8 @@
 """Torch tensors as words for the kernels, sparse ones too."""
 
+import ctypes
+import mmap
+import sys
 from typing import Any
 
 import torch
@@ -73,6 +76,15 @@ def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """Page faults cost more than converting, so ask for huge pages, as NumPy does."""
+    empty = torch.empty_like(tensor, dtype=dtype)
+    if sys.platform == "linux" and empty.nbytes >= 4 << 20:
+        first_page = ctypes.c_void_p(empty.data_ptr() & -mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(first_page, ctypes.c_size_t(empty.nbytes), mmap.MADV_HUGEPAGE)
+    return empty
+
+
 def convert_tensor(
     tensor: torch.Tensor,
     target: Format,
@@ -100,7 +112,7 @@ def convert_tensor(
         return tensor.to(dtype), Stats()
 
     values = stored_values(tensor).detach().cpu()
-    result = out if out is not None and out.is_cpu else torch.empty_like(values, dtype=dtype)
+    result = out if out is not None and out.is_cpu else _empty_like(values, dtype)
     conversion = Conversion(source, target, stored, rounding)
     stats = convert_words(words_of(values), words_of(result), conversion, **settings)
     if out is None:

@@ -1,5 +1,7 @@
 """The `fpconv` command. Each subcommand is a module here that parses, calls and renders."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -56,6 +58,9 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
     # We run threads of our own, and starting a pool for BLAS slows NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Little of what we make is garbage, and searching it would take a tenth of a cast's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         sys.exit(cli.main(prog_name="fpconv", standalone_mode=False))

@@ -29,6 +29,9 @@ class DType:
     format: Format | None = None
     numpy: np.dtype[Any] | None = None  # for types that only NumPy has, such as strings
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @staticmethod
     @cache
     def of(fmt: Format) -> "DType":
@@ -89,6 +92,7 @@ class ReadOptions:
     key: str | None = None  # a subtree of a nested checkpoint
     flat: bool = True  # of a nested checkpoint, only the weights, under their usual names
     only: frozenset[PurePosixPath] | None = None  # of a folder, the files to see
+    backend: str = "auto"  # for decoding scaled weights
 
 
 @dataclass(eq=False)

@@ -67,7 +67,7 @@ def _open_file(path: Path, options: ReadOptions) -> Model:
     container = detect(path, raw_allowed=options.source_format is not None)
     checkpoint = read_checkpoint(path, container, options)
     if container != "onnx":
-        pair_scales([checkpoint], path.parent, path)
+        pair_scales([checkpoint], path.parent, path, options.backend)
     return Model(path, [checkpoint])
 
 
@@ -97,7 +97,7 @@ def _open_folder(path: Path, options: ReadOptions, with_onnx: bool) -> Model:
     for name, members in sorted(folder.families().items(), key=lambda item: len(item[0].name)):
         shards = [opened[member] for member in members]
         _check_unique(folder.root / name, shards)
-        pair_scales(shards, folder.root / name.parent, folder.root / name.parent)
+        pair_scales(shards, folder.root / name.parent, folder.root / name.parent, options.backend)
         _name_apart(shards, name, taken)
     if with_onnx and not opened:
         for relative in files.onnx:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -56,16 +57,15 @@ class Reader:
 
     def values_at(self, offset: int, dtype: DType) -> Read:
         """A tensor whose little-endian values start at `offset`."""
+        return partial(self._read_values, offset, dtype)
 
-        def read(start: int, buffer: Words) -> Words:
-            if dtype.bits >= 8:
-                self.read_into(buffer, offset + dtype.size_of(start))
-                return buffer
-            packed = np.empty(dtype.size_of(buffer.size), np.uint8)
-            self.read_into(packed, offset + dtype.size_of(start))
-            return unpack(packed, dtype.bits, buffer)
-
-        return read
+    def _read_values(self, offset: int, dtype: DType, start: int, buffer: Words) -> Words:
+        if dtype.bits >= 8:
+            self.read_into(buffer, offset + dtype.size_of(start))
+            return buffer
+        packed = np.empty(dtype.size_of(buffer.size), np.uint8)
+        self.read_into(packed, offset + dtype.size_of(start))
+        return unpack(packed, dtype.bits, buffer)
 
 
 class OutputFile:
@@ -98,11 +98,11 @@ class OutputFile:
             os.posix_fadvise(self._file.fileno(), behind, _WRITEBACK, os.POSIX_FADV_DONTNEED)
 
     def values_at(self, offset: int, dtype: DType) -> Write:
-        def write(start: int, words: Words) -> None:
-            data = words.view(np.uint8) if dtype.bits >= 8 else pack(words, dtype.bits)
-            self.write(data.data, offset + dtype.size_of(start))
+        return partial(self._write_values, offset, dtype)
 
-        return write
+    def _write_values(self, offset: int, dtype: DType, start: int, words: Words) -> None:
+        data = words.view(np.uint8) if dtype.bits >= 8 else pack(words, dtype.bits)
+        self.write(data.data, offset + dtype.size_of(start))
 
 
 def unpack(packed: Words, bits: int, out: Words) -> Words:

@@ -51,6 +51,7 @@ _RANKS = {dtype.name: -rank for rank, dtype in enumerate(DTYPES.values())}
 # Metadata that holds a SHA-256 of all that follows the header, and how each is spelled.
 _HASH_PREFIXES = {"sshs_model_hash": "", "modelspec.hash_sha256": "0x"}
 _STALE_HASH = "sshs_legacy_hash"
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def read(path: Path, options: ReadOptions) -> Checkpoint:
@@ -108,18 +109,18 @@ class Output(Writer):
         if self._metadata.pop(_STALE_HASH, None) is not None:
             self.warnings.append(f"{_STALE_HASH} was dropped from the metadata: it no longer holds")
         self._offsets = [0] * len(entries)
-        self._layout: dict[str, Any] = {}
+        self._members: list[str] = []  # of the header, as JSON: far smaller than as objects
         end = 0
         keys = [(_RANKS[dtype.name], tensor.local_name) for tensor, dtype, _ in entries]
         for index in sorted(range(len(entries)), key=keys.__getitem__):
             tensor, dtype, _ = entries[index]
             self._offsets[index], end = end, end + entries[index].size
-            self._layout[tensor.local_name] = {
-                "dtype": _TAGS[dtype.name],
-                "shape": tensor.shape,
-                "data_offsets": (self._offsets[index], end),
-            }
-        if "__metadata__" in self._layout:
+            self._members.append(
+                f'{_to_json(tensor.local_name)}:{{"dtype":"{_TAGS[dtype.name]}",'
+                f'"shape":[{",".join(map(str, tensor.shape))}],'
+                f'"data_offsets":[{self._offsets[index]},{end}]}}'
+            )
+        if any(name == "__metadata__" for _, name in keys):
             raise OutputError(
                 f"{source.path}: safetensors has no room for a tensor called __metadata__; "
                 "write a .pt file"
@@ -139,9 +140,8 @@ class Output(Writer):
         hashes = {
             key: lead + digest for key, lead in _HASH_PREFIXES.items() if key in self._metadata
         }
-        metadata = {"__metadata__": self._metadata | hashes} if self._metadata else {}
-        text = json.dumps(metadata | self._layout, separators=(",", ":"), ensure_ascii=False)
-        encoded = text.encode(errors="replace")
+        metadata = [f'"__metadata__":{_to_json(self._metadata | hashes)}'] if self._metadata else []
+        encoded = f"{{{','.join(metadata + self._members)}}}".encode(errors="backslashreplace")
         encoded += b" " * (-len(encoded) % 8)
         return len(encoded).to_bytes(8, "little") + encoded
 

@@ -46,6 +46,9 @@ class Conversion:
     stored: Format
     rounding: Rounding = field(default_factory=Rounding)
 
+    def __hash__(self) -> int:
+        return hash((self.source.name, self.target.name))
+
     @property
     def carrier(self) -> Format:
         return carrier_of(self.source, self.target)

@@ -149,6 +149,27 @@ def conversion_loop(conversion: Conversion, measure: bool) -> Any:
     return _c_function(loop, conversion.source, word_type(conversion.stored))
 
 
+def scaling_loop(fmt: Format) -> Any:
+    """Rows of 8-bit elements times their blocks' scales, as float64.
+
+    The figures are the rows' length, the blocks' width, and then a scale for each block.
+    """
+    widen = formulas.widen_bits(fmt, FLOAT32, SCALARS)
+
+    def loop(words: Any, out: Any, count: int, figures: Any) -> None:
+        length, width = int(figures[0]), int(figures[1])
+        start, row_end, block = 0, length, 2
+        while start < count:
+            stop, scale = min(start + width, row_end), figures[block]
+            for i in range(start, stop):
+                out[i] = np.float64(as_float(widen(np.uint32(words[i])))) * scale
+            start, block = stop, block + 1
+            if start == row_end:
+                row_end += length
+
+    return _c_function(loop, fmt, np.float64)
+
+
 def profile_loop(fmt: Format) -> Any:
     """Describe values that float32 holds. `native.ProfileFigures` names the figures.
 

@@ -3,6 +3,8 @@
 import ctypes
 from math import frexp
 
+import numpy as np
+
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.machine_code import Loop
 from fpconv.kernels.noise import Noise
@@ -60,6 +62,11 @@ def convert_chunk(loop: Loop, words: Words, out: Words, noise: Noise | None) -> 
         value_norm,
         error_norm,
     )
+
+
+def scale_rows(loop: Loop, rows: Words, out: Words, width: int, scales: Words) -> None:
+    figures = np.concatenate([(rows.shape[1], width), scales.reshape(-1)], dtype=np.float64)
+    loop(rows.ctypes.data, out.ctypes.data, rows.size, figures.ctypes.data)
 
 
 def _scale(peak: float) -> float:

@@ -5,7 +5,7 @@ Products are formed in float64, where they are exact, so the cast that follows i
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from math import prod
 
@@ -14,8 +14,11 @@ import numpy as np
 from fpconv.containers.base import DType, Tensor
 from fpconv.containers.scaled.layouts import PER_TENSOR, Block, Layout
 from fpconv.formats import FLOAT64, Format, get_format
+from fpconv.kernels import native
+from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.general import widened
+from fpconv.kernels.machine_code import Loop, Request
 from fpconv.kernels.scratch import scratch
 
 _E8M0 = get_format("e8m0")
@@ -44,6 +47,16 @@ def _floats(scale: Tensor, start: int, count: int) -> Words:
     return widened(words, scale.dtype.format or _E8M0, FLOAT64, "scales").view(_DOUBLE).copy()
 
 
+def loop_chooser(backend: str, elements: int) -> Callable[[Format], Loop | None]:
+    """One choice of back end for a whole model's fp8 weights, made when the first is read."""
+
+    @cache
+    def choose(element: Format) -> Loop | None:
+        return compiled_loop(Request("scaling_loop", (element,)), backend, elements * 2e-9)
+
+    return choose
+
+
 class ScaledWeight:
     """Raises ValueError if the shapes and types do not fit together."""
 
@@ -56,7 +69,9 @@ class ScaledWeight:
         layout: Layout,
         scales: Sequence[Tensor],
         blocks: Sequence[Block],
+        compiled: Callable[[Format], Loop | None],
     ) -> None:
+        self.compiled = compiled
         self.weight, self.element, self.layout, self.scale = weight, element, layout, scales[0]
         self.per_byte = 8 // element.bits
         shape = weight.shape
@@ -136,7 +151,6 @@ class ScaledWeight:
         """Rows are counted through all the matrices."""
         row_bytes = self.columns // self.per_byte
         packed = self._bytes(first * row_bytes, (stop - first) * row_bytes)
-        values = _looked_up(packed, self.element).reshape(-1, self.columns)
 
         height, width = self._extents(self.block)
         *_, grid_rows, grid_columns = self._grid(self.block)
@@ -146,6 +160,11 @@ class ScaledWeight:
         scales = _floats(self.scale, lowest * grid_columns, count * grid_columns)
         scales = scales.reshape(count, grid_columns)[scale_rows - lowest]
 
+        if self.per_byte == 1 and (loop := self.compiled(self.element)):
+            values = scratch("decoded", _DOUBLE, packed.size)
+            native.scale_rows(loop, packed.reshape(-1, self.columns), values, width, scales)
+            return values
+        values = _looked_up(packed, self.element).reshape(-1, self.columns)
         whole = self.columns // width  # the last block of a row may be partial
         self._times(values[:, : whole * width].reshape(-1, whole, width), scales[:, :whole, None])
         if whole < grid_columns:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fpconv.containers.base import Checkpoint, Tensor
-from fpconv.containers.scaled.decode import ScaledWeight
+from fpconv.containers.scaled.decode import ScaledWeight, loop_chooser
 from fpconv.containers.scaled.layouts import COMPANIONS, FOREIGN, LAYOUTS, MARKERS, Block, Layout
 from fpconv.containers.scaled.scheme import Scheme, comfy_formats, not_ours, read_scheme
 from fpconv.errors import InputError, some_of
@@ -39,15 +39,17 @@ def _could_be_quantised(tensor: Tensor) -> bool:
     )
 
 
-def pair_scales(shards: Sequence[Checkpoint], folder: Path, where: Path) -> None:
+def pair_scales(shards: Sequence[Checkpoint], folder: Path, where: Path, backend: str) -> None:
     """Replace each scaled weight with one logical tensor, and take its scales off the lists."""
     tensors = (tensor for shard in shards for tensor in shard.tensors)
     if where.is_dir() or any(map(_could_be_quantised, tensors)):
-        _Pairing(shards, folder, where).apply()
+        _Pairing(shards, folder, where, backend).apply()
 
 
 class _Pairing:
-    def __init__(self, shards: Sequence[Checkpoint], folder: Path, where: Path) -> None:
+    def __init__(
+        self, shards: Sequence[Checkpoint], folder: Path, where: Path, backend: str
+    ) -> None:
         self.shards, self.where = shards, where
         self.by_name = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
         self.comfy = {
@@ -63,6 +65,7 @@ class _Pairing:
             if signs or where.is_dir():
                 raise
             self.scheme = Scheme()
+        self.compiled = loop_chooser(backend, sum(tensor.count for tensor in self.by_name.values()))
         self.assumed: set[Block] = set()
 
     def apply(self) -> None:
@@ -136,7 +139,7 @@ class _Pairing:
             ((1, layout.group),) if layout.group else self.scheme.blocks or layout.unstated_blocks
         )
         try:
-            scaled = ScaledWeight(weight, element, layout, scales, blocks)
+            scaled = ScaledWeight(weight, element, layout, scales, blocks, self.compiled)
         except ValueError as error:
             raise InputError(
                 f"{self.where}: {error}; check that its files and config belong together"

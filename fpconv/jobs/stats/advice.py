@@ -111,8 +111,9 @@ def _rank(candidate: _Candidate, large_activations: bool) -> tuple[object, ...]:
     return (
         bool(harmed) or (large_activations and _has_small_range(candidate.format)),
         not candidate.cheaply_exact,
-        (candidate.format.bits, candidate.cost.inexact) if candidate.cheaply_exact else (),
-        candidate.cost.relative_error,
+        (candidate.format.bits, candidate.cost.inexact)
+        if candidate.cheaply_exact
+        else candidate.cost.relative_error,
         _has_small_range(candidate.format),
     )
 
