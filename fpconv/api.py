@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fpconv.containers.base import ReadOptions
+from fpconv.containers.registry import container_by_extension
 from fpconv.errors import GateError, UsageError
 from fpconv.formats import get_format
 from fpconv.jobs.source import StrPath
@@ -148,6 +149,11 @@ def stats(
             runner,
             progress,
         )
+        if events and select and not report.tensors:
+            raise UsageError(
+                f"{report.source}: --select matches no tensor, "
+                "so --fail-on would check nothing; mend the pattern"
+            )
         if order:
             report.tensors.sort(key=order)
         enforce(report, events)
@@ -206,8 +212,11 @@ def _with_page(
     from fpconv.render.html import page_of
 
     path = Path(html)
-    if any(file and Path(file).resolve() == path.resolve() for file in files):
-        raise UsageError(f"{path}: the page would replace the model; give --html another name")
+    named = (Path(file).resolve() for file in files if file)
+    if container_by_extension(path) or path.suffix == ".json" or path.resolve() in named:
+        raise UsageError(
+            f"{path}: that is a name for a model's file; give --html one like report.html"
+        )
     check_vacant(path, force)
     with staged(path) as ready:
         ready.touch()  # so that a folder which cannot be written stops the job before it starts

@@ -31,5 +31,7 @@ def test_an_install_outside_the_checkout(here, kind):
     assert "0x4049" in fpconv("inspect", "3.14", "--format", "bf16").stdout
     needs = {"torch": ("-o", "m.pt"), "numba": ("--backend", "numba")}
     for extra, flags in needs.items():
-        assert f"fpconv[{extra}]" in fpconv("cast", "tiny.safetensors", "--to", "bf16", *flags).stderr
+        assert (
+            f"fpconv[{extra}]" in fpconv("cast", "tiny.safetensors", "--to", "bf16", *flags).stderr
+        )
     assert "fpconv[hub]" in fpconv("stats", "hf://org/model").stderr

@@ -21,7 +21,7 @@ def to_numpy(tensor: torch.Tensor, dtype: object = None) -> NDArray[Any]:
     """The tensor as an array, detached and on the CPU.
 
     A CPU tensor shares its memory with the array; bfloat16 and float8 have ml_dtypes' types.
-    With `dtype`, floats are converted to that format instead.
+    With `dtype`, real numbers are converted to that format instead.
     """
     with needs_extra("torch", "to_numpy"):
         import torch
@@ -35,9 +35,12 @@ def to_numpy(tensor: torch.Tensor, dtype: object = None) -> NDArray[Any]:
     if tensor.is_meta:
         raise UsageError("a meta tensor has no values; load its weights first")
     fmt = BY_NAME.get(type_name(tensor.dtype))
-    if fmt is None:
+    if fmt:
+        array = words_of(tensor.detach().cpu()).view(numpy_dtype(fmt))
+    elif dtype is None or tensor.is_complex():
         return tensor.numpy(force=True)
-    array = words_of(tensor.detach().cpu()).view(numpy_dtype(fmt))
+    else:
+        array = tensor.numpy(force=True).astype(np.float64)
     if dtype is None or get_format(dtype) == fmt:
         return array
     converted: NDArray[Any] = cast(array, dtype)
@@ -54,6 +57,8 @@ def to_torch(array: NDArray[Any]) -> torch.Tensor:
 
         from fpconv.arrays.tensors import torch_dtype
 
+    if isinstance(array, torch.Tensor):
+        return array
     array = np.asarray(array)
     dtype = torch_dtype(array.dtype.name)
     if dtype is None:

@@ -36,7 +36,7 @@ def cast(
 
     `x` is a NumPy array, a torch tensor, a number or a list of numbers, or dicts, lists and
     tuples that hold arrays and tensors. The result is of the same kind. Integer, bool and complex
-    data are returned as they are. `out` receives the result of a single array or tensor.
+    arrays are returned as they are. `out` receives the result of a single array or tensor.
     """
     how = Rounding.of(rounding, saturate, flush_subnormals)
     return _cast(x, to, out, how, seed=seed, backend=backend, threads=threads, measure=False)[0]

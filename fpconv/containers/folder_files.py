@@ -23,6 +23,8 @@ _FOREIGN_SUFFIXES = (
     ".pb",
     ".pdparams",
     ".nemo",
+    ".engine",
+    ".pte",
     ".onnx_data",
 )
 _FOREIGN_FOLDERS = (".mlpackage", ".mlmodelc")
@@ -45,7 +47,7 @@ def is_index(path: PurePath) -> bool:
 
 
 def may_hold_numbers(path: PurePath) -> bool:
-    return container_by_extension(path) is not None
+    return container_by_extension(path) is not None or path.suffix in (".pkl", ".joblib")
 
 
 def family(path: PurePosixPath) -> PurePosixPath:
@@ -65,8 +67,8 @@ def sort_files(paths: Iterable[PurePosixPath]) -> Files:
         container = container_by_extension(weights)
         if _is_foreign(weights):
             files.left_out[path] = "fpconv does not convert their format"
-        elif container == "torch" and _safetensors_twin(family(weights)) in present:
-            files.left_out[path] = "the safetensors files hold the same weights"
+        elif weights.suffix == ".bin" and _safetensors_twin(family(weights)) in present:
+            files.left_out[path] = "loaders take the safetensors files of that name instead"
         elif is_index(path) and container in ("safetensors", "torch"):
             files.indexes.append(path)
         elif container in ("safetensors", "torch") and not _TRAINER_STATE.match(path.name):
@@ -87,6 +89,7 @@ def _is_foreign(path: PurePosixPath) -> bool:
     return (
         path.suffix.lower() in _FOREIGN_SUFFIXES
         or path.name.startswith("openvino_")
+        or ".data-0" in path.name  # TensorFlow's
         or any(part.endswith(_FOREIGN_FOLDERS) for part in path.parts)
     )
 

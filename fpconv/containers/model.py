@@ -36,6 +36,13 @@ class Model:
         """All the shards as one, in which tensors go by their full names."""
         if not self.shards:
             raise InputError(f"{self.path}: it holds only ONNX models; name one, or write a folder")
+        local = Counter(
+            (shard.path.parent, t.local_name) for shard in self.shards for t in shard.tensors
+        )
+        if max(local.values(), default=0) > 1:
+            raise InputError(
+                f"{self.path}: it holds several sets of the same weights; name one file or index"
+            )
         for tensor in self.tensors:
             for part in (tensor, *tensor.parts):
                 part.local_name = part.name

@@ -58,6 +58,8 @@ def file_destination(request: Request, source: Source, container: str) -> tuple[
         )
     if container == "raw" and path.suffix.lower() == ".bin":
         return path, "raw"
+    if container_by_extension(path) is None and path.suffix != source.path.suffix and path.suffix:
+        source.warnings.append(f"{path.suffix} names no container, so the output is {container}")
     return path, container_by_extension(path) or container
 
 

@@ -97,6 +97,8 @@ class PlannedCast:
         for limit in dict.fromkeys(colliding.values()):
             names = some_of(name for name in colliding if colliding[name] == limit)
             yield f"whole numbers above {limit:,} collide in {names}; --keep leaves them exact"
+        if not self.keeps_scales and (markers := [t.name for t in tensors if t.marker]):
+            yield f"dropped along with the weights' scales: {some_of(markers)}"
         if any(step.tensor.parts for step in steps) and self.keeps_scales:
             yield "some weights keep their scales, so loading still needs quantisation support"
 

@@ -26,6 +26,10 @@ FRAGILE = (
         "optimizer state, which underflows or stops counting",
     ),
     Fragile(
+        r"(global_)?step|epoch|iteration|num_updates|(callbacks|lr_schedulers?)\..*",
+        "a trainer's counters and scores",
+    ),
+    Fragile(
         r"DenseReluDense\.wo\.weight", "T5's wo, whose activations pass 65504", only_range=True
     ),
     Fragile(

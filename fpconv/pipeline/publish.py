@@ -22,8 +22,9 @@ def check_vacant(destination: Path, force: bool, *, folder: bool = False) -> Non
         wanted = "a folder" if folder else "an ordinary file"
         raise OutputError(f"{destination}: it exists, and is not {wanted}; choose another name")
     if not force:
+        what = "it and all that it holds" if folder else "it"
         raise OutputError(
-            f"{destination}: it exists; add --force to replace it, or choose another name"
+            f"{destination}: it exists; add --force to replace {what}, or choose another name"
         )
 
 

@@ -147,17 +147,14 @@ def hints(report: Report) -> Iterator[str]:
     suffering = list(filter(_suffered, report.tensors))
     totals = Stats.total(tensor.stats for tensor in suffering)
     narrow = {t.target for t in suffering if t.stats.overflow or t.stats.underflow}
-    wider = (
-        " --to bf16 has the range."
-        if narrow and not narrow & {"bfloat16", "float32", "tfloat32"}
-        else ""
-    )
     if totals.overflow:
-        yield f"--keep-on overflow leaves the tensors that overflow as they are.{wider}"
+        yield "--keep-on overflow leaves the tensors that overflow as they are."
     elif any(t.stats.underflow > _NOTABLE_UNDERFLOW * t.stats.elements for t in suffering):
-        yield f"--keep-on underflow leaves the tensors that lose values as they are.{wider}"
+        yield "--keep-on underflow leaves the tensors that lose values as they are."
     elif any(t.stats.relative_error > _NOTABLE_ERROR for t in suffering):
         yield "--rule 'GLOB=bf16' or --keep GLOB spares the tensors that matter most."
+    if narrow and not narrow & {"bfloat16", "float32", "tfloat32"}:
+        yield "--to bf16 has the range of float32."
     if totals.nan:
         yield "The NaNs were in the source. `fpconv stats` says where; --fail-on nan stops on them."
     if any(tensor.kept and tensor.kept.startswith("fragile") for tensor in report.tensors):

@@ -1,6 +1,7 @@
 """The report of `fpconv stats`."""
 
 from collections.abc import Callable
+from itertools import product
 
 from rich.text import Text
 
@@ -115,7 +116,6 @@ def _tensors(
         own, per_format = (
             ([name, *own], per_format) if name in ("from", *tensors[0].figures()) else (own, [name])
         )
-    fitting = targets[: max((width - 20 - 11 * len(own)) // (9 * len(per_format)), 1)]
     titles = {"spread_error": "÷spread", "relative_error": "error", "max_abs": "largest"}
 
     def cell(value: str | float | None) -> str:
@@ -127,26 +127,21 @@ def _tensors(
             else figure(value)
         )
 
-    def row(tensor: TensorStats) -> list[str]:
-        facts = tensor.to_dict(fitting)
-        costs = (
-            facts["as"][to][column] if tensor.costs else None
-            for to in fitting
-            for column in per_format
-        )
+    def row(tensor: TensorStats, shown: list[str]) -> list[str]:
+        facts = tensor.to_dict(shown)
+        costs = (facts["as"][to][c] if tensor.costs else None for to in shown for c in per_format)
         return [tensor.name, *(cell(facts[column]) for column in own), *map(cell, costs)]
 
-    headings = [
-        "tensor" if sort else "tensor (worst first)",
-        *(titles.get(column, column) for column in own),
-    ]
-    for to in fitting:
-        short = get_format(to).short_name
-        headings += (
-            f"{short}{' error' if c == 'spread_error' else ''}\n{titles.get(c, c)}"
-            for c in per_format
-        )
-    return named_table(headings, list(map(row, tensors)), width)
+    def table(shown: list[str]) -> list[Text]:
+        headings = ["tensor" if sort else "tensor (worst first)", *(titles.get(c, c) for c in own)]
+        for to, column in product(shown, per_format):
+            above = get_format(to).short_name + (" error" if column == "spread_error" else "")
+            headings.append(f"{above}\n{titles.get(column, column)}")
+        return named_table(headings, [row(tensor, shown) for tensor in tensors], width)
+
+    # As many formats as fit.
+    tables = (table(targets[:count]) for count in range(len(targets), 1, -1))
+    return next((lines for lines in tables if len(lines[0]) <= width), None) or table(targets[:1])
 
 
 def _advice(report: StatsReport, width: int) -> list[Text]:

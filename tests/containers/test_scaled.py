@@ -222,6 +222,7 @@ REFUSED = {
     "needs [2, 3]": (_PAIR | {"fc.weight_scale_inv": S.T.contiguous()}, FP8),
     "needs [4, 5]": (_PAIR, FP8 | {"weight_block_size": [64, 64]}),
     "malformed": (_PAIR, FP8 | {"weight_block_size": "big"}),
+    "no config explains": ({"fc.weight": Q, "fc.scales": S}, None),
     "novel": (_PAIR, {"quant_method": "novel"}),
     "gptq": ({"w": S}, {"quant_method": "gptq"}),
     "GPTQ or AWQ": ({"fc.qweight": torch.zeros(2, dtype=torch.int32)}, None),
@@ -257,6 +258,15 @@ def test_refusals(run, here, words):
 
 
 def test_plain_fp8_is_an_ordinary_tensor(here):
-    saved(here / "m.safetensors", {"fc.weight": Q, "norm.scale": S})
+    plain = {"fc.weight": Q, "norm.scale": S, "gate": Q.clone(), "gate_scale": S[0, :1].to(E4M3)}
+    saved(here / "m.safetensors", plain)
     fpconv.cast_file("m.safetensors", to="fp32")
-    assert_equal(load_file("m.fp32.safetensors"), {"fc.weight": Q.float(), "norm.scale": S})
+    assert_equal(load_file("m.fp32.safetensors"), {name: t.float() for name, t in plain.items()})
+
+
+def test_learned_parameters_with_a_scales_name_survive(here):
+    learned = {"attn.q_scale": weights(4)}
+    saved(here / "m.safetensors", {"fc.weight": Q, "fc.weight_scale": S[0, 0]} | learned)
+    fpconv.cast_file("m.safetensors", to="fp32")
+    wanted = {name: tensor.float() for name, tensor in learned.items()}
+    assert_equal(load_file("m.fp32.safetensors"), wanted | {"fc.weight": Q.float() * S[0, 0]})

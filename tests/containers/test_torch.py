@@ -251,3 +251,23 @@ def test_a_missing_extra(run, here, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "torch", None)
     run("cast", "m.pt", "--to", "bf16").refused("m.pt", "pip install 'fpconv[torch]'")
+
+
+def test_nothing_outside_the_weights_goes_unnoticed(run, here):
+    saved(here / "arrays.pt", {"model": {"w": np.ones(3)}})
+    run("cast", "arrays.pt", "--to", "fp16", "-o", "a.safetensors").refused(
+        "no torch tensors", "numpy"
+    )
+    tree = {
+        "net": {"w": weights(2)},
+        "head": weights(2),
+        "global_step": torch.tensor(12345.0),
+        "_note": "x",
+    }
+    saved(here / "a.pt", tree)
+    run("cast", "a.pt", "--to", "fp16", "--key", "_note").refused("_note holds no torch tensors")
+    assert "_note" in run("cast", "a.pt", "--to", "bf16", "--key", ".", "-o", "all.safetensors").err
+    flat = load_file("all.safetensors")
+    assert flat.keys() == {"net.w", "head", "global_step"} and flat["global_step"].item() == 12345
+    saved(here / "b.pt", tree | {"head": torch.full((2,), torch.nan)})
+    assert fpconv.diff("a.pt", "b.pt").totals.new_nan == 2

@@ -113,6 +113,9 @@ def test_a_hub_cache_snapshot(folder, here):
 def test_a_folder_into_one_file(run, folder):
     assert "config.json" in run("cast", "m", "--to", "bf16", "-o", "all.safetensors").err
     assert_equal(load_file("all.safetensors"), as_dtype(ALL, torch.bfloat16))
+    saved(folder / "model.fp16.safetensors", ALL)
+    run("cast", "m", "--to", "bf16", "-o", "two.safetensors").refused("several sets")
+    assert "whatever their names say: model.fp16" in run("cast", "m", "--to", "bf16").err
 
 
 def test_transformers_loads_the_result(here):
@@ -166,7 +169,10 @@ def test_force_replaces_only_an_earlier_output(run, folder, here):
     run("cast", "m", "--to", "bf16", "-o", "out")
     (here / "notes").mkdir()
     (here / "notes/thesis.txt").write_text("years of work")
+    saved(here / "models/other/model.safetensors", ALL)
     before = contents(here)
+    run("cast", "m", "--to", "fp16", "-o", "models", "--force").refused("would delete other/")
+    run("stats", "m", "--html", f"m/{LAST}", "--force").refused("report.html", code=2)
     run("cast", "m", "--to", "fp16", "-o", "out").refused("--force")
     run("cast", "m", "--to", "fp16", "-o", "out", "--force", "--fail-on", "inexact").refused(code=3)
     for place, words in (

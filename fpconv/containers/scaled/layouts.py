@@ -36,7 +36,8 @@ LAYOUTS = (
     Layout(".weight", ".scale", ".weight", methods=("fp8",)),
     Layout(".weight", ".scale", ".weight", group=32, methods=("fp8",)),
     # compressed-tensors, modelopt and new ComfyUI: fp8
-    Layout("", "_scale", ""),
+    Layout("weight", "weight_scale", "weight"),
+    Layout("", "_scale", "", methods=("compressed-tensors",)),
     # old ComfyUI
     Layout("weight", "scale_weight", "weight"),
 )

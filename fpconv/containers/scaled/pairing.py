@@ -86,14 +86,17 @@ class _Pairing:
                 logical.get(t, t) for t in shard.tensors if t in logical or t not in used
             ]
             for tensor in shard.tensors:
-                tensor.marker = bool(used) and tensor.name.rpartition(".")[2] in (
-                    *MARKERS,
-                    *COMPANIONS,
-                )
+                tensor.marker = bool(used) and self._is_marker(tensor)
         for rows, columns in self.assumed:
             self.shards[0].warnings.append(
                 f"no config.json gives weight_block_size, so blocks are taken as {rows}x{columns}"
             )
+
+    def _is_marker(self, tensor: Tensor) -> bool:
+        """With no config to vouch for it, a vector of such a name may be a learned parameter."""
+        ending = tensor.name.rpartition(".")[2]
+        vouched = bool(self.scheme.method) or tensor.count == 1 or "scale" not in ending.split("_")
+        return vouched and ending in (*MARKERS, *COMPANIONS)
 
     def _pair(self, weight: Tensor) -> Tensor | None:
         for layout in LAYOUTS:
@@ -177,6 +180,17 @@ class _Pairing:
                     module + e for e in ("weight_scale", "weight_scale_inv", "scales", "scale")
                 }:
                     raise not_ours(self.where, f"an integer scheme ({name} is {tensor.dtype.name})")
+            if _is_fp8(tensor) and len(tensor.shape) > 1:
+                beside = (
+                    module + "scale",
+                    module + "scales",
+                    module + "_scale",
+                    f"{name}.scale",
+                    f"{name}_scale",
+                )
+                for scale in names.intersection(beside):
+                    if not _is_fp8(self.by_name[scale]):  # or it was cast along with the rest
+                        raise not_ours(self.where, f"a layout that no config explains ({scale})")
             packed = tensor.dtype.name in _BYTES and (
                 name.endswith("weight_packed") or (scaled and name.endswith(("weight", "_blocks")))
             )
@@ -188,7 +202,7 @@ class _Pairing:
             ):
                 raise InputError(
                     f"{self.where}: {name} is quantised, but its scale is missing; "
-                    "cast the whole folder, with every shard"
+                    "if this is one shard, cast the whole folder"
                 )
         idle = [t.name for t in leftovers if t.name.endswith(_SCALE_ENDINGS)]
         orphans = [n for n in idle if "".join(n.rpartition(".")[:2]) + "weight" not in names]

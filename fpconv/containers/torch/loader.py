@@ -78,8 +78,8 @@ def _scan(path: Path) -> tuple[dict[Global, type | None], bool]:
     for name, _ in found:
         if name.module in _SYSTEM_MODULES:
             raise InputError(
-                f"{path}: it refers to {name}, which a checkpoint has no need of; "
-                "nothing was run, and you should not load this file elsewhere"
+                f"{path}: it refers to {name}, which torch's restricted loader bars; "
+                "nothing was run: if you trust the file, save its state_dict alone"
             )
     return dict(sorted(found, key=lambda item: item[1] is not None)), mappable
 

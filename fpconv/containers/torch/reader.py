@@ -10,8 +10,11 @@ from fpconv.arrays.tensors import sparse_indices, stored_values, type_name, view
 from fpconv.containers.base import Checkpoint, DType, Read, ReadOptions, Tensor
 from fpconv.containers.torch.loader import load
 from fpconv.containers.torch.tree import Keys, Tree
-from fpconv.errors import some_of
+from fpconv.errors import InputError, some_of
 from fpconv.formats import BY_NAME
+
+WHOLE_TREE = "."
+_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))  # not worth listing as left out
 
 
 class Origin(NamedTuple):
@@ -22,11 +25,16 @@ class Origin(NamedTuple):
 def read(path: Path, options: ReadOptions) -> Checkpoint:
     tree = Tree(path, *load(path))
     warnings = []
-    if options.key is not None:
-        chosen = Tree(path, tree.subtree(options.key), tree.recipes)
-        warnings += _left_out(tree, options.key)
+    if options.key not in (None, WHOLE_TREE):
+        chosen = Tree(path, tree.subtree(str(options.key)), tree.recipes)
+        warnings += _left_out(tree, str(options.key))
         tree = chosen
-    weights = tree.weights()
+    if not tree.tensors and (options.key or (options.flat and tree.root)):
+        held = f", only objects of {some_of(sorted(tree.foreign))}" if tree.foreign else ""
+        raise InputError(
+            f"{path}: {options.key or 'it'} holds no torch tensors{held}; check the file and --key"
+        )
+    weights = () if options.key == WHOLE_TREE else tree.weights()
     if options.flat:
         warnings += _left_out(tree, ".".join(weights))
 
@@ -64,14 +72,13 @@ def _left_out(tree: Tree, chosen: str) -> list[str]:
     values = [
         keys[:depth] if outside(keys) else keys
         for keys in tree.others
-        # A pickled module's own bookkeeping would drown the rest.
-        if keys and not keys[-1].startswith("_")
+        if keys and keys[-1] not in _MODULE_BOOKKEEPING
     ]
     names = dict.fromkeys(".".join(keys) for keys in (*branches, *values))
     if not names:
         return []
     read = f"only the tensors under {chosen} were read" if chosen else "only tensors were read"
-    way_out = "; --key picks another subtree" if branches else ""
+    way_out = "; --key picks another subtree, and --key . takes all" if branches else ""
     return [f"{read}, leaving out {some_of(names, 12)}{way_out}"]
 
 

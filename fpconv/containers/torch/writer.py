@@ -121,7 +121,9 @@ class Output(Writer):
         try:
             with self._path.open("xb") as file:
                 torch.save(tree.root if tree else self._flat, file, pickle_module=pickler)
-        except (RuntimeError, pickle.PickleError, AssertionError) as error:
+        except OSError:
+            raise
+        except Exception as error:  # what a damaged pickle left in the tree can raise anything
             if isinstance(error.__context__, OSError | KeyboardInterrupt):
                 raise error.__context__ from None
             raise OutputError(

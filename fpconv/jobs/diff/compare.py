@@ -1,14 +1,16 @@
 """Pairing the tensors of two sources by name, and reading the pairs side by side."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 
 from fpconv.containers.base import ReadOptions, Tensor
-from fpconv.containers.model import Model, open_model
+from fpconv.containers.detect import detect
+from fpconv.containers.model import Model, is_folder, open_model
 from fpconv.jobs.diff.report import Difference, DiffReport, TensorDiff
 from fpconv.jobs.diff.values import compare_chunk, is_numeric
-from fpconv.jobs.source import StrPath, located
+from fpconv.jobs.source import Source, StrPath, located
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.threads import map_on_threads
@@ -27,7 +29,7 @@ def compare(
     progress: Progress | None,
 ) -> DiffReport:
     with located(given[0], reading[0]) as first, located(given[1], reading[1]) as second:
-        a, b = (open_model(side.path, side.options, with_onnx=True) for side in (first, second))
+        a, b = _opened(first, second)
         left, right = ({t.name: t for t in model.tensors if not t.marker} for model in (a, b))
         if len(left) == len(right) == 1 and any(
             s.container in _NAMELESS for s in a.shards + b.shards
@@ -51,8 +53,25 @@ def compare(
     return DiffReport(first.label, second.label, list(tensors.values()), only_a, only_b, warnings)
 
 
+def _opened(*sides: Source) -> tuple[Model, Model]:
+    """Two PyTorch files of one structure are compared whole. Otherwise, their weights are."""
+
+    def both(flat: bool) -> tuple[Model, Model]:
+        a, b = (open_model(s.path, replace(s.options, flat=flat), with_onnx=True) for s in sides)
+        return a, b
+
+    if all(
+        s.path.is_file() and not is_folder(s.path) and detect(s.path, raw_allowed=True) == "torch"
+        for s in sides
+    ):
+        a, b = both(flat=False)
+        if {tensor.name for tensor in a.tensors} & {tensor.name for tensor in b.tensors}:
+            return a, b
+    return both(flat=True)
+
+
 def _paired(a: Tensor, b: Tensor) -> TensorDiff:
-    is_float = bool(a.dtype.format or b.dtype.format)
+    is_float = bool(a.dtype.format or b.dtype.format) or "complex" in a.dtype.name
     return TensorDiff(
         a.name, (a.shape, b.shape), (a.type_name, b.type_name), is_float, _mismatch(a, b)
     )

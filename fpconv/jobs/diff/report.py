@@ -121,7 +121,7 @@ class DiffReport:
         faults = {
             "is on one side only": self.only_in_a + self.only_in_b,
             "does not match in shape or kind": [t.name for t in self.tensors if t.mismatch],
-            "differs in NaN, infinity or other data": [
+            "differs in NaN, infinity or exact data": [
                 t.name for t in self.tensors if t.difference.incomparable
             ],
             f"is off by more than {tolerance:g}": [

@@ -1,5 +1,7 @@
 """A folder in, a complete folder out."""
 
+import re
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -19,6 +21,8 @@ from fpconv.pipeline.publish import check_space, check_vacant, publish
 from fpconv.pipeline.report import Report
 from fpconv.pipeline.run import Tally
 from fpconv.pipeline.shard import ShardResult
+
+_LARGE_FILE = 50_000_000  # more than any tokenizer, so probably weights of some kind
 
 
 def cast_folder(source: Source, request: Request) -> Report:
@@ -89,8 +93,7 @@ class _FolderCast:
 
         report = self.planned.report(self.source.label, [results[shard] for shard in shards])
         report.warnings += left_out_warnings(files.left_out)
-        if unconverted := [str(path) for path in self.companions.copied if may_hold_numbers(path)]:
-            report.warnings.append(f"copied as they are, not converted: {some_of(unconverted, 6)}")
+        report.warnings += self._misleading_files()
         if resumed:
             report.warnings.append(
                 f"resumed with {resumed:,} of {counted(len(shards), 'shard')} already done"
@@ -102,6 +105,24 @@ class _FolderCast:
         if journal:
             self.companions.write(journal.out)
         return report
+
+    def _misleading_files(self) -> Iterator[str]:
+        target = self.request.options.target
+        unconverted = [
+            str(path)
+            for path in self.companions.copied
+            if may_hold_numbers(path) or (self.folder.root / path).stat().st_size > _LARGE_FILE
+        ]
+        if unconverted:
+            yield f"copied as they are, not converted: {some_of(unconverted, 6)}"
+        variants = [
+            str(path)
+            for path in self.folder.files.weights
+            if (named := re.search(r"\.(fp16|bf16|fp32)[.-]", path.name))
+            and named[1] != target.short_name
+        ]
+        if variants:
+            yield f"cast to {target}, whatever their names say: {some_of(variants)}"
 
     def _outstanding(
         self, journal: Journal | None, destination: Path
@@ -166,6 +187,12 @@ def _check_replaceable(destination: Path, folder: Folder) -> None:
                 f"{destination}: casting in place would lose {some_of(lost)}; choose a new name"
             )
     elif target.is_dir() and not target.is_symlink():
+        for child in target.iterdir():
+            if child.is_dir() and not (folder.root / child.name).is_dir() and any(child.iterdir()):
+                raise OutputError(
+                    f"{destination}: replacing it would delete {child.name}/, which is no part of "
+                    "this model; name the new folder itself"
+                )
         held = list(target.rglob("*"))
         if held and not any(may_hold_numbers(path) for path in held):
             raise OutputError(

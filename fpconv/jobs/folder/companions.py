@@ -55,7 +55,7 @@ class Companions:
             else:
                 if decoded:
                     update_config(config, decoded, any_kept)
-                _set_dtype(config, _dtype_of(own, planned.options.target.name))
+                _set_dtype(config, _dtype_of(own))
             if config == original:
                 self.copied.append(path)
             else:
@@ -87,13 +87,13 @@ def _updated_index(document: dict[str, Any], shards: dict[str, list[Step]]) -> d
     return document | {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}
 
 
-def _dtype_of(steps: list[Step], target: str) -> str | None:
-    """The target, if any tensor took it, or else the type that most converted values have."""
+def _dtype_of(steps: list[Step]) -> str | None:
+    """The type that most of the converted values have."""
     values: Counter[str] = Counter()
     for step in steps:
         if step.target:
             values[step.stored.name] += step.tensor.count
-    chosen = target if target in values else max(values, key=values.__getitem__, default=None)
+    chosen = max(values, key=values.__getitem__, default=None)
     return chosen if chosen in _CONFIG_TYPES else None
 
 

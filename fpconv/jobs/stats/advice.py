@@ -98,6 +98,8 @@ def advise(
             "Weights cannot show activation overflow: activations may pass float16's 65504 even "
             f"if every weight fits.{known} Test on real inputs, or use bfloat16."
         )
+    if any(not c.changes and c.format.bits <= best.format.bits for c in candidates):
+        advice.append(f"A cast would save no space. Run this only if you need {best.format}.")
     command = _command(report, reading, best)
     return [*advice, command], command
 

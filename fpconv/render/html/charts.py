@@ -62,7 +62,7 @@ def _height_of(power: float, low: int, high: int) -> float:
 def histogram(exponents: Mapping[int, int], formats: Sequence[Format]) -> str:
     if not exponents:
         return "<p>There are no finite values other than zero.</p>"
-    counts = columns(exponents, formats, 288)
+    counts = columns(exponents, formats, min(max(max(exponents) - min(exponents) + 48, 72), 288))
     step, bottom = _PLOT / len(counts), _TOP + _HEIGHT
     left = {exponent: _LEFT + column * step for column, exponent in enumerate(counts)}
     top = floor(log10(max(counts.values()))) + 1
