@@ -4,10 +4,12 @@ import subprocess
 
 import numpy as np
 import torch
-from harness import FPCONV, python, race
+from harness import FPCONV, median_seconds, python, race
 from huggingface_hub import save_torch_state_dict
 from models import bart, workspace
 from safetensors.torch import load_file
+
+import fpconv
 
 TORCH_PT = """
 import os, sys, torch
@@ -69,3 +71,9 @@ with workspace() as space:
         subprocess.run(
             python(UNMAPPED_PEAK, root / name, space.out / "m.safetensors", label), check=True
         )
+
+    corners = [[0, 999_999], [0, 999_999]]
+    graph = torch.sparse_coo_tensor(corners, [0.1, 0.2], (10**6, 10**6), check_invariants=True)
+    torch.save(graph, root / "sparse.pt")
+    seconds = median_seconds(lambda: fpconv.cast_file(root / "sparse.pt", force=True))
+    print(f"\na 10^6 x 10^6 sparse tensor, .pt to .pt, once torch is imported: {seconds:.3f} s")

@@ -45,6 +45,13 @@ def test_the_folder_generates_the_same_text(here, name, kind, dtype, prompt):
     assert torch.equal(*texts)
 
 
+def test_the_hub_from_a_fresh_process_online_and_off(spawn, monkeypatch):
+    command = ("stats", "hf://openai/whisper-tiny", "--json")
+    online = spawn(*command).json["totals"]["parameters"]
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert spawn(*command).json["totals"]["parameters"] == online == 37_760_640
+
+
 def test_advice_on_models_that_are_secretly_16_bit():
     assert "float16 loses nothing" in fpconv.stats("hf://openai/whisper-tiny").advice[0]
     advice = fpconv.stats("hf://google-t5/t5-small@main/model.safetensors").advice

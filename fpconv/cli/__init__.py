@@ -75,6 +75,8 @@ def main() -> NoReturn:
         _fail(str(error), error.exit_code, error)
     except OSError as error:
         _fail(f"{error.filename or 'output'}: {first_line(error)}", 1, error)
+    except MemoryError as error:
+        _fail("out of memory; safetensors in and out needs almost none", 1, error)
     except click.Abort as abort:
         cause = abort.__cause__ or abort
         number = signal.SIGTERM if isinstance(cause, _Terminated) else signal.SIGINT

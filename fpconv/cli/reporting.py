@@ -1,5 +1,6 @@
 """Running a job for a command: its progress bar, its warnings, and its report."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, redirect_stdout
@@ -24,6 +25,8 @@ def run_and_report(
     data_on_stdout: bool = False,
 ) -> None:
     """`job` takes `progress`. A gate that fails prints its report even if `quiet`."""
+    if quiet or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     failure = None
     try:
         with progress_bar(label, not quiet) as progress:

@@ -14,7 +14,8 @@ from fpconv.containers.base import ReadOptions
 from fpconv.containers.detect import detect
 from fpconv.containers.folder_files import left_out_warnings
 from fpconv.containers.model import is_folder, open_model
-from fpconv.errors import GateError, UsageError, needs_extra
+from fpconv.errors import GateError, UsageError
+from fpconv.jobs.graph import cast_graph
 from fpconv.jobs.request import Request, file_destination, wants_one_file
 from fpconv.jobs.source import STREAM, Source, StrPath, located
 from fpconv.onnx.options import OnnxOptions
@@ -128,11 +129,9 @@ def _cast_onnx(source: Source, request: Request, destination: Path) -> Report:
         raise UsageError(
             f"{source.label}: --from and --key are not for ONNX models; leave them out"
         )
-    with needs_extra("onnx", f"{source.label}: an ONNX model"):
-        from fpconv.onnx.files import cast_onnx_file
 
     def cast_to(path: Path | None) -> Report:
-        report = cast_onnx_file(source.path, path, request.options, request.onnx, request.progress)
+        report = cast_graph(source.path, path, request)
         report.enforce(request.options.fail_on)
         return report
 

@@ -59,16 +59,16 @@ def fetch(address: str, whole: bool) -> Fetched:
 
 class _Repository:
     def __init__(self, name: str, revision: str | None) -> None:
-        import huggingface_hub as hub
+        from huggingface_hub import constants, model_info
 
         self.name, self.revision = name, revision and unquote(revision)
-        if hub.constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE:
             root = self.download([])
             names = [
                 path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()
             ]
         else:
-            info = hub.model_info(name, revision=self.revision)
+            info = model_info(name, revision=self.revision)
             names = [sibling.rfilename for sibling in info.siblings or ()]
         self.files = [PurePosixPath(name) for name in names]
 

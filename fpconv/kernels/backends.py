@@ -9,6 +9,8 @@ BACKENDS = ("auto", "numpy", "numba")
 _LOAD = 0.05
 _COMPILE = 3.0
 
+_forgone: dict[machine_code.Request, float] = {}
+
 
 def check_backend(backend: str) -> str:
     if backend not in BACKENDS:
@@ -39,6 +41,3 @@ def compiled_loop(
     if loop is None:
         machine_code.compile_later(request)
     return loop
-
-
-_forgone: dict[machine_code.Request, float] = {}

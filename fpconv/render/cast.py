@@ -14,7 +14,7 @@ from fpconv.render.text import figure, printable, share, shortened, size
 
 _MOST_TENSORS = 6
 _MOST_REASONS = 4
-_NOTABLE_UNDERFLOW = 1e-3  # of a tensor's values; a few tiny weights vanish in any model
+_NOTABLE_UNDERFLOW = 0.01  # of a tensor's values; a few tiny weights vanish in any model
 _NOTABLE_ERROR = 0.01
 
 

@@ -13,13 +13,15 @@ def progress_bar(label: str, wanted: bool = True) -> Iterator[Callable[[int, int
     from rich import progress
     from rich.console import Console
 
+    console = Console(stderr=True)
+    console.width -= 3  # a ^C that wrapped to the next line would leave the bar behind
     bar = progress.Progress(
         progress.TextColumn(label),
         progress.BarColumn(bar_width=None),
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
+        console=console,
         transient=True,
         expand=True,
         redirect_stdout=False,

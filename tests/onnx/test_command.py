@@ -152,3 +152,9 @@ def test_stats_diff_and_load_read_the_weights(run):
     ]
     differences = run("diff", "model.onnx", "half.onnx", "--json").json["tensors"]
     assert [0 < tensor["relative_error"] < 5e-4 for tensor in differences] == [True] * 3
+
+
+def test_the_page_has_the_weights_histogram(run, folder):
+    assert run("cast", "model.onnx", "--to", "fp16", "--html", "r.html").code == 0
+    page = (folder / "r.html").read_text()
+    assert 'class="bar"' in page and "casts added" in page

@@ -1,6 +1,7 @@
 """A folder in, a complete folder out."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -14,6 +15,7 @@ from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32
 from fpconv.jobs.folder.companions import Companions
 from fpconv.jobs.folder.journal import Journal, journalled, stamp_of
 from fpconv.jobs.folder.workers import Delivery, connected, run_shards
+from fpconv.jobs.graph import cast_graph
 from fpconv.jobs.request import Request, folder_destination
 from fpconv.jobs.source import Source
 from fpconv.pipeline.cast import PlannedCast
@@ -147,17 +149,13 @@ class _FolderCast:
         return done, todo
 
     def _cast_graph(self, relative: PurePosixPath, journal: Journal | None, report: Report) -> None:
-        from fpconv.onnx.files import cast_onnx_file
-
         path = journal.out / relative if journal else None
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
             for stale in (path, path.with_name(f"{path.name}.data")):
                 stale.unlink(missing_ok=True)
-        request = self.request
-        part = cast_onnx_file(
-            self.folder.root / relative, path, request.options, request.onnx, request.progress
-        )
+        part = cast_graph(self.folder.root / relative, path, self.request)
+        report.exponents = dict(Counter(report.exponents) + Counter(part.exponents))
         for graph in part.graphs:
             graph.file = str(relative)
         report.graphs += part.graphs
