@@ -11,19 +11,20 @@ from models import TORCH_CAST, bart, workspace
 from safetensors.numpy import save_file
 
 # Read it all and write as much as the cast does, with no arithmetic, on as many threads. Like
-# fpconv, it reserves the file and starts the disk early; without that, fpconv would beat it.
+# fpconv, it reserves the file, starts the disk early and leaves room for a header (writes of whole
+# aligned megabytes are erratic on Linux). Without these, fpconv would beat it.
 FLOOR = """
 import os, sys, threading
 source, out = os.open(sys.argv[1], os.O_RDONLY), os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT)
 step, ratio = 1 << 20, float(sys.argv[3])
-size, written, behind = os.fstat(source).st_size, int(step * ratio), 2 << 20
+size, written, behind, header = os.fstat(source).st_size, int(step * ratio), 2 << 20, 61_000
 blocks = iter(range(size // step))
 os.posix_fallocate(out, 0, int(size * ratio))
 def copy():
     buffer = memoryview(bytearray(2 * step))
     for block in blocks:
         os.preadv(source, [buffer[:step]], block * step)
-        os.pwrite(out, buffer[:written], block * written)
+        os.pwrite(out, buffer[:written], header + block * written)
         if (end := (block + 1) * written) % behind == 0:
             os.posix_fadvise(out, end - behind, behind, os.POSIX_FADV_DONTNEED)
 threads = [threading.Thread(target=copy) for _ in range(min(os.cpu_count(), 8))]
