@@ -12,7 +12,7 @@ from fpconv.errors import Error, GateError, InputError, MissingExtraError, Outpu
 if TYPE_CHECKING:
     from ml_dtypes import bfloat16
 
-    from fpconv.api import cast_file, diff, load, stats
+    from fpconv.api.files import cast_file, diff, load, stats
     from fpconv.arrays.bridge import numpy_support, to_numpy, to_torch
     from fpconv.arrays.casting import cast, cast_with_stats
     from fpconv.formats import Format, get_format
@@ -68,10 +68,12 @@ _HOMES = {
     "TensorReport": "fpconv.pipeline.report",
     "StatsReport": "fpconv.jobs.stats.report",
     "DiffReport": "fpconv.jobs.diff.report",
-    "cast_file": "fpconv.api",
-    "diff": "fpconv.api",
-    "load": "fpconv.api",
-    "stats": "fpconv.api",
+    "check": "fpconv.api.check",
+    "rescale": "fpconv.api.rescale",
+    "cast_file": "fpconv.api.files",
+    "diff": "fpconv.api.files",
+    "load": "fpconv.api.files",
+    "stats": "fpconv.api.files",
 }
 
 

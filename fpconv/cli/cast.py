@@ -88,7 +88,7 @@ def command(as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
       fpconv cast last.ckpt --to bf16 -o weights.safetensors
       fpconv cast model.onnx --to fp16 --inputs sample.npz
     """
-    from fpconv.api import cast_file
+    from fpconv.api.files import cast_file
 
     def lines(report: Any, width: int) -> Any:
         from fpconv.render.cast import cast_lines

@@ -35,7 +35,7 @@ def command(as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
       fpconv diff model.safetensors model.bf16.safetensors
       fpconv diff last.ckpt my-model-bf16/ --tolerance 0.005
     """
-    from fpconv.api import diff
+    from fpconv.api.files import diff
     from fpconv.render.diff import diff_lines
 
     lines = partial(diff_lines, verbose=verbose)

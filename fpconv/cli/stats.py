@@ -48,7 +48,7 @@ def command(
       fpconv stats last.ckpt --fail-on nan,inf --quiet
       fpconv stats model.onnx --select '*attention*' --sort max_abs
     """
-    from fpconv.api import stats
+    from fpconv.api.files import stats
     from fpconv.render.stats import stats_lines
 
     lines = partial(stats_lines, top=None if verbose else top, sort=flags["sort"])

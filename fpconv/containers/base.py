@@ -65,6 +65,8 @@ class Tensor:
     parts: "tuple[Tensor, ...]" = ()  # what a scaled weight is decoded from, its elements first
     element: Format | None = None  # the format of those elements
     marker: bool = False  # it only means something beside scaled weights
+    fixed: str | None = None  # why no cast may change it
+    follows_model: bool = False  # it must have the model's type, however fragile its name is
 
     def __post_init__(self) -> None:
         if self.count < 0:
@@ -95,6 +97,13 @@ class ReadOptions:
     backend: str = "auto"  # for decoding scaled weights
 
 
+class Unread(NamedTuple):
+    """Something that holds floats, or may, and that was not read. No gate passes over it."""
+
+    name: str
+    reason: str
+
+
 @dataclass(eq=False)
 class Checkpoint:
     """The tensors of one file."""
@@ -107,6 +116,9 @@ class Checkpoint:
     in_order: bool = False  # it is only quick to read from front to back
     origin: Any = None  # what the container's own writer needs to keep the file's structure
     release: Callable[[], None] = lambda: None  # closes its files, which a later read reopens
+    verify: Callable[[], None] = lambda: None  # after a pass: raises if what was read is damaged
+    unread: list[Unread] = field(default_factory=list)
+    data_files: list[Path] = field(default_factory=list)  # what it reads besides `path`
 
 
 class Entry(NamedTuple):

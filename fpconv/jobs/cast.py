@@ -12,12 +12,12 @@ from time import perf_counter
 
 from fpconv.containers.base import ReadOptions
 from fpconv.containers.detect import detect
-from fpconv.containers.folder_files import left_out_warnings
-from fpconv.containers.model import is_folder, open_model
 from fpconv.errors import GateError, UsageError
 from fpconv.jobs.graph import cast_graph
 from fpconv.jobs.request import Request, file_destination, wants_one_file
-from fpconv.jobs.source import STREAM, Source, StrPath, located
+from fpconv.models.folder_files import left_out_warnings
+from fpconv.models.model import is_folder, open_model
+from fpconv.models.source import STREAM, Source, StrPath, located
 from fpconv.onnx.options import OnnxOptions
 from fpconv.pipeline.cast import PlannedCast
 from fpconv.pipeline.publish import check_space, check_vacant, publish, staged, writing

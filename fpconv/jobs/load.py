@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from fpconv.arrays.dtypes import has_dtype, numpy_dtype
 from fpconv.containers.base import ReadOptions, Tensor
-from fpconv.containers.model import open_model
 from fpconv.errors import InputError
 from fpconv.formats import FLOAT32
-from fpconv.jobs.source import StrPath, located
 from fpconv.kernels.general import widened
 from fpconv.kernels.kernel import CHUNK
+from fpconv.models.model import open_model
+from fpconv.models.source import StrPath, located
 
 
 def load(given: StrPath, reading: ReadOptions) -> dict[str, NDArray[Any]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fpconv.containers.registry import EXTENSIONS, container_by_extension
 from fpconv.errors import OutputError, UsageError
-from fpconv.jobs.source import STREAM, Source
+from fpconv.models.source import STREAM, Source
 from fpconv.onnx.options import OnnxOptions
 from fpconv.pipeline.options import CastOptions, Progress
 

@@ -49,20 +49,8 @@ def cast_model(
     from fpconv.onnx.files import cast_in_memory
     from fpconv.onnx.options import OnnxOptions, as_samples
     from fpconv.pipeline.options import CastOptions, as_tuple
-    from fpconv.rounding import Rounding
 
-    options = CastOptions.parse(
-        to,
-        rule,
-        keep,
-        all,
-        keep_on,
-        fail_on,
-        Rounding.of(rounding, saturate, flush_subnormals),
-        seed,
-        backend,
-        threads,
-    )
+    options = CastOptions.parse(locals())
     onnx_options = OnnxOptions(
         convert_io=convert_io,
         keep_op=as_tuple(keep_op),

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from pathlib import Path
 
-from fpconv.containers.model import Model
 from fpconv.containers.registry import writer_of
 from fpconv.errors import UsageError, some_of
+from fpconv.models.model import Model
 from fpconv.pipeline.options import CastOptions
 from fpconv.pipeline.plan import Planner, Step, settle_scales, unmatched
 from fpconv.pipeline.report import Report

@@ -32,20 +32,20 @@ class CastOptions:
     profile: bool = False  # also count exponents
 
     @staticmethod
-    def parse(
-        to: object,
-        rule: Rules,
-        keep: Strings,
-        all: bool,
-        keep_on: Strings,
-        fail_on: Strings,
-        *rest: Any,
-        **named: Any,
-    ) -> "CastOptions":
-        """From the public functions' arguments. The remaining fields need no parsing."""
-        events = parse_events(keep_on), parse_events(fail_on)
+    def parse(flags: Mapping[str, Any]) -> "CastOptions":
+        """From a public function's arguments, of which it takes those that it knows."""
         return CastOptions(
-            get_format(to), parse_rules(rule), as_tuple(keep), all, *events, *rest, **named
+            get_format(flags["to"]),
+            rules=parse_rules(flags["rule"]),
+            keep=as_tuple(flags["keep"]),
+            narrow_fragile=flags["all"],
+            keep_on=parse_events(flags["keep_on"]),
+            fail_on=parse_events(flags["fail_on"]),
+            rounding=Rounding.of(flags["rounding"], flags["saturate"], flags["flush_subnormals"]),
+            seed=flags["seed"],
+            backend=flags["backend"],
+            threads=flags["threads"],
+            profile=flags.get("html") is not None,
         )
 
     def __post_init__(self) -> None:

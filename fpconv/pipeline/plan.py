@@ -81,6 +81,8 @@ class Planner:
         source = tensor.dtype.format
         if tensor.marker:
             return "it belongs to scaled weights that were kept"
+        if tensor.fixed:
+            return tensor.fixed
         if tensor.layout == "meta":
             return "a meta tensor, with no values"
         if source is None:
@@ -92,7 +94,7 @@ class Planner:
                 return f"--keep {kept_by.pattern}"
             target = self.options.target
             narrows = not (self.options.narrow_fragile or tensor.parts or _holds(target, source))
-            if narrows and (reason := fragility(tensor.name, target)):
+            if narrows and not tensor.follows_model and (reason := fragility(tensor.name, target)):
                 return f"fragile: {reason}"
         return self.held.get(tensor.name) or target
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from fpconv.containers.base import Checkpoint, DType, Entry, Tensor, Write, Writer
-from fpconv.containers.scaled.scheme import metadata_after
 from fpconv.errors import InputError, some_of
 from fpconv.formats import FLOAT32, Format
 from fpconv.kernels.conversion import Conversion, carrier_of, nan_refusal
 from fpconv.kernels.general import ARRAYS, widened
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.stats import Stats
+from fpconv.models.scaled.scheme import metadata_after
 from fpconv.pipeline.plan import Step
 from fpconv.pipeline.report import TensorReport
 from fpconv.pipeline.run import Job, Runner
@@ -113,6 +113,7 @@ def cast_shard(
                 for step, report in zip(steps, reports, strict=True)
                 if step.target and _collides(step, report.stats)
             }
+            source.verify()
             if path:
                 writer.finish()
     finally:

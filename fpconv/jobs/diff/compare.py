@@ -7,13 +7,13 @@ import numpy as np
 
 from fpconv.containers.base import ReadOptions, Tensor
 from fpconv.containers.detect import detect
-from fpconv.containers.model import Model, is_folder, open_model
 from fpconv.jobs.diff.report import Difference, DiffReport, TensorDiff
 from fpconv.jobs.diff.values import compare_chunk, is_numeric
-from fpconv.jobs.source import Source, StrPath, located
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.threads import map_on_threads
+from fpconv.models.model import Model, is_folder, open_model
+from fpconv.models.source import Source, StrPath, located
 from fpconv.pipeline.options import Progress
 from fpconv.pipeline.run import Tally
 

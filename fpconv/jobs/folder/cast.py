@@ -7,9 +7,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from fpconv.containers.folder import Folder
-from fpconv.containers.folder_files import left_out_warnings, may_hold_numbers
-from fpconv.containers.model import open_model
 from fpconv.errors import OutputError, counted, needs_extra, some_of
 from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32
 from fpconv.jobs.folder.companions import Companions
@@ -17,7 +14,10 @@ from fpconv.jobs.folder.journal import Journal, journalled, stamp_of
 from fpconv.jobs.folder.workers import Delivery, connected, run_shards
 from fpconv.jobs.graph import cast_graph
 from fpconv.jobs.request import Request, folder_destination
-from fpconv.jobs.source import Source
+from fpconv.models.folder import Folder
+from fpconv.models.folder_files import left_out_warnings, may_hold_numbers
+from fpconv.models.model import open_model
+from fpconv.models.source import Source
 from fpconv.pipeline.cast import PlannedCast
 from fpconv.pipeline.publish import check_space, check_vacant, publish
 from fpconv.pipeline.report import Report

@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fpconv.containers.folder import Folder
-from fpconv.containers.jsonfile import objects_in, read_json_object, write_json
-from fpconv.containers.scaled.scheme import MODELOPT_FILE, update_config
+from fpconv.models.folder import Folder
+from fpconv.models.jsonfile import objects_in, read_json_object, write_json
+from fpconv.models.scaled.scheme import MODELOPT_FILE, update_config
 from fpconv.pipeline.cast import PlannedCast
 from fpconv.pipeline.plan import Step
 

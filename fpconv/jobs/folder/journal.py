@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from fpconv import __version__
-from fpconv.containers.folder import Folder
 from fpconv.errors import GateError, OutputError, counted
 from fpconv.jobs.folder.workers import ClusterError
 from fpconv.kernels.stats import Norm, Stats
+from fpconv.models.folder import Folder
 from fpconv.pipeline.options import CastOptions
 from fpconv.pipeline.publish import remove, staging_path, writing
 from fpconv.pipeline.report import TensorReport

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fpconv.containers.base import ReadOptions
-from fpconv.containers.model import open_model
 from fpconv.errors import Error, first_line, needs_extra
+from fpconv.models.model import open_model
 from fpconv.pipeline.cast import PlannedCast
 from fpconv.pipeline.options import CastOptions
 from fpconv.pipeline.publish import flush, remove

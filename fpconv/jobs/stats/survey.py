@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from functools import cache
 
 from fpconv.containers.base import ReadOptions, Tensor
-from fpconv.containers.model import open_model
 from fpconv.errors import GateError, some_of
 from fpconv.formats import Format
-from fpconv.jobs.source import StrPath, located
 from fpconv.jobs.stats.advice import advise
 from fpconv.jobs.stats.report import StatsReport, TensorStats
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.profile import Profile
+from fpconv.models.model import open_model
+from fpconv.models.source import StrPath, located
 from fpconv.pipeline.options import Progress
 from fpconv.pipeline.plan import Glob, unmatched
 from fpconv.pipeline.run import Job, Measured, Runner, Tally
@@ -47,6 +47,7 @@ def survey(
         for shard, lot in zip(model.shards, jobs, strict=True):
             try:
                 results = runner.run(lot, in_order=shard.in_order)
+                shard.verify()
             finally:
                 model.release()
             measured.update(zip((job.tensor for job in lot), results, strict=True))

@@ -6,11 +6,11 @@ from pathlib import Path, PurePosixPath
 
 from fpconv.containers.base import Checkpoint, ReadOptions, Tensor
 from fpconv.containers.detect import UnknownContentError, detect
-from fpconv.containers.folder import Folder, Index, scan_folder
-from fpconv.containers.folder_files import is_index
 from fpconv.containers.registry import read_checkpoint
-from fpconv.containers.scaled.pairing import pair_scales
 from fpconv.errors import InputError, UsageError, some_of
+from fpconv.models.folder import Folder, Index, scan_folder
+from fpconv.models.folder_files import is_index
+from fpconv.models.scaled.pairing import pair_scales
 
 
 @dataclass

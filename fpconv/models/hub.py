@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 from fpconv.containers.base import ReadOptions
 from fpconv.containers.detect import detect
-from fpconv.containers.folder import listed_shards
-from fpconv.containers.folder_files import is_index, left_out_warnings, sort_files
-from fpconv.containers.jsonfile import read_json_object
 from fpconv.containers.registry import read_checkpoint
-from fpconv.containers.scaled.scheme import MODELOPT_FILE
 from fpconv.errors import Error, InputError, UsageError, did_you_mean, first_line, needs_extra
+from fpconv.models.folder import listed_shards
+from fpconv.models.folder_files import is_index, left_out_warnings, sort_files
+from fpconv.models.jsonfile import read_json_object
+from fpconv.models.scaled.scheme import MODELOPT_FILE
 
 _ADDRESS = re.compile(
     r"hf://(?P<repo>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"

@@ -12,7 +12,6 @@ from math import prod
 import numpy as np
 
 from fpconv.containers.base import DType, Tensor
-from fpconv.containers.scaled.layouts import PER_TENSOR, Block, Layout
 from fpconv.formats import FLOAT64, Format, get_format
 from fpconv.kernels import native
 from fpconv.kernels.backends import compiled_loop
@@ -20,6 +19,7 @@ from fpconv.kernels.conversion import Words
 from fpconv.kernels.general import widened
 from fpconv.kernels.machine_code import Loop, Request
 from fpconv.kernels.scratch import scratch
+from fpconv.models.scaled.layouts import PER_TENSOR, Block, Layout
 
 _E8M0 = get_format("e8m0")
 _BYTE, _INDEX, _DOUBLE = np.dtype(np.uint8), np.dtype(np.intp), np.dtype(np.float64)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from fpconv.containers.folder_files import Files, family, sort_files
-from fpconv.containers.jsonfile import read_json_object
 from fpconv.errors import InputError, first_line
+from fpconv.models.folder_files import Files, family, sort_files
+from fpconv.models.jsonfile import read_json_object
 
 MAX_DEPTH = 32
 _HOUSEKEEPING = re.compile(r"\.git|\.cache|\..*\.fpconv-.*|\._.*")  # ._x: macOS's notes on x

@@ -15,7 +15,7 @@ from fpconv.containers.base import ReadOptions
 from fpconv.containers.registry import container_by_extension
 from fpconv.errors import GateError, UsageError
 from fpconv.formats import get_format
-from fpconv.jobs.source import StrPath
+from fpconv.models.source import StrPath
 from fpconv.pipeline.options import (
     CastOptions,
     Progress,
@@ -25,7 +25,6 @@ from fpconv.pipeline.options import (
     parse_events,
 )
 from fpconv.pipeline.publish import check_vacant, publish, staged
-from fpconv.rounding import Rounding
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -85,19 +84,7 @@ def cast_file(
 
     if scheduler and executor:
         raise UsageError("give a scheduler or an executor, not both")
-    options = CastOptions.parse(
-        to,
-        rule,
-        keep,
-        all,
-        keep_on,
-        fail_on,
-        Rounding.of(rounding, saturate, flush_subnormals),
-        seed,
-        backend,
-        threads,
-        profile=html is not None,
-    )
+    options = CastOptions.parse(locals())
     onnx = OnnxOptions(
         convert_io, as_tuple(keep_op), weights_only, engine, as_samples(inputs), tolerance, verify
     )

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fpconv.containers.jsonfile import objects_in, read_json_object
-from fpconv.containers.scaled.layouts import PER_ROW, PER_TENSOR, Block
 from fpconv.errors import InputError
+from fpconv.models.jsonfile import objects_in, read_json_object
+from fpconv.models.scaled.layouts import PER_ROW, PER_TENSOR, Block
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 MODELOPT_FILE = "hf_quant_config.json"

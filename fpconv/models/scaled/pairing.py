@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fpconv.containers.base import Checkpoint, Tensor
-from fpconv.containers.scaled.decode import ScaledWeight, loop_chooser
-from fpconv.containers.scaled.layouts import COMPANIONS, FOREIGN, LAYOUTS, MARKERS, Block, Layout
-from fpconv.containers.scaled.scheme import Scheme, comfy_formats, not_ours, read_scheme
 from fpconv.errors import InputError, some_of
 from fpconv.formats import BY_NAME, Format, get_format
+from fpconv.models.scaled.decode import ScaledWeight, loop_chooser
+from fpconv.models.scaled.layouts import COMPANIONS, FOREIGN, LAYOUTS, MARKERS, Block, Layout
+from fpconv.models.scaled.scheme import Scheme, comfy_formats, not_ours, read_scheme
 
 _FP4 = get_format("e2m1")
 _BYTES = ("uint8", "int8", "float4_e2m1fn_x2")

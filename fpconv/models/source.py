@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fpconv.containers.base import ReadOptions
-from fpconv.containers.folder_files import is_index
 from fpconv.errors import Error, InputError, UsageError, first_line
+from fpconv.models.folder_files import is_index
 
 StrPath = str | os.PathLike[str]
 STREAM = "-"
@@ -34,7 +34,7 @@ def located(given: StrPath, options: ReadOptions, *, whole: bool = False) -> Ite
     if not label:
         raise UsageError("the source's name is empty; name a file or a folder")
     if label.startswith(HUB):
-        from fpconv.jobs.hub import fetch
+        from fpconv.models.hub import fetch
 
         fetched = fetch(label, whole)
         options = replace(options, only=fetched.files)

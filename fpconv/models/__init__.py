@@ -1,0 +1,1 @@
+"""What files mean together: a source, its folder, its config and its scales."""
