@@ -10,8 +10,8 @@ from fpconv.arrays.dtypes import has_dtype, numpy_dtype
 from fpconv.containers.base import ReadOptions, Tensor
 from fpconv.errors import InputError
 from fpconv.formats import FLOAT32
-from fpconv.kernels.general import widened
 from fpconv.kernels.kernel import CHUNK
+from fpconv.kernels.numpy_convert import widened
 from fpconv.models.model import open_model
 from fpconv.models.source import StrPath, located
 

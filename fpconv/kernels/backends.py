@@ -1,7 +1,9 @@
 """Choosing between NumPy and Numba for a job."""
 
 from fpconv.errors import Error, UsageError, did_you_mean
-from fpconv.kernels import machine_code
+from fpconv.kernels import numba_loader
+from fpconv.kernels.numba_cache import LoopSpec
+from fpconv.kernels.numba_loader import Loop
 
 BACKENDS = ("auto", "numpy", "numba")
 
@@ -9,7 +11,7 @@ BACKENDS = ("auto", "numpy", "numba")
 _LOAD = 0.05
 _COMPILE = 3.0
 
-_forgone: dict[machine_code.Request, float] = {}
+_time_lost: dict[LoopSpec, float] = {}
 
 
 def check_backend(backend: str) -> str:
@@ -21,23 +23,21 @@ def check_backend(backend: str) -> str:
     return backend
 
 
-def compiled_loop(
-    request: machine_code.Request, backend: str, saving: float
-) -> machine_code.Loop | None:
+def compiled_loop(spec: LoopSpec, backend: str, saving: float) -> Loop | None:
     """The Numba loop, or None for NumPy. `saving` is the time that a ready loop would save."""
     if check_backend(backend) == "numpy":
         return None
-    if backend == "numba" or machine_code.is_loaded(request):
-        return machine_code.load(request, compile_now=True)
+    if backend == "numba" or numba_loader.is_loaded(spec):
+        return numba_loader.load(spec, compile_now=True)
     # Many small calls in one process add up to a job that is worth a loop.
-    forgone = _forgone[request] = _forgone.get(request, 0.0) + saving
-    if forgone < _LOAD or not machine_code.available():
+    lost = _time_lost[spec] = _time_lost.get(spec, 0.0) + saving
+    if lost < _LOAD or not numba_loader.available():
         return None
-    _forgone[request] = 0.0
+    _time_lost[spec] = 0.0
     try:
-        loop = machine_code.load(request, compile_now=saving > _COMPILE)
+        loop = numba_loader.load(spec, compile_now=saving > _COMPILE)
     except (Error, OSError):  # a broken Numba must not stop a job that never asked for it
         return None
     if loop is None:
-        machine_code.compile_later(request)
+        numba_loader.compile_later(spec)
     return loop

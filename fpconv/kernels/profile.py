@@ -8,11 +8,11 @@ from math import isfinite, sqrt
 import numpy as np
 
 from fpconv.formats import FLOAT32, FLOAT64, Format
-from fpconv.kernels import native
+from fpconv.kernels import numba_calls
 from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Words, carrier_of
-from fpconv.kernels.general import ARRAYS, widened
-from fpconv.kernels.machine_code import Request
+from fpconv.kernels.numba_cache import LoopSpec
+from fpconv.kernels.numpy_convert import ARRAYS, widened
 
 
 @dataclass(slots=True)
@@ -70,7 +70,9 @@ class Profiler:
         self._lock = threading.Lock()
         self._loop = None
         if self.carrier == FLOAT32:
-            self._loop = compiled_loop(Request("profile_loop", (fmt,)), backend, elements * 5e-9)
+            self._loop = compiled_loop(
+                LoopSpec("numba_loops.profile_loop", (fmt,)), backend, elements * 5e-9
+            )
 
     def take_exponents(self) -> dict[int, int]:
         """How many values lie in [2^e, 2^(e+1)). The carrier's subnormals share the lowest e."""
@@ -107,10 +109,10 @@ class Profiler:
         if not sample:
             return None
         got, tallies = (
-            native.ProfileFigures(sample[len(sample) // 2]),
+            numba_calls.ProfileFigures(sample[len(sample) // 2]),
             np.zeros((4, 256), np.uint32),
         )
-        native.call(self._loop, words, tallies, got)
+        numba_calls.call(self._loop, words, tallies, got)
         profile = Profile(words.size, int(got.nan), int(got.inf), int(got.zeros), got.low, got.high)
         offset = got.total / profile.finite
         variance = got.squares / profile.finite - offset * offset

@@ -12,8 +12,8 @@ from fpconv.containers.base import Checkpoint, DType, Entry, Tensor, Write, Writ
 from fpconv.errors import InputError, some_of
 from fpconv.formats import FLOAT32, Format
 from fpconv.kernels.conversion import Conversion, carrier_of, nan_refusal
-from fpconv.kernels.general import ARRAYS, widened
 from fpconv.kernels.kernel import CHUNK
+from fpconv.kernels.numpy_convert import ARRAYS, widened
 from fpconv.kernels.stats import Stats
 from fpconv.models.scaled.scheme import metadata_after
 from fpconv.pipeline.plan import Step

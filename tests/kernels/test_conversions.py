@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import fpconv
 from fpconv.formats import CATALOGUE
-from fpconv.kernels import formulas, general
+from fpconv.kernels import formulas, numpy_convert
 from fpconv.kernels.conversion import Conversion, word_type
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.noise import Noise
@@ -134,7 +134,7 @@ def test_the_kernels_agree_with_the_scalar_reference(data, source, name, mode):
     out, noise = np.empty(words.size, word_type(target)), Noise.at(3, "w", 0)
     Kernel(Conversion(source, target, target, rounding), "numpy", 0).convert(words, out, noise)
     indices = np.arange(words.size, dtype=np.uint32)
-    draws = formulas.draw(general.ARRAYS)(indices, *map(np.uint32, noise[1:]))
+    draws = formulas.draw(numpy_convert.ARRAYS)(indices, *map(np.uint32, noise[1:]))
     for bits, got, draw in zip(patterns, out.tolist(), draws.tolist(), strict=True):
         value = decode(bits, source)
         if value.kind is not Kind.NAN or target.has_nan:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32
-from fpconv.kernels import loops
+from fpconv.kernels import numba_loops
 from fpconv.kernels.conversion import Conversion
 
 CAST = """
@@ -57,7 +57,7 @@ def test_numba_is_optional(cache):
 
 @pytest.mark.parametrize("target", [BFLOAT16, FLOAT16], ids=str)
 def test_both_passes_of_the_loop_are_vectorised(target):
-    code = loops.conversion_loop(Conversion(FLOAT32, target, target), True).inspect_llvm()
+    code = numba_loops.conversion_loop(Conversion(FLOAT32, target, target), True)[0]
     summing = [
         block for block in code.split("\n\n") if re.search(r"fadd reassoc.* x float>", block)
     ]

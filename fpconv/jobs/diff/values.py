@@ -6,8 +6,8 @@ from fpconv.containers.base import DType, Tensor
 from fpconv.formats import FLOAT64
 from fpconv.jobs.diff.report import Difference
 from fpconv.kernels.conversion import Words, carrier_of
-from fpconv.kernels.general import ARRAYS, norm_of, widened
 from fpconv.kernels.kernel import Kernel
+from fpconv.kernels.numpy_convert import ARRAYS, norm_of, widened
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Norm
 

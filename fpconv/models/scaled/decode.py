@@ -13,11 +13,12 @@ import numpy as np
 
 from fpconv.containers.base import DType, Tensor
 from fpconv.formats import FLOAT64, Format, get_format
-from fpconv.kernels import native
+from fpconv.kernels import numba_calls
 from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Words
-from fpconv.kernels.general import widened
-from fpconv.kernels.machine_code import Loop, Request
+from fpconv.kernels.numba_cache import LoopSpec
+from fpconv.kernels.numba_loader import Loop
+from fpconv.kernels.numpy_convert import widened
 from fpconv.kernels.scratch import scratch
 from fpconv.models.scaled.layouts import PER_TENSOR, Block, Layout
 
@@ -52,7 +53,9 @@ def loop_chooser(backend: str, elements: int) -> Callable[[Format], Loop | None]
 
     @cache
     def choose(element: Format) -> Loop | None:
-        return compiled_loop(Request("scaling_loop", (element,)), backend, elements * 2e-9)
+        return compiled_loop(
+            LoopSpec("numba_scaled_read.scaling_loop", (element,)), backend, elements * 2e-9
+        )
 
     return choose
 
@@ -162,7 +165,7 @@ class ScaledWeight:
 
         if self.per_byte == 1 and (loop := self.compiled(self.element)):
             values = scratch("decoded", _DOUBLE, packed.size)
-            native.scale_rows(loop, packed.reshape(-1, self.columns), values, width, scales)
+            numba_calls.scale_rows(loop, packed.reshape(-1, self.columns), values, width, scales)
             return values
         values = _looked_up(packed, self.element).reshape(-1, self.columns)
         whole = self.columns // width  # the last block of a row may be partial

@@ -1,76 +1,29 @@
-"""The Numba back end's loops. Only the compiler imports this; `native` runs what it makes."""
+"""Builders of compiled loops. Only the compiler imports this; `numba_calls` runs them."""
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from fpconv.formats import FLOAT32, Format
 from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, word_type
+from fpconv.kernels.numba_dialect import (
+    SCALARS,
+    add_product,
+    as_float,
+    as_word,
+    c_function,
+    define,
+    where,
+)
 from fpconv.rounding import Mode
 
 # Sums run in the carrier's precision for one block, which is short enough to keep them accurate.
 BLOCK = 2048
 
 
-def _reinterpret(pairs: dict[Any, Any]) -> Any:
-    def typer(context: Any, value: Any) -> Any:
-        result = pairs[value]
-
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.bitcast(args[0], context.get_value_type(result))
-
-        return result(value), emit
-
-    return intrinsic(typer)
-
-
-def _instruction(emit: Callable[..., Any]) -> Any:
-    """One LLVM instruction of three operands, whose result has the last one's type."""
-
-    def typer(context: Any, a: Any, b: Any, c: Any) -> Any:
-        return c(a, b, c), lambda context, builder, signature, args: emit(builder, *args)
-
-    return intrinsic(typer)
-
-
-def _add_product(builder: ir.IRBuilder, a: Any, b: Any, total: Any) -> Any:
-    # Only these sums may be reordered, which is what lets them be vectorised.
-    flags = ("reassoc", "contract", "nsz")
-    return builder.fadd(builder.fmul(a, b, flags=flags), total, flags=flags)
-
-
-where = _instruction(ir.IRBuilder.select)
-add_product = _instruction(_add_product)
-as_float = _reinterpret({types.uint32: types.float32, types.uint64: types.float64})
-as_word = _reinterpret({types.float32: types.uint32, types.float64: types.uint64})
-define = numba.njit(
-    error_model="numpy",
-    forceinline=True,
-    no_cpython_wrapper=True,
-    no_cfunc_wrapper=True,
-    _nrt=False,
-)
-SCALARS = formulas.Dialect(where, as_float, as_word, define)
-
-
-def _pointer(dtype: Any) -> Any:
-    return types.CPointer(numba.from_dtype(np.dtype(dtype)))
-
-
-def _c_function(loop: Callable[..., None], source: Format, out: Any) -> Any:
-    """Every loop takes (words, out, count, figures), and reads and writes its figures in place."""
-    signature = types.void(_pointer(word_type(source)), _pointer(out), types.int64, _pointer("f8"))
-    return numba.cfunc(signature, error_model="numpy")(loop)
-
-
 def conversion_loop(conversion: Conversion, measure: bool) -> Any:
-    """Convert and measure in one pass. `native.ConversionFigures` names the figures."""
+    """Convert and measure in one pass. `numba_calls.ConversionFigures` names the figures."""
     carrier = conversion.carrier
     U: Any = word_type(carrier).type
     F: Any = np.dtype(carrier.name).type
@@ -146,32 +99,13 @@ def conversion_loop(conversion: Conversion, measure: bool) -> Any:
                 carefully(words, out, start, stop, figures)
             start = stop
 
-    return _c_function(loop, conversion.source, word_type(conversion.stored))
-
-
-def scaling_loop(fmt: Format) -> Any:
-    """Rows of 8-bit elements times their blocks' scales, as float64.
-
-    The figures are the rows' length, the blocks' width, and then a scale for each block.
-    """
-    widen = formulas.widen_bits(fmt, FLOAT32, SCALARS)
-
-    def loop(words: Any, out: Any, count: int, figures: Any) -> None:
-        length, width = int(figures[0]), int(figures[1])
-        start, row_end, block = 0, length, 2
-        while start < count:
-            stop, scale = min(start + width, row_end), figures[block]
-            for i in range(start, stop):
-                out[i] = np.float64(as_float(widen(np.uint32(words[i])))) * scale
-            start, block = stop, block + 1
-            if start == row_end:
-                row_end += length
-
-    return _c_function(loop, fmt, np.float64)
+    return c_function(
+        loop, word_type(conversion.source), word_type(conversion.stored), int, np.float64
+    )
 
 
 def profile_loop(fmt: Format) -> Any:
-    """Describe values that float32 holds. `native.ProfileFigures` names the figures.
+    """Describe values that float32 holds. `numba_calls.ProfileFigures` names the figures.
 
     `histogram` is four tables of 256 exponents: neighbours often share an exponent, and would
     wait for each other on one counter.
@@ -225,4 +159,4 @@ def profile_loop(fmt: Format) -> Any:
             start = stop
         figures[4], figures[5] = as_float(ordered(U(low))), as_float(ordered(U(high)))
 
-    return _c_function(loop, fmt, np.uint32)
+    return c_function(loop, word_type(fmt), np.uint32, int, np.float64)

@@ -6,8 +6,8 @@ from math import frexp
 import numpy as np
 
 from fpconv.kernels.conversion import Words
-from fpconv.kernels.machine_code import Loop
 from fpconv.kernels.noise import Noise
+from fpconv.kernels.numba_loader import Loop
 from fpconv.kernels.stats import Norm, Stats
 
 

@@ -6,7 +6,7 @@ It works in place on reused buffers, in a quarter of the general path's steps.
 import numpy as np
 
 from fpconv.kernels.conversion import Conversion, Words
-from fpconv.kernels.general import ARRAYS, norm_of, widened
+from fpconv.kernels.numpy_convert import ARRAYS, norm_of, widened
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Norm, Stats
 from fpconv.rounding import Mode

@@ -1,30 +1,34 @@
 """Turn a loop into an object file that needs neither Numba nor Python to run.
 
 Importing Numba takes longer than casting a large model, so it is needed here only. Run as a
-module, this compiles one request into the cache, for `machine_code.compile_later`.
+module, this compiles one loop into the cache, for `numba_loader.compile_later`.
 """
 
 import os
 import pickle
 import sys
+from importlib import import_module
 
-from fpconv.kernels import machine_code
+from fpconv.kernels import numba_cache
+from fpconv.kernels.numba_cache import LoopSpec
+from fpconv.kernels.numba_target import host_machine
+
+ENTRY = "fpconv_loop"
 
 
-def compile_object(request: machine_code.Request) -> bytes:
+def compile_object(spec: LoopSpec) -> bytes:
     import llvmlite.binding as llvm
 
-    from fpconv.kernels import loops
-
-    function = getattr(loops, request.loop)(*request.arguments)
-    module = llvm.parse_assembly(function.inspect_llvm())
+    home, builder = spec.builder.split(".")
+    text, name = getattr(import_module(f"fpconv.kernels.{home}"), builder)(*spec.arguments)
+    module = llvm.parse_assembly(text)
     for value in (*module.functions, *module.global_variables):
-        if value.name == function.native_name:
-            value.name = machine_code.ENTRY
+        if value.name == name:
+            value.name = ENTRY
         elif not value.is_declaration:
             value.linkage = "internal"
     # With the rest private, LLVM proves that the loop cannot fail, and drops its calls to Python.
-    machine = machine_code.host_machine()
+    machine = host_machine()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.loop_unrolling = False  # done already
     passes = llvm.create_pass_builder(machine, tuning)
@@ -42,4 +46,4 @@ if __name__ == "__main__":
     if hasattr(os, "nice"):
         os.nice(10)
     wanted = pickle.loads(bytes.fromhex(sys.argv[1]))
-    machine_code.store(wanted, compile_object(wanted))
+    numba_cache.store(wanted, compile_object(wanted))

@@ -1,0 +1,104 @@
+"""Making a compiled loop callable, through llvmlite alone."""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+
+from fpconv.errors import Error, first_line, needs_extra
+from fpconv.kernels import numba_cache
+from fpconv.kernels.numba_cache import LoopSpec
+from fpconv.kernels.numba_compiler import ENTRY, compile_object
+from fpconv.kernels.numba_target import host_machine
+
+Loop = Callable[..., None]  # takes addresses and integers, and releases the GIL
+
+_RETRY_SECONDS = 600
+
+
+_loaded: dict[LoopSpec, tuple[Loop, object]] = {}  # each with the engine that owns its memory
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a DataLoader may fork while another thread loads
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@cache
+def available() -> bool:
+    return bool(find_spec("numba") and find_spec("llvmlite"))
+
+
+def is_loaded(spec: LoopSpec) -> bool:
+    return spec in _loaded
+
+
+def load(spec: LoopSpec, *, compile_now: bool) -> Loop | None:
+    """The loop, from memory or the cache, or else compiled if the caller can wait."""
+    with _lock, needs_extra("numba", "the numba back end"):
+        if spec not in _loaded:
+            if not available():
+                raise ImportError("numba is not installed")
+            code = numba_cache.read(spec)
+            if code is None:
+                if not compile_now:
+                    return None
+                code = _compiled(spec)
+            _loaded[spec] = _link(code, spec.parameters)
+        return _loaded[spec][0]
+
+
+def compile_later(spec: LoopSpec) -> None:
+    """Have another process fill the cache for the next job. It may outlive this one."""
+    import pickle
+    import subprocess
+
+    path = numba_cache.path_of(spec)
+    if path is None:
+        return
+    with suppress(OSError):
+        marker = path.with_suffix(".pending")
+        if marker.exists() and time.time() - marker.stat().st_mtime < _RETRY_SECONDS:
+            return
+        marker.touch()
+        # -P: the working folder may be a downloaded model, with Python files in it.
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "fpconv.kernels.numba_compiler",
+            pickle.dumps(spec).hex(),
+        ]
+        quiet = subprocess.DEVNULL
+        child = subprocess.Popen(
+            command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
+        )
+        threading.Thread(target=child.wait, daemon=True).start()
+
+
+def _compiled(spec: LoopSpec) -> bytes:
+    try:
+        code = compile_object(spec)
+    except ImportError:
+        raise
+    except Exception as error:
+        raise Error(
+            f"Numba could not compile a kernel ({first_line(error)}); use --backend numpy"
+        ) from error
+    numba_cache.store(spec, code)
+    return code
+
+
+def _link(code: bytes, parameters: int) -> tuple[Loop, object]:
+    import llvmlite.binding as llvm
+
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * parameters)
+    return signature(engine.get_function_address(ENTRY)), engine
