@@ -20,7 +20,8 @@ from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_loader import Loop
 from fpconv.kernels.numpy_convert import widened
 from fpconv.kernels.scratch import scratch
-from fpconv.models.scaled.layouts import PER_TENSOR, Block, Layout
+from fpconv.models.scaled.layouts import Layout
+from fpconv.models.scaled.schemes import PER_TENSOR, Block
 
 _E8M0 = get_format("e8m0")
 _BYTE, _INDEX, _DOUBLE = np.dtype(np.uint8), np.dtype(np.intp), np.dtype(np.float64)

@@ -2,44 +2,74 @@
 
 from typing import NamedTuple
 
-Block = tuple[int | None, int | None]  # the rows and columns under one scale; None is all of them
-PER_TENSOR: Block = (None, None)
-PER_ROW: Block = (1, None)
+from fpconv.models.scaled.schemes import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Scheme,
+)
 
 
 class Layout(NamedTuple):
-    """The first three are endings of names that share a stem."""
+    """`elements`, the scales and `dense` are endings of names that share a stem."""
 
+    producer: str
+    schemes: tuple[Scheme, ...]  # those stored under these names
     elements: str
     scale: str
-    dense: str
-    group: int | None = None  # for fp4, two to a byte: how many of a row share a scale
     global_scale: str | None = None
     divides: bool = False  # by the global scale
+    dense: str = "weight"
     methods: tuple[str, ...] = ()  # if given, the names alone prove too little
     grouped_axis: bool = False  # stored as [..., N, groups, bytes], and dense as [..., K, N]
-    unstated_blocks: tuple[Block, ...] = (PER_TENSOR, PER_ROW)  # for fp8 with no config
 
+    @property
+    def group(self) -> int | None:
+        return self.schemes[0].block[1] if self.schemes[0].per_byte == 2 else None
+
+
+_FP8 = (FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, MXFP8)
+
+# What --layout writes; the first producer is the default.
+WRITTEN = (
+    Layout(
+        "compressed-tensors",
+        (NVFP4,),
+        "weight_packed",
+        "weight_scale",
+        "weight_global_scale",
+        divides=True,
+    ),
+    Layout("compressed-tensors", (MXFP4,), "weight_packed", "weight_scale"),
+    Layout("compressed-tensors", _FP8, "weight", "weight_scale"),
+    Layout("deepseek", (FP8_BLOCK,), "weight", "weight_scale_inv"),
+    Layout("comfyui", (FP8_TENSOR,), "weight", "weight_scale"),
+)
+WRITTEN_PRODUCERS = tuple(dict.fromkeys(layout.producer for layout in WRITTEN))
+
+
+def written_layout(producer: str, scheme: Scheme) -> Layout | None:
+    """None if fpconv does not write that scheme in that producer's layout."""
+    return next((w for w in WRITTEN if w.producer == producer and scheme in w.schemes), None)
+
+
+_DEEPSEEK = (FP8_BLOCK, FP8_TENSOR)
 
 # The first that matches wins.
 LAYOUTS = (
-    # gpt-oss
-    Layout("_blocks", "_scales", "", group=32, grouped_axis=True),
-    # compressed-tensors: NVFP4, MXFP4
-    Layout("weight_packed", "weight_scale", "weight", 16, "weight_global_scale", divides=True),
-    Layout("weight_packed", "weight_scale", "weight", 32),
-    # modelopt's NVFP4. ComfyUI uses the same names for another order of bits.
-    Layout("weight", "weight_scale", "weight", 16, "weight_scale_2", methods=("modelopt",)),
-    # DeepSeek and transformers: fp8 in blocks, and experts in fp4
-    Layout("", "_scale_inv", "", unstated_blocks=((128, 128), PER_TENSOR)),
-    Layout("", "_scale_inv", "", group=32, methods=("fp8",)),
-    Layout(".weight", ".scale", ".weight", methods=("fp8",)),
-    Layout(".weight", ".scale", ".weight", group=32, methods=("fp8",)),
-    # compressed-tensors, modelopt and new ComfyUI: fp8
-    Layout("weight", "weight_scale", "weight"),
-    Layout("", "_scale", "", methods=("compressed-tensors",)),
-    # old ComfyUI
-    Layout("weight", "scale_weight", "weight"),
+    Layout("gpt-oss", (MXFP4,), "_blocks", "_scales", dense="", grouped_axis=True),
+    *WRITTEN[:2],
+    Layout("modelopt", (NVFP4,), "weight", "weight_scale", "weight_scale_2", methods=("modelopt",)),
+    Layout("deepseek", _DEEPSEEK, "", "_scale_inv", dense=""),
+    Layout("deepseek", (MXFP4,), "", "_scale_inv", dense="", methods=("fp8",)),
+    Layout("deepseek", _FP8, ".weight", ".scale", dense=".weight", methods=("fp8",)),
+    Layout("deepseek", (MXFP4,), ".weight", ".scale", dense=".weight", methods=("fp8",)),
+    WRITTEN[2],
+    Layout("compressed-tensors", _FP8, "", "_scale", dense="", methods=("compressed-tensors",)),
+    Layout("comfyui", _FP8, "weight", "scale_weight"),
 )
 
 # Tensors beside a weight that mean nothing once it is decoded.

@@ -7,9 +7,10 @@ from pathlib import Path
 from fpconv.containers.base import Checkpoint, Tensor
 from fpconv.errors import InputError, some_of
 from fpconv.formats import BY_NAME, Format, get_format
+from fpconv.models.scaled.config import Settings, comfy_formats, not_ours, read_settings
 from fpconv.models.scaled.decode import ScaledWeight, loop_chooser
-from fpconv.models.scaled.layouts import COMPANIONS, FOREIGN, LAYOUTS, MARKERS, Block, Layout
-from fpconv.models.scaled.scheme import Scheme, comfy_formats, not_ours, read_scheme
+from fpconv.models.scaled.layouts import COMPANIONS, FOREIGN, LAYOUTS, MARKERS, Layout
+from fpconv.models.scaled.schemes import Block
 
 _FP4 = get_format("e2m1")
 _BYTES = ("uint8", "int8", "float4_e2m1fn_x2")
@@ -59,12 +60,12 @@ class _Pairing:
         }
         signs = any(name.endswith(_SIGNS) for name in self.by_name)
         try:
-            self.scheme = read_scheme(folder)
+            self.settings = read_settings(folder)
         except InputError:
             # A file that only lies beside a config may have nothing to do with it.
             if signs or where.is_dir():
                 raise
-            self.scheme = Scheme()
+            self.settings = Settings()
         self.compiled = loop_chooser(backend, sum(tensor.count for tensor in self.by_name.values()))
         self.assumed: set[Block] = set()
 
@@ -95,7 +96,9 @@ class _Pairing:
     def _is_marker(self, tensor: Tensor) -> bool:
         """With no config to vouch for it, a vector of such a name may be a learned parameter."""
         ending = tensor.name.rpartition(".")[2]
-        vouched = bool(self.scheme.method) or tensor.count == 1 or "scale" not in ending.split("_")
+        vouched = (
+            bool(self.settings.method) or tensor.count == 1 or "scale" not in ending.split("_")
+        )
         return vouched and ending in (*MARKERS, *COMPANIONS)
 
     def _pair(self, weight: Tensor) -> Tensor | None:
@@ -110,7 +113,7 @@ class _Pairing:
         return None
 
     def _element_format(self, weight: Tensor, layout: Layout) -> Format | None:
-        if layout.methods and self.scheme.method not in layout.methods:
+        if layout.methods and self.settings.method not in layout.methods:
             return None
         if stated := self._comfy_format(weight):
             if not stated.startswith("float8") or stated not in BY_NAME:
@@ -139,7 +142,9 @@ class _Pairing:
         if name != weight.name and name in self.by_name:
             raise InputError(f"{self.where}: it holds both {name} and {weight.name}; remove one")
         blocks = (
-            ((1, layout.group),) if layout.group else self.scheme.blocks or layout.unstated_blocks
+            ((1, layout.group),)
+            if layout.group
+            else self.settings.blocks or tuple(s.block for s in layout.schemes[:2])
         )
         try:
             scaled = ScaledWeight(weight, element, layout, scales, blocks, self.compiled)
@@ -147,7 +152,7 @@ class _Pairing:
             raise InputError(
                 f"{self.where}: {error}; check that its files and config belong together"
             ) from error
-        if not (layout.group or self.scheme.blocks) and None not in scaled.block:
+        if not (layout.group or self.settings.blocks) and None not in scaled.block:
             self.assumed.add(scaled.block)
         module = "".join(weight.name.rpartition(".")[:2])
         beside = (self.by_name.get(module + ending) for ending in COMPANIONS)
@@ -168,7 +173,7 @@ class _Pairing:
 
     def _check_leftovers(self, leftovers: list[Tensor], any_paired: bool) -> None:
         names = {tensor.name for tensor in leftovers}
-        scaled = bool(any_paired or self.scheme.method or self.comfy)
+        scaled = bool(any_paired or self.settings.method or self.comfy)
         scaled = scaled or any(name.endswith(("scaled_fp8", "comfy_quant")) for name in names)
         for tensor in leftovers:
             name = tensor.name
