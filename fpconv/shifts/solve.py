@@ -1,0 +1,110 @@
+"""Choose the exponents. Each goal gives way to those before it:
+
+1. Nothing overflows.
+2. Each activation has a factor of 2 to spare. If that holds unshifted, nothing is shifted.
+3. No precision is lost, to subnormals or to an epsilon that does not scale with its norm.
+4. Each activation has a factor of 8 to spare.
+5. The least shifting.
+
+A weight that moves anyway is then lifted clear of the subnormals, if it lay among them.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from math import floor, inf, log2
+from typing import NamedTuple
+
+from fpconv.formats import Format
+from fpconv.shifts.constraints import Constraints, Site, Value
+from fpconv.shifts.degree import Degree, Equations
+from fpconv.shifts.program import Goal, Program
+
+HEALTHY_HEADROOM = 2
+REPAIRED_HEADROOM = 8
+
+Limits = Iterable[tuple[Degree, float]]
+
+
+class Stuck(NamedTuple):
+    """A value that overflows even after the shifts."""
+
+    site: Site
+    peak: float
+    pinned_by: Site | None  # None if no weight scales it, or if shrinking it grows another
+    weights: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Solution:
+    exponents: dict[str, int]  # those that are not 0
+    stuck: list[Stuck]  # in the order in which they were stated
+
+    def peak(self, value: Value) -> float:
+        """A value's peak after the shifts."""
+        return float(value.peak * 2 ** value.degree.at(self.exponents))
+
+
+def solve(constraints: Constraints, target: Format) -> Solution:
+    """The shifts that bring the values into `target`'s range, and the values that none can."""
+    equations = Equations(list(constraints.unknowns))
+    # Ties go first, so that the last equation to fix a degree is an operator that pins it.
+    stated = [*constraints.ties.items(), *constraints.pins.items()]
+    for number, (degree, _) in enumerate(stated):
+        equations.add(degree, number)
+    reduce = cache(equations.reduce)
+
+    def goal(limits: Limits) -> Goal:
+        tightest: dict[Degree, float] = {}
+        for degree, most in limits:
+            if free := reduce(degree)[0]:
+                tightest[free] = min(floor(most), tightest.get(free, inf))
+        return tightest
+
+    weights, activations = list(constraints.weights.values()), constraints.activations
+    values = weights + activations
+    program = Program(constraints.unknowns, equations.rows())
+    program.meet(goal(_below(values, target.max)))
+    program.meet(goal(_below(activations, target.max / HEALTHY_HEADROOM)))
+    if any(program.exponents.values()):
+        no_worse = [(degree, max(most, 0)) for degree, most in _precise(values, target)]
+        program.meet(goal([*no_worse, *_epsilons(constraints, target)]))
+        program.meet(goal(_below(activations, target.max / REPAIRED_HEADROOM)))
+        least = {Degree.of(name) * sign: 0 for name in constraints.unknowns for sign in (1, -1)}
+        program.meet(least, hold=False)
+        before = program.exponents
+        program.equations += [Degree.of(name) for name in before if not before[name]]
+        program.meet(goal(_precise(weights, target)))
+        if program.exponents != before:
+            program.meet(least)
+
+    solution = Solution({name: k for name, k in program.exponents.items() if k}, [])
+    for value in values:
+        if (peak := solution.peak(value)) > target.max:
+            free, last = reduce(value.degree)
+            pinned_by = None if free or last < 0 else stated[last][1]
+            solution.stuck.append(Stuck(value.site, peak, pinned_by, value.weights))
+    return solution
+
+
+def _below(values: list[Value], limit: float) -> Limits:
+    return [(value.degree, log2(limit / value.peak)) for value in values if 0 < value.peak < inf]
+
+
+def _precise(values: list[Value], target: Format) -> Iterator[tuple[Degree, float]]:
+    for value in values:
+        if 0 < value.typical < inf:
+            # Stored as w in offset + w, a value has no finer steps than those beside the offset.
+            least = abs(value.offset) / 2 or target.smallest_normal * 2
+            yield value.degree * -1, log2(value.typical / least)
+
+
+def _epsilons(constraints: Constraints, target: Format) -> Iterator[tuple[Degree, float]]:
+    """Keep each norm's change, about share * |2**-mismatch - 1| / 2, below a rounding's."""
+    allowed = target.eps / 4
+    for norm in constraints.norms:
+        if norm.share > 0:
+            room = 2 * allowed / norm.share
+            yield norm.mismatch * -1, log2(1 + room)
+            if room < 1:
+                yield norm.mismatch, -log2(1 - room)
