@@ -1,13 +1,15 @@
 """The two building blocks of the reports on files: labelled sections and tables of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from rich.text import Text
 
 from fpconv.render.columns import GAP, LABEL, folded
-from fpconv.render.text import printable, shortened
+from fpconv.render.text import printable, shortened, shortened_apart
 
 INDENT = 11
+UNWRAPPED = 500  # a width for lines that a browser will wrap
 _NAME_WIDTH = 20  # at the least
 
 
@@ -22,6 +24,16 @@ def section(
     ]
 
 
+def labelled_in(lines: Iterable[Text]) -> dict[str, list[str]]:
+    """The sections before the first blank line, by label, so that HTML can use the same words."""
+    labelled: dict[str, list[str]] = {}
+    label = ""
+    for line in takewhile(len, lines):
+        label = line.plain[:INDENT].strip() or label
+        labelled.setdefault(label, []).append(line.plain[INDENT:])
+    return labelled
+
+
 def named_table(headings: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[Text]:
     """Names, shortened to fit, then figures. A heading may have two lines."""
     split = [heading.split("\n") for heading in headings]
@@ -32,12 +44,14 @@ def named_table(headings: Sequence[str], rows: Sequence[Sequence[str]], width: i
     room = max(
         min(widths[0], width - sum(w + len(GAP) for w in widths[1:])), min(widths[0], _NAME_WIDTH)
     )
+    names = [shortened(row[0], room) for row in head]
+    names += shortened_apart((row[0] for row in rows), room)
     return [
         Text(
-            GAP.join([shortened(name, room).ljust(room), *map(str.rjust, figures, widths[1:])]),
+            GAP.join([names[index].ljust(room), *map(str.rjust, row[1:], widths[1:])]),
             LABEL if index < depth else "",
         )
-        for index, (name, *figures) in enumerate(cells)
+        for index, row in enumerate(cells)
     ]
 
 
