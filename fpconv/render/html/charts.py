@@ -1,133 +1,186 @@
-"""The page's two charts, as SVG."""
+"""The charts, as SVG. Places across are shares of the width, and places down are pixels."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from html import escape
 from itertools import groupby
-from math import ceil, floor, log10
+from math import ceil, floor, inf, isfinite, log10
+from typing import NamedTuple
 
 from fpconv.formats import Format
-from fpconv.kernels.stats import Stats
+from fpconv.render.html.frame import note, text
 from fpconv.render.ranges import ZONES, columns, zone
-from fpconv.render.text import figure, printable, shortened
+from fpconv.render.text import figure, shortened_apart
 
-_WIDTH, _HEIGHT, _LEFT, _TOP = 960, 180, 90, 10
-_PLOT = _WIDTH - _LEFT - 10
+_HEIGHT = 180
+_ROW = 20
 _MOST_POINTS = 240
+_MOST_LABELS = 32  # of which a narrow screen shows every fourth
+_COLOURS = 5
 
 
-def text(value: object) -> str:
-    return escape(printable(str(value)))
+class _LogAxis(NamedTuple):
+    low: int
+    high: int
+    top: int
+
+    @property
+    def bottom(self) -> int:
+        return self.top + _HEIGHT
+
+    def y(self, power: float) -> float:
+        return self.top + _HEIGHT * (self.high - power) / (self.high - self.low)
+
+    def grid(self, spelled: Callable[[int], str] = "1e{:+03}".format) -> list[str]:
+        powers = range(self.low, self.high + 1, ceil((self.high - self.low) / 9))
+        return [_rule(self.y(p)) + _margin_label(self.y(p), spelled(p)) for p in powers]
 
 
-def _svg(label: str, height: float, parts: Iterable[str]) -> str:
+def histogram(exponents: Mapping[int, int], formats: Sequence[Format]) -> str:
+    """How many values have each exponent, above a strip for each format's range."""
+    if not exponents:
+        return note("There are no finite values other than zero.")
+    counts = columns(exponents, formats, min(max(max(exponents) - min(exponents) + 48, 72), 288))
+    step = 1 / len(counts)
+    left = {exponent: column * step for column, exponent in enumerate(counts)}
+    axis = _LogAxis(0, floor(log10(max(counts.values()))) + 1, 10)
+    parts, spacing = axis.grid(_round_count), ceil(len(counts) / 16)
+    for exponent, count in counts.items():
+        if count:
+            y = min(axis.y(log10(count)), axis.bottom - 2)
+            title = f"{count:,} from 2^{exponent} to 2^{exponent + 1}"
+            parts.append(_box("bar", left[exponent], y, step * 0.85, axis.bottom - y, title))
+        if exponent % spacing == 0:
+            kind = "wide" if exponent % (4 * spacing) else ""
+            parts.append(_label(left[exponent], axis.bottom + 16, f"2^{exponent}", kind=kind))
+    for row, fmt in enumerate(formats):
+        y = axis.bottom + 26 + _ROW * row
+        parts.append(_margin_label(y + 7, fmt.short_name))
+        for kind, run in groupby(counts, partial(zone, fmt=fmt)):
+            span = list(run)
+            parts.append(_box(kind, left[span[0]], y, len(span) * step, 14, f"{fmt}: {kind}"))
+    chart = _svg("Histogram of exponents", axis.bottom + 30 + _ROW * len(formats), parts)
+    return chart + (_legend(zip(ZONES, ZONES, strict=True)) if formats else "")
+
+
+def _round_count(power: int) -> str:
+    thousands = min(power // 3, 4)
+    return f"{10 ** (power - 3 * thousands)}{' kMGT'[thousands]}".strip()
+
+
+class _Point(NamedTuple):
+    value: float  # infinite for an overflow
+    layer: int
+    series: str
+
+
+def by_layer(
+    title: str,
+    names: Sequence[str],
+    series: Mapping[str, Sequence[float | None]],
+    limit: tuple[str, float] | None = None,
+) -> str:
+    """Each series' value for each name, on a logarithmic axis, with the worst one labelled.
+
+    Infinity and NaN go in a band at the top, as overflow. Zero and None are not drawn.
+    """
+    per_point = ceil(len(names) / _MOST_POINTS) or 1
+    slots = ceil(len(names) / per_point)
+    points = _points(series, per_point)
+    if not points:
+        return note("There is nothing to plot: every value is zero.")
+    limits = [limit[1]] if limit else []
+    powers = [log10(v) for v in (*(point.value for point in points), *limits) if v < inf] or [0]
+    overflows = any(point.value == inf for point in points)
+    axis = _LogAxis(floor(min(powers)), floor(max(powers)) + 1, 30 + 26 * overflows)
+    parts = axis.grid()
+    if overflows:
+        parts += [_box("band", 0, 24, 1, _ROW, "overflow")]
+        parts += [_margin_label(34, "overflow", "overflow")]
+    if limit:
+        y = axis.y(log10(limit[1]))
+        parts += [_rule(y, "limit"), _label(0, y - 4, limit[0], "start", "limit")]
+
+    def place(point: _Point) -> tuple[float, float]:
+        y = 34 if point.value == inf else axis.y(log10(point.value))
+        return (point.layer // per_point + 0.5) / slots, y
+
+    def spelled(point: _Point) -> str:
+        what = "overflow" if point.value == inf else figure(point.value)
+        return f"{names[point.layer]}: {what} in {point.series}"
+
+    worst = max(points, key=lambda point: (point.value, -point.layer))
+    parts.append(_callout(*place(worst), shortened_apart([names[worst.layer]], 24)[0]))
+    colours = {name: f"series{number % _COLOURS}" for number, name in enumerate(series)}
+    beyond = {point for point in points if point.value == inf or point.value > min(limits or [inf])}
+    for point in points:
+        x, y = place(point)
+        kind, radius = ("overflow", 5) if point in beyond else (colours[point.series], 3.5)
+        parts.append(
+            f'<circle class="{kind}" cx="{x:.2%}" cy="{y:.1f}" r="{radius}">'
+            f"<title>{text(spelled(point))}</title></circle>"
+        )
+    parts += _layer_labels(names[::per_point], axis.bottom + 12)
+    keys = [(kind, name) for name, kind in colours.items()]
+    grouped = f" Each point is the worst of {per_point:,} layers." if per_point > 1 else ""
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" '
-        f'aria-label="{label}">{"".join(parts)}</svg>'
+        _svg(title, axis.bottom + 125, parts)
+        + _legend(keys + [("overflow", "overflow")] * bool(beyond))
+        + note(f"The worst is {spelled(worst)}.{grouped}")
     )
 
 
-def _label(x: float, y: float, content: object, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text(content)}</text>'
+def _points(series: Mapping[str, Sequence[float | None]], per_point: int) -> list[_Point]:
+    """Of each run of `per_point` layers, the first with the largest value."""
+    points = []
+    for name, values in series.items():
+        sizes = [abs(v or 0) if isfinite(v or 0) else inf for v in values]
+        for first in range(0, len(sizes), per_point):
+            run = sizes[first : first + per_point]
+            if largest := max(run):
+                points.append(_Point(largest, first + run.index(largest), name))
+    return points
+
+
+def _callout(x: float, y: float, name: str) -> str:
+    anchor = "start" if x < 0.3 else "end" if x > 0.7 else "middle"
+    line = f'<line class="worst" x1="{x:.2%}" x2="{x:.2%}" y1="16" y2="{y:.1f}"/>'
+    return line + _label(x, 11, name, anchor, "worst")
+
+
+def _layer_labels(names: Sequence[str], y: float) -> list[str]:
+    slots = range(0, len(names), ceil(len(names) / _MOST_LABELS))
+    labels = shortened_apart((names[slot] for slot in slots), 20)
+    every = ceil(len(slots) / (_MOST_LABELS // 4))
+    return [
+        f'<svg class="{"wide" if number % every else ""}" x="{(slot + 0.5) / len(names):.2%}" '
+        f'y="{y}"><text text-anchor="end" transform="rotate(-62)">{text(label)}</text></svg>'
+        for number, (slot, label) in enumerate(zip(slots, labels, strict=True))
+    ]
+
+
+def _svg(title: str, height: float, parts: Iterable[str]) -> str:
+    start = f'<svg height="{height}" role="img" aria-label="{text(title)}">'
+    return f'<div class="chart">{start}{"".join(parts)}</svg></div>'
+
+
+def _label(x: float, y: float, content: str, anchor: str = "middle", kind: str = "") -> str:
+    place = f'x="{x:.2%}" y="{y:.1f}" text-anchor="{anchor}"'
+    return f'<text class="{kind}" {place}>{text(content)}</text>'
+
+
+def _margin_label(y: float, content: str, kind: str = "") -> str:
+    return f'<text class="{kind}" x="-6" y="{y + 4:.1f}" text-anchor="end">{text(content)}</text>'
+
+
+def _rule(y: float, kind: str = "") -> str:
+    return f'<line class="{kind}" x2="100%" y1="{y:.1f}" y2="{y:.1f}"/>'
 
 
 def _box(kind: str, x: float, y: float, width: float, height: float, title: str) -> str:
-    size = f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"'
+    size = f'x="{x:.2%}" y="{y:.1f}" width="{width:.2%}" height="{height:.1f}"'
     return f'<rect class="{kind}" {size}><title>{text(title)}</title></rect>'
 
 
 def _legend(entries: Iterable[tuple[str, str]]) -> str:
     keys = (f'<span><i class="{kind}"></i>{text(name)}</span>' for kind, name in entries)
     return f'<p class="legend">{"".join(keys)}</p>'
-
-
-def _decades(low: int, high: int) -> list[str]:
-    """Grid lines of a logarithmic axis."""
-    parts = []
-    for power in range(low, high + 1, ceil((high - low) / 9)):
-        y = _height_of(power, low, high)
-        parts += [
-            f'<path class="grid" d="M{_LEFT} {y:.1f}h{_PLOT}"/>',
-            _label(_LEFT - 8, y + 4, f"{float(f'1e{power}'):,g}", "end"),
-        ]
-    return parts
-
-
-def _height_of(power: float, low: int, high: int) -> float:
-    return _TOP + _HEIGHT * (high - power) / (high - low)
-
-
-def histogram(exponents: Mapping[int, int], formats: Sequence[Format]) -> str:
-    if not exponents:
-        return "<p>There are no finite values other than zero.</p>"
-    counts = columns(exponents, formats, min(max(max(exponents) - min(exponents) + 48, 72), 288))
-    step, bottom = _PLOT / len(counts), _TOP + _HEIGHT
-    left = {exponent: _LEFT + column * step for column, exponent in enumerate(counts)}
-    top = floor(log10(max(counts.values()))) + 1
-    parts = _decades(0, top)
-    for exponent, count in counts.items():
-        if count:
-            y = min(_height_of(log10(count), 0, top), bottom - 2)
-            title = f"{count:,} from 2^{exponent} to 2^{exponent + 1}"
-            parts.append(_box("bar", left[exponent], y, step * 0.85, bottom - y, title))
-        if exponent % (4 * ceil(len(counts) / 56)) == 0:
-            parts.append(_label(left[exponent], bottom + 16, f"2^{exponent}"))
-    for row, fmt in enumerate(formats):
-        y = bottom + 26 + 20 * row
-        parts.append(_label(_LEFT - 8, y + 11, fmt.short_name, "end"))
-        for kind, run in groupby(counts, partial(zone, fmt=fmt)):
-            span = list(run)
-            parts.append(_box(kind, left[span[0]], y, len(span) * step, 14, f"{fmt}: {kind}"))
-    chart = _svg("Histogram of exponents", bottom + 30 + 20 * len(formats), parts)
-    return chart + _legend(zip(ZONES, ZONES, strict=True))
-
-
-def _layer_of(name: str) -> str:
-    """Up to the first number, as in encoder.layers.3, or else the tensor's module."""
-    numbered = re.match(r"(.*?[./])?\d+(?=[./])", name)
-    return numbered[0] if numbered else name.rpartition(".")[0] or name
-
-
-def _natural(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-
-
-def error_by_layer(series: Mapping[str, Iterable[tuple[str, Stats]]]) -> str:
-    """`series` has each tensor's name and statistics, by format."""
-    errors: dict[str, dict[str, float]] = {}
-    for target, tensors in series.items():
-        layers = defaultdict(list)
-        for name, stats in tensors:
-            layers[_layer_of(name)].append(stats)
-        errors[target] = {
-            layer: Stats.total(parts).relative_error for layer, parts in layers.items()
-        }
-    powers = [log10(error) for by_layer in errors.values() for error in by_layer.values() if error]
-    if not powers:
-        return "<p>No value that stays in range has any error.</p>"
-    low, high = floor(min(powers)), floor(max(powers)) + 1
-    names = sorted({layer for by_layer in errors.values() for layer in by_layer}, key=_natural)
-    per_point = ceil(len(names) / _MOST_POINTS)
-    groups = [names[first : first + per_point] for first in range(0, len(names), per_point)]
-    step, parts = _PLOT / len(groups), _decades(low, high)
-    for index, group in enumerate(groups):
-        x = _LEFT + (index + 0.5) * step
-        for number, (target, by_layer) in enumerate(errors.items()):
-            error, layer = max((by_layer.get(layer, 0), layer) for layer in group)
-            if error:
-                place = f'cx="{x:.1f}" cy="{_height_of(log10(error), low, high):.1f}" r="3.5"'
-                title = text(f"{layer}: {figure(error)} in {target}")
-                parts.append(
-                    f'<circle class="series{number % 5}" {place}><title>{title}</title></circle>'
-                )
-        if index % ceil(len(groups) / 32) == 0:
-            y = _TOP + _HEIGHT + 12
-            parts.append(
-                f'<g transform="rotate(-40 {x:.1f} '
-                f'{y})">{_label(x, y, shortened(group[0], 22), "end")}</g>'
-            )
-    note = f"<p>Each point is the worst of {per_point:,} layers.</p>" if per_point > 1 else ""
-    legend = _legend((f"series{number % 5}", target) for number, target in enumerate(errors))
-    return _svg("Relative error by layer", _TOP + _HEIGHT + 110, parts) + legend + note

@@ -1,135 +1,150 @@
-"""Filling the page's template. Text from files reaches it escaped, or as JSON for `textContent`."""
+"""The pages of `cast` and `stats`."""
 
-import json
-from base64 import b64encode
-from collections.abc import Iterable
-from hashlib import sha256
-from importlib.resources import files
-from string import Template
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import starmap
+from typing import TYPE_CHECKING, Any
 
-from fpconv.formats import get_format
+from fpconv.errors import UsageError
+from fpconv.formats import Format, get_format
 from fpconv.jobs.stats.report import StatsReport, worst_first
+from fpconv.kernels.stats import Stats
 from fpconv.pipeline.report import Report
 from fpconv.render import cast, stats
-from fpconv.render.html.charts import error_by_layer, histogram, text
-from fpconv.render.text import printable
+from fpconv.render.html import frame, tables
+from fpconv.render.html.charts import histogram
+from fpconv.render.html.layers import error_by_layer
+from fpconv.render.html.tables import Cell, Column
+from fpconv.render.html.verdict import notices
+from fpconv.render.sections import UNWRAPPED, labelled_in
 
+if TYPE_CHECKING:
+    from fpconv.onnx.summary import GraphReport
+
+# Columns, by their keys in the JSON.
+_TENSOR = {"name": Column("tensor", "name"), "shape": Column("shape", "text")}
+_BROKEN = {"nan": Column("NaN", "alarm"), "inf": Column("inf", "alarm")}
 _COSTS = {
-    "overflow": "overflow",
-    "underflow": "underflow",
-    "subnormal": "subnormal",
-    "relative_error": "error",
+    "overflow": Column("overflow", "alarm"),
+    "underflow": Column("underflow", "count"),
+    "subnormal": Column("subnormal", "count"),
+    "relative_error": Column("relative error", "figure"),
 }
+_CAST = {
+    **_TENSOR,
+    "from": Column("from", "choice"),
+    "to": Column("to", "choice"),
+    **_COSTS,
+    **_BROKEN,
+    "max_abs": Column("largest", "figure"),
+    "elements": Column("values", "count"),
+    "kept": Column("kept because", "choice"),
+}
+_STATS = {
+    **_TENSOR,
+    "from": Column("format", "choice"),
+    **{key: Column(key, "figure") for key in ("min", "max", "mean", "std")},
+    **_BROKEN,
+}
+_STATS_COSTS = _COSTS | {"spread_error": Column("error vs std", "figure")}
+
+_EVENTS = (
+    "Worst first. Overflow counts the values too large for the format, underflow those that "
+    "became zero, and subnormal those so small that they keep fewer digits. NaN and inf count "
+    "those that the source already held. Relative error is the RMS error over the RMS value, and "
+    "leaves out what overflowed."
+)
+_ERROR_VS_STD = "Error vs std is the RMS error over the tensor's standard deviation."
 
 
 def page_of(report: Report | StatsReport) -> str:
-    parts = _cast_parts(report) if isinstance(report, Report) else _stats_parts(report)
-    template, script, style = (
-        files(__package__).joinpath(name).read_text("utf-8")
-        for name in ("page.html", "table.js", "page.css")
-    )
-    table = json.dumps(parts.pop("table"), separators=(",", ":"), allow_nan=False)
-    return Template(template).substitute(
-        parts,
-        source=text(report.source),
-        warnings=_list("warnings", report.warnings),
-        table=table.replace("<", "\\u003c"),
-        script=script,
-        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
-        style=style,
-    )
+    """The report as one self-contained page."""
+    if isinstance(report, Report):
+        return frame.page("cast", report.source, _cast_parts(report))
+    return frame.page("stats", report.source, _stats_parts(report))
 
 
-def _cast_parts(report: Report) -> dict[str, Any]:
-    own = {
-        "from": "from",
-        "to": "to",
-        "elements": "values",
-        "nan": "NaN",
-        "inf": "inf",
-        "max_abs": "largest",
-    }
-    columns = own | _COSTS | {"kept": "kept"}
+def _cast_parts(report: Report) -> Iterator[str]:
+    yield from starmap(frame.banner, notices(report))
+    output = {"Output": [report.output or "nothing was written"]}
+    yield frame.facts(output | cast.summary(report, verbose=True))
+    yield frame.section("What to do next", frame.bullets(cast.hints(report)))
+    yield from map(_graph, report.graphs)
+    converted: dict[str, list[tuple[str, Stats]]] = {}
+    for tensor in report.tensors:
+        if not tensor.kept:
+            converted.setdefault(tensor.target, []).append((tensor.name, tensor.stats))
+    yield _magnitudes(report.exponents, converted or [report.target])
+    yield error_by_layer(converted)
     worst = sorted(report.tensors, key=cast.severity, reverse=True)
-    rows = [_row(facts, [facts[key] for key in columns]) for facts in (t.to_dict() for t in worst)]
-    summary = {
-        "Output": [report.output or "nothing was written"],
-        **cast.summary(report, verbose=True),
-    }
-    for graph in report.graphs:
-        from fpconv.render.onnx import graph_lines
-
-        summary[graph.file] = [line.plain for line in graph_lines(graph)]
-    converted = [(tensor.name, tensor.stats) for tensor in report.tensors if not tensor.kept]
-    return {
-        "command": "cast",
-        "summary": _summary(summary),
-        "advice": _list("advice", cast.hints(report)),
-        "histogram": histogram(report.exponents, [get_format(report.target)]),
-        "layers": error_by_layer({report.target: converted}),
-        "table": {"columns": ["tensor", "shape", *columns.values()], "rows": rows},
-    }
+    rows = (_cells(tensor.to_dict(), _CAST) for tensor in worst)
+    yield _tensors(list(_CAST.values()), rows, _EVENTS)
 
 
-def _stats_parts(report: StatsReport) -> dict[str, Any]:
-    own = {
-        "from": "format",
-        "min": "min",
-        "max": "max",
-        "mean": "mean",
-        "std": "deviation",
-        "nan": "NaN",
-        "inf": "inf",
-    }
-    costs = _COSTS | {"spread_error": "error ÷ spread"}
-    formats = list(map(get_format, report.targets))
+def _stats_parts(report: StatsReport) -> Iterator[str]:
+    yield from starmap(frame.banner, notices(report))
+    yield frame.facts({"Holds": stats.contents(report), "Values": stats.values(report)})
+    overflow = any(cost.overflow for cost in report.totals.costs.values())
+    yield frame.section(
+        "What a cast would cost",
+        tables.plain(["cast to", *report.targets], stats.cost_rows(report)),
+        frame.note(_ERROR_VS_STD + " The errors leave out the values that overflow." * overflow),
+    )
+    yield frame.section(
+        "What to do next",
+        frame.bullets(point for point in report.advice if point != report.command),
+        frame.command(report.command) if report.command else "",
+    )
+    yield _magnitudes(report.exponents, report.targets)
+    floats = [tensor for tensor in report.tensors if tensor.costs]
+    yield error_by_layer({to: [(t.name, t.costs[to]) for t in floats] for to in report.targets})
+    short = {fmt.name: fmt.short_name for fmt in _formats(report.targets)}
+    columns = list(_STATS.values())
+    for to in report.targets:
+        columns += [Column(f"{short.get(to, to)} {c.title}", c.kind) for c in _STATS_COSTS.values()]
     rows = []
     for tensor in sorted(report.tensors, key=worst_first):
         facts = tensor.to_dict(report.targets)
-        figures = [facts["as"][to][key] for to in report.targets for key in costs]
-        rows.append(_row(facts, [*(facts[key] for key in own), *figures]))
-    by_format = (f"{fmt.short_name} {title}" for fmt in formats for title in costs.values())
-    sides = [["cast to", *report.targets], *stats.cost_rows(report)]
-    side_by_side = "".join(
-        f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in row)}</tr>" for row in sides
-    )
-    command = f"<pre>{text(report.command)}</pre>" if report.command else ""
-    return {
-        "command": "stats",
-        "summary": _summary({"Holds": stats.contents(report), "Values": stats.values(report)})
-        + f'<table class="costs">{side_by_side}</table>',
-        "advice": _list("advice", (point for point in report.advice if point != report.command))
-        + command,
-        "histogram": histogram(report.exponents, formats),
-        "layers": error_by_layer(
-            {
-                to: [(t.name, t.costs[to]) for t in report.tensors if t.costs]
-                for to in report.targets
-            }
-        ),
-        "table": {"columns": ["tensor", "shape", *own.values(), *by_format], "rows": rows},
-    }
+        costs = [facts["as"][to][key] for to in report.targets for key in _STATS_COSTS]
+        rows.append(_cells(facts, _STATS) + costs)
+    yield _tensors(columns, rows, f"{_EVENTS} {_ERROR_VS_STD}")
 
 
-def _row(facts: dict[str, Any], cells: list[Any]) -> list[Any]:
-    def compact(cell: Any) -> Any:
-        if isinstance(cell, float) and abs(cell) < 1e308:
-            return float(f"{cell:.7g}")
-        return printable(cell) if isinstance(cell, str) else cell
+def _graph(graph: "GraphReport") -> str:
+    from fpconv.render.onnx import graph_lines
 
-    return [printable(facts["name"]), "×".join(map(str, facts["shape"])), *map(compact, cells)]
-
-
-def _summary(sections: dict[str, list[str]]) -> str:
-    items = (
-        f"<dt>{text(label)}</dt><dd>{'<br>'.join(map(text, lines))}</dd>"
-        for label, lines in sections.items()
-        if lines
-    )
-    return f"<dl>{''.join(items)}</dl>"
+    labelled = labelled_in(graph_lines(graph, UNWRAPPED))
+    columns = [
+        Column("node", "name"),
+        Column("operator", "choice"),
+        Column("kept because", "choice"),
+    ]
+    nodes = tables.sortable("node", columns, ((n.name, n.op, n.why) for n in graph.kept))
+    return frame.section(f"The graph of {graph.file}", frame.facts(labelled), nodes)
 
 
-def _list(kind: str, points: Iterable[str]) -> str:
-    items = "".join(f"<li>{text(point)}</li>" for point in points)
-    return f'<ul class="{kind}">{items}</ul>' if items else ""
+def _magnitudes(exponents: Mapping[int, int], targets: Iterable[str]) -> str:
+    formats = _formats(targets)
+    meaning = "How many values lie between each power of two and the next."
+    if formats:
+        meaning += " The strips show what each format makes of them."
+    return frame.section("Magnitudes", frame.note(meaning), histogram(exponents, formats))
+
+
+def _formats(targets: Iterable[str]) -> list[Format]:
+    """A scaled scheme such as nvfp4 is left out: its range moves with each block's scale."""
+    formats = []
+    for target in targets:
+        with suppress(UsageError):
+            formats.append(get_format(target))
+    return formats
+
+
+def _cells(facts: dict[str, Any], columns: Iterable[str]) -> list[Cell]:
+    facts = facts | {"shape": "×".join(map(str, facts["shape"]))}
+    return [facts[key] for key in columns]
+
+
+def _tensors(columns: list[Column], rows: Iterable[list[Cell]], meaning: str) -> str:
+    table = tables.sortable("tensor", columns, rows)
+    return frame.section("Tensors", frame.note(meaning if table else "There are none."), table)
