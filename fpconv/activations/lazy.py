@@ -1,0 +1,128 @@
+"""Weights that are cast as they are used, so that a model is never held in a second format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+_GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
+
+
+@dataclass(eq=False)
+class _Stored:
+    """What a weight and its views share."""
+
+    values: Tensor
+    casts: tuple[torch.dtype, ...]
+    on_use: Callable[[], None]
+    is_copy: bool = False
+
+
+class LazyWeight(Tensor):
+    """To the model it has its new type. It holds the old values, and never writes to them."""
+
+    stored: _Stored
+    view_of: Callable[[Tensor], Tensor]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, stored: _Stored, view_of: Callable[[Tensor], Tensor]) -> "LazyWeight":
+        like = view_of(stored.values)
+        self = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=stored.casts[-1]
+        )
+        self.stored, self.view_of = stored, view_of
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"LazyWeight({tuple(self.shape)}, {self.dtype})"
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.read().numpy(force=force)
+
+    def read(self, part: Callable[[Tensor], Tensor] = lambda whole: whole) -> Tensor:
+        self.stored.on_use()
+        values = part(self.view_of(self.stored.values)).cpu()
+        for dtype in self.stored.casts:
+            values = values.to(dtype)
+        return values
+
+    def _detach_from_source(self) -> None:
+        stored = self.stored
+        if not stored.is_copy:
+            stored.values = LazyWeight(stored, lambda whole: whole).read().clone()
+            stored.casts, stored.is_copy = stored.casts[-1:], True
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        first, rest, kwargs = args[0], args[1:], kwargs or {}
+        if isinstance(first, LazyWeight):
+            if func.is_view and func is not aten.view.dtype:
+                return _view(first, lambda values: func(values, *rest, **kwargs))
+            if func is aten._to_copy.default and is_wide_float(kwargs.get("dtype")):
+                return lazy(first, kwargs["dtype"])
+            if func in _GATHERS and first.stored.values.is_cpu:
+                return first.read(lambda values: func(values, *rest, **kwargs))
+            if func._schema.is_mutable:
+                first._detach_from_source()
+        if func is aten.cat.default and (joined := _joined(first, rest)) is not None:
+            return joined
+        return func(*read_all(args), **read_all(kwargs))
+
+
+def lazy(weight: Tensor, dtype: torch.dtype, on_use: Callable[[], None] | None = None) -> Tensor:
+    """`weight.to(dtype)`, put off. `on_use` is called whenever its values are read."""
+    if isinstance(weight, LazyWeight):
+        old = weight.stored
+        # A cast to the stored type, or to float32 from a narrower one, changes no value.
+        exact = (old.values.dtype, torch.promote_types(old.values.dtype, torch.float32))
+        casts = (*(cast for cast in old.casts if cast not in exact), dtype)
+        return LazyWeight(_Stored(old.values, casts, on_use or old.on_use), weight.view_of)
+    return LazyWeight(_Stored(weight.detach(), (dtype,), on_use or _nothing), lambda whole: whole)
+
+
+def read_all(tree: Any) -> Any:
+    return tree_map_only(LazyWeight, LazyWeight.read, tree)
+
+
+def is_wide_float(dtype: torch.dtype | None) -> bool:
+    """A type that torch computes in, as it does not in float8."""
+    return dtype is not None and dtype.is_floating_point and dtype.itemsize >= 2
+
+
+def _nothing() -> None:
+    return
+
+
+def _view(weight: LazyWeight, step: Callable[[Tensor], Any]) -> Any:
+    stored, before = weight.stored, weight.view_of
+    result = step(before(stored.values))
+    if isinstance(result, Tensor):
+        return LazyWeight(stored, lambda whole: step(before(whole)))
+
+    def piece(index: int) -> LazyWeight:
+        return LazyWeight(stored, lambda whole: step(before(whole))[index])
+
+    return [piece(index) for index in range(len(result))]
+
+
+def _joined(parts: list[Tensor], rest: tuple[Any, ...]) -> Tensor | None:
+    """Loaders fuse the experts of a layer. That is done in the stored type, which is smaller."""
+    weights = [part for part in parts if isinstance(part, LazyWeight)]
+    kinds = {(weight.stored.values.dtype, weight.stored.casts) for weight in weights}
+    if len(weights) < len(parts) or len(kinds) > 1:
+        return None
+    for weight in weights:
+        weight.stored.on_use()
+    values = torch.cat([weight.view_of(weight.stored.values) for weight in weights], *rest)
+    return LazyWeight(_Stored(values, weights[0].stored.casts, _nothing), lambda whole: whole)

@@ -1,0 +1,75 @@
+"""How far one run's outputs lie from another's."""
+
+from dataclasses import dataclass
+from math import inf, sqrt
+
+import torch
+from torch import Tensor
+
+from fpconv.activations.running import Outputs
+from fpconv.activations.samples.sample import Sample
+
+_BLOCK = 1 << 20  # values compared at once
+_MASKED = 1e30  # models mark what is ruled out with their type's lowest value
+
+
+@dataclass(frozen=True)
+class Difference:
+    error: float  # ‖result − reference‖ ÷ ‖reference‖; infinite if either is broken
+    not_finite: int = 0
+    top1: float | None = None  # for logits: the share of rows whose largest entry is the same
+    kl: float | None = None  # and the mean KL divergence from the reference, in nats
+
+
+def compare(reference: Outputs, result: Outputs, sample: Sample) -> dict[str, Difference]:
+    """For each output of the reference. One that is missing or has another shape is broken."""
+    differences = {}
+    for name, expected in reference.items():
+        found = result.get(name)
+        if found is None or found.shape != expected.shape:
+            differences[name] = Difference(inf)
+        elif expected.numel():
+            is_logits = name.endswith("logits") and expected.is_floating_point()
+            pair = (_without_padding(name, values, sample) for values in (expected, found))
+            differences[name] = difference(*pair, is_logits=is_logits)
+    return differences
+
+
+def _without_padding(name: str, values: Tensor, sample: Sample) -> Tensor:
+    """What a model makes of padding is never used."""
+    of_decoder = "decoder_input_ids" in sample.kwargs and not name.startswith("encoder")
+    mask = sample.kwargs.get("decoder_attention_mask" if of_decoder else "attention_mask")
+    if isinstance(mask, Tensor) and values.ndim == 3 and values.shape[:2] == mask.shape:
+        return values if mask.all() else values[mask.cpu().bool()]
+    return values
+
+
+def difference(expected: Tensor, found: Tensor, *, is_logits: bool = False) -> Difference:
+    if expected.is_complex():
+        expected, found = torch.view_as_real(expected), torch.view_as_real(found)
+    is_logits = is_logits and expected.ndim > 0 and expected.shape[-1] > 1
+    width = expected.shape[-1] if is_logits else 1
+    rows = max(_BLOCK // width, 1)
+    wrong = size = kl = 0.0
+    broken = agreed = 0
+    blocks = (values.reshape(-1, width).split(rows) for values in (expected, found))
+    for want, have in zip(*blocks, strict=True):
+        lowest = torch.finfo(have.dtype).min if have.is_floating_point() else -inf
+        want, have = want.double(), have.double()
+        masked = (want < -_MASKED) & (have <= max(lowest, -_MASKED))
+        masked |= want.isinf() & (want == have)
+        if is_logits:
+            agreed += int((want.argmax(1) == have.argmax(1)).sum())
+            log_p, log_q = want.log_softmax(1), have.log_softmax(1)
+            kl += float((log_p.exp() * (log_p - log_q)).masked_fill(masked, 0).sum())
+        want, have = want.masked_fill(masked, 0), have.masked_fill(masked, 0)
+        broken += int((~(have.isfinite() & want.isfinite())).sum())
+        wrong += float((have - want).square().sum())
+        size += float(want.square().sum())
+    if broken:
+        return Difference(inf, broken)
+    error = sqrt(wrong / size) if size else inf if wrong else 0.0
+    count = expected.numel() // width
+    if not (is_logits and count):
+        return Difference(error)
+    return Difference(error, 0, agreed / count, max(kl / count, 0.0))

@@ -1,0 +1,96 @@
+"""Running a module in a format, and leaving it as it was."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpconv.activations.arithmetic import Arithmetic, Observer
+from fpconv.activations.lazy import is_wide_float, lazy, read_all
+from fpconv.activations.samples.sample import Sample
+
+Outputs = dict[str, Tensor]
+
+
+@contextmanager
+def in_format(
+    module: nn.Module, dtype: torch.dtype | None, observer: Observer | None = None
+) -> Iterator[set[str]]:
+    """Within this the module is as after `.to("cpu", dtype).eval()`, with a fixed seed.
+
+    With no `dtype`, each tensor keeps its type. The set that is yielded holds the names of the
+    parameters that have not been read yet.
+    """
+    unused: set[str] = set()
+    swapped: dict[int, Tensor] = {}
+
+    def parameter(name: str, value: Tensor) -> Tensor:
+        if not is_wide_float(value.dtype):
+            return value.detach().cpu()
+        unused.add(name)
+        return lazy(value, dtype or value.dtype, partial(unused.discard, name))
+
+    def buffer(name: str, value: Tensor) -> Tensor:
+        wanted = dtype if is_wide_float(value.dtype) else None
+        copy: Tensor = read_all(value).to("cpu", wanted, copy=True)
+        return copy
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for prefix, part in module.named_modules():
+            stack.callback(_restore, part, dict(vars(part)))
+            for table, swap in ((part._parameters, parameter), (part._buffers, buffer)):
+                for name, value in list(table.items()):
+                    if value is not None:
+                        if id(value) not in swapped:
+                            swapped[id(value)] = swap(f"{prefix}.{name}".lstrip("."), value)
+                        stack.callback(table.__setitem__, name, value)
+                        table[name] = swapped[id(value)]  # type: ignore[assignment]
+            stack.callback(setattr, part, "training", part.training)
+            part.training = False
+        # The fused transformer layer would hide its parts, and has no quick 16-bit kernel.
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(0)
+        stack.enter_context(Arithmetic(observer))
+        yield unused
+
+
+def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
+    """A forward pass may cache things, in the format of that pass."""
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+def call(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Outputs:
+    """One forward pass, inside `in_format`. Float inputs take the model's type."""
+    floats = (p.dtype for p in module.parameters() if is_wide_float(p.dtype))
+    args, kwargs = sample.in_format(dtype or next(floats, torch.float32))
+    return {name: read_all(value) for name, value in tensors_in(module(*args, **kwargs))}
+
+
+def run(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Outputs:
+    with in_format(module, dtype):
+        return call(module, sample, dtype)
+
+
+def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors of a result, however they are nested, each with its path."""
+    if isinstance(value, Tensor):
+        yield name or "output", value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, f"{name}.{key}" if name else str(key))
+    elif is_dataclass(value):
+        yield from tensors_in({f.name: getattr(value, f.name) for f in fields(value)}, name)
+    elif hasattr(value, "_asdict"):
+        yield from tensors_in(value._asdict(), name)
+    elif isinstance(value, list | tuple):
+        yield from tensors_in(dict(enumerate(value)), name or "output")

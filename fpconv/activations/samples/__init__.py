@@ -1,0 +1,1 @@
+"""Inputs for a model: the built-in ones, or the user's."""

@@ -1,0 +1,47 @@
+"""The arguments of one forward pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fpconv.activations.lazy import is_wide_float
+from fpconv.errors import UsageError
+
+_KEPT_WIDE = ("timestep", "timesteps")  # schedulers hand these over in float32
+
+
+@dataclass
+class Sample:
+    description: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(inputs: object, description: str = "your inputs") -> "Sample":
+        """From a tensor, a tuple of positional arguments, or a dict of named ones."""
+        if isinstance(inputs, Mapping):
+            return Sample(description, kwargs=dict(inputs))
+        if isinstance(inputs, Tensor | tuple | list):
+            return Sample(description, (inputs,) if isinstance(inputs, Tensor) else tuple(inputs))
+        raise UsageError(
+            f"inputs must be a tensor, a tuple or a dict, not {type(inputs).__name__}; "
+            "give what the module's forward takes"
+        )
+
+    def in_format(self, dtype: torch.dtype) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Copies on the CPU, as a model may write to its inputs."""
+
+        def cast(tree: Any, to: torch.dtype | None) -> Any:
+            return tree_map_only(
+                Tensor,
+                lambda x: x.detach().to("cpu", to if is_wide_float(x.dtype) else None, copy=True),
+                tree,
+            )
+
+        named = {k: cast(v, None if k in _KEPT_WIDE else dtype) for k, v in self.kwargs.items()}
+        return cast(self.args, dtype), named

@@ -1,0 +1,61 @@
+"""Which models a folder holds, going by its JSON files alone. This imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fpconv.errors import InputError
+from fpconv.models.jsonfile import read_json_object
+
+CONFIG = "config.json"
+PIPELINE_INDEX = "model_index.json"
+PYTHON_CALL = 'load it yourself, and call fpconv.check(model, inputs, to="fp16") in Python'
+
+
+@dataclass(frozen=True, eq=False)
+class SavedModel:
+    name: str  # its subfolder in a pipeline, or else empty
+    folder: Path
+    label: str  # for messages
+    library: Literal["transformers", "diffusers"]
+    config: dict[str, Any]
+
+    @property
+    def class_name(self) -> str:
+        if self.library == "diffusers":
+            return str(self.config["_class_name"])
+        listed = self.config.get("architectures")
+        return str(listed[0]) if isinstance(listed, list) and listed else ""
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.config.get("quantization_config"))
+
+
+def find_models(folder: Path, label: str = "") -> list[SavedModel]:
+    """The folder's one model, or each model of its pipeline. Raises InputError if it has none."""
+    label = label or str(folder)
+    if not (folder / PIPELINE_INDEX).is_file():
+        return [_saved_model("", folder, label)]
+    listed = read_json_object(folder / PIPELINE_INDEX)
+    models = []
+    for child in sorted(folder.iterdir()):
+        entry = listed.get(child.name)
+        if isinstance(entry, list) and any(entry) and (child / CONFIG).is_file():
+            models.append(_saved_model(child.name, child, f"{label.rstrip('/')}/{child.name}"))
+    if not models:
+        raise InputError(f"{label}: none of the models in {PIPELINE_INDEX} is here; download them")
+    return models
+
+
+def _saved_model(name: str, folder: Path, label: str) -> SavedModel:
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{label}: it has no {CONFIG} to say how it is run; {PYTHON_CALL}")
+    config = read_json_object(folder / CONFIG)
+    if "_class_name" in config and "model_type" not in config:
+        return SavedModel(name, folder, label, "diffusers", config)
+    if isinstance(config.get("model_type"), str) or "auto_map" in config:
+        return SavedModel(name, folder, label, "transformers", config)
+    raise InputError(
+        f"{label}: its {CONFIG} is not that of a transformers or diffusers model; {PYTHON_CALL}"
+    )
