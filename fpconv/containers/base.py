@@ -5,8 +5,8 @@ A container is a module with `read(path, options) -> Checkpoint` and, if it can 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from math import prod
@@ -17,6 +17,7 @@ import numpy as np
 
 from fpconv.errors import UsageError
 from fpconv.formats import Format
+from fpconv.globs import Glob
 from fpconv.kernels.conversion import Words
 
 
@@ -63,7 +64,7 @@ class Tensor:
     tied_to: "Tensor | None" = None  # an earlier name for the same values
     positions: "tuple[Tensor, ...]" = ()  # a sparse tensor's indices
     parts: "tuple[Tensor, ...]" = ()  # what a scaled weight is decoded from, its elements first
-    element: Format | None = None  # the format of those elements
+    element: str | None = None  # the type of those elements
     marker: bool = False  # it only means something beside scaled weights
     fixed: str | None = None  # why no cast may change it
     follows_model: bool = False  # it must have the model's type, however fragile its name is
@@ -76,7 +77,12 @@ class Tensor:
     @property
     def type_name(self) -> str:
         """What a report calls its format."""
-        return self.element.name if self.element else self.dtype.name
+        return self.element or self.dtype.name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All that a pattern may call it."""
+        return self.name, self.local_name, *(part.name for part in self.parts[:1])
 
     @property
     def size(self) -> int:
@@ -95,6 +101,12 @@ class ReadOptions:
     flat: bool = True  # of a nested checkpoint, only the weights, under their usual names
     only: frozenset[PurePosixPath] | None = None  # of a folder, the files to see
     backend: str = "auto"  # for decoding scaled weights
+    drop: tuple[Glob, ...] = ()  # tensors, subtrees and files to leave out
+    prefix: str = ""  # what a folder puts before the names in this file
+
+    def drops(self, *names: str) -> bool:
+        full = [self.prefix + name for name in names]
+        return any(glob.covers(*names, *full) for glob in self.drop)
 
 
 class Unread(NamedTuple):
@@ -102,6 +114,7 @@ class Unread(NamedTuple):
 
     name: str
     reason: str
+    left_out: bool = False  # it is in no output either, so a cast's gates need not mind it
 
 
 @dataclass(eq=False)
@@ -119,6 +132,16 @@ class Checkpoint:
     verify: Callable[[], None] = lambda: None  # after a pass: raises if what was read is damaged
     unread: list[Unread] = field(default_factory=list)
     data_files: list[Path] = field(default_factory=list)  # what it reads besides `path`
+    dropped: list[str] = field(default_factory=list)  # the names that `ReadOptions.drop` took out
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Wrap each pass over its tensors."""
+        try:
+            yield
+            self.verify()
+        finally:
+            self.release()
 
 
 class Entry(NamedTuple):

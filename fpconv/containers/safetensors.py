@@ -3,10 +3,9 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from math import prod
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from fpconv.containers.base import Checkpoint, DType, Entry, ReadOptions, Tensor, Write, Writer
 from fpconv.containers.positional import OutputFile, Reader
@@ -14,6 +13,7 @@ from fpconv.errors import InputError, OutputError, first_line
 from fpconv.formats import get_format
 
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
+MAX_DIMENSIONS = 1000
 
 
 def _float(name: str) -> DType:
@@ -55,49 +55,60 @@ _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def read(path: Path, options: ReadOptions) -> Checkpoint:
-    header, data_start = _read_header(path)
-    metadata = header.pop("__metadata__", None) or {}
-    file = Reader(path)
-    tensors = []
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        if entry["dtype"] not in DTYPES:
-            raise InputError(f"{path}: {name} has the type {entry['dtype']}; upgrade fpconv")
-        dtype = DTYPES[entry["dtype"]]
-        values = file.values_at(data_start + entry["data_offsets"][0], dtype)
-        tensors.append(Tensor(name, tuple(entry["shape"]), dtype, values))
+    file, tensors = Reader(path), []
+    try:
+        header, data_start = _read_header(path)
+        metadata = header.pop("__metadata__", None)
+        metadata = {} if metadata is None else metadata
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError("its metadata holds what is not a string")
+        end = 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            shape, dtype = _type_of(path, name, entry)
+            start, stop = entry["data_offsets"]
+            if start != end:
+                raise ValueError(f"the offsets of {name} leave a gap or overlap")
+            if prod(shape) * dtype.bits != 8 * (stop - start):
+                raise ValueError(f"the shape of {name} does not fit its bytes")
+            tensors.append(Tensor(name, shape, dtype, file.values_at(data_start + start, dtype)))
+            end = stop
+        if data_start + end != path.stat().st_size:
+            raise ValueError("it is truncated, or has bytes that its header does not list")
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        cause = first_line(error) if type(error) is ValueError else "its header is malformed"
+        raise InputError(
+            f"{path}: not a whole safetensors file ({cause}); download or save it again"
+        ) from error
     return Checkpoint(path, "safetensors", tensors, metadata, release=file.close)
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    def broken(cause: str) -> InputError:
-        return InputError(
-            f"{path}: not a whole safetensors file ({cause}); download or save it again"
-        )
+    """The library would check it for us, but only by mapping the whole file."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(members := dict(pairs)) < len(pairs):
-            raise broken("its header gives a name twice")
+            raise ValueError("its header gives a name twice")
         return members
 
-    size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if 8 + length > size:
-            raise broken("it is truncated, or its header's length is wrong")
+        if 8 + length > path.stat().st_size:
+            raise ValueError("it is truncated, or its header's length is wrong")
         if length > MAX_HEADER_BYTES:
-            raise broken(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
-        try:
-            with safe_open(path, "numpy"):
-                pass
-        except SafetensorError as error:
-            cause = first_line(error).removeprefix("Error while deserializing header: ")
-            if "not fully covered" in cause:
-                cause = "it is truncated, or has bytes that its header does not list"
-            raise broken(cause) from error
-        header = json.loads(file.read(length), object_pairs_hook=without_repeats)
-    if not all(isinstance(entry, dict | None) for entry in header.values()):
-        raise broken("its header's entries are not objects")
-    return header, 8 + length
+            raise ValueError(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
+        return json.loads(file.read(length).decode(), object_pairs_hook=without_repeats), 8 + length
+
+
+def _type_of(path: Path, name: str, entry: dict[str, Any]) -> tuple[tuple[int, ...], DType]:
+    shape = entry["shape"]
+    name.encode()  # JSON can spell half a character
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"{name} is over the limit of {MAX_DIMENSIONS:,} dimensions")
+    if not all(type(n) is int and 0 <= n < 1 << 64 for n in shape + entry["data_offsets"]):
+        raise ValueError(f"the shape or the offsets of {name} are not counts")
+    if entry["dtype"] not in DTYPES:
+        raise InputError(f"{path}: {name} has the type {entry['dtype']}; upgrade fpconv")
+    return tuple(shape), DTYPES[entry["dtype"]]
 
 
 class Output(Writer):

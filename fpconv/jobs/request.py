@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fpconv.containers.registry import EXTENSIONS, container_by_extension
+from fpconv.containers.registry import CONTAINERS, container_by_extension
 from fpconv.errors import OutputError, UsageError
 from fpconv.models.source import STREAM, Source
 from fpconv.onnx.options import OnnxOptions
@@ -43,7 +43,7 @@ def file_destination(request: Request, source: Source, container: str) -> tuple[
         suffix = (
             name.suffix
             if container_by_extension(name) == container or container == "raw"
-            else EXTENSIONS[container][0]
+            else CONTAINERS[container].extensions[0]
         )
         stem = name.stem if known else name.name
         return name.with_name(f"{stem}.{request.options.target.short_name}{suffix}"), container

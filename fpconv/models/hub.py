@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from fpconv.containers.base import ReadOptions
 from fpconv.containers.detect import detect
-from fpconv.containers.registry import read_checkpoint
+from fpconv.containers.registry import CONTAINERS
 from fpconv.errors import Error, InputError, UsageError, did_you_mean, first_line, needs_extra
 from fpconv.models.folder import listed_shards
 from fpconv.models.folder_files import is_index, left_out_warnings, sort_files
@@ -117,7 +117,7 @@ class _Repository:
         )
         configs = [file.with_name(name) for name in _CONFIGS if file.with_name(name) in self.files]
         if configs and file.suffix == ".safetensors" and detect(path) == "safetensors":
-            tensors = read_checkpoint(path, "safetensors", ReadOptions()).tensors
+            tensors = CONTAINERS["safetensors"].read(path, ReadOptions()).tensors
             if any(tensor.dtype.bits <= 8 for tensor in tensors):  # its config explains its scales
                 self.download(configs)
         return path

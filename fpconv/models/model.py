@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from fpconv.containers.base import Checkpoint, ReadOptions, Tensor
 from fpconv.containers.detect import UnknownContentError, detect
-from fpconv.containers.registry import read_checkpoint
+from fpconv.containers.registry import CONTAINERS
 from fpconv.errors import InputError, UsageError, some_of
 from fpconv.models.folder import Folder, Index, scan_folder
 from fpconv.models.folder_files import is_index
@@ -72,7 +72,7 @@ def open_model(path: Path, options: ReadOptions, *, with_onnx: bool = False) -> 
 
 def _open_file(path: Path, options: ReadOptions) -> Model:
     container = detect(path, raw_allowed=options.source_format is not None)
-    checkpoint = read_checkpoint(path, container, options)
+    checkpoint = CONTAINERS[container].read(path, options)
     if container != "onnx":
         pair_scales([checkpoint], path.parent, path, options.backend)
     return Model(path, [checkpoint])
@@ -108,7 +108,7 @@ def _open_folder(path: Path, options: ReadOptions, with_onnx: bool) -> Model:
         _name_apart(shards, name, taken)
     if with_onnx and not opened:
         for relative in files.onnx:
-            model.shards.append(read_checkpoint(folder.root / relative, "onnx", options))
+            model.shards.append(CONTAINERS["onnx"].read(folder.root / relative, options))
             _name_apart(model.shards[-1:], relative, taken)
     return model
 
@@ -125,7 +125,7 @@ def _open_shard(folder: Folder, relative: PurePosixPath, options: ReadOptions) -
         return None
     if container not in ("safetensors", "torch"):
         raise InputError(f"{path}: it is {container}, whatever its name says; rename it")
-    return read_checkpoint(path, container, options)
+    return CONTAINERS[container].read(path, options)
 
 
 def _index_mismatches(index: Index, shards: list[Checkpoint]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from pathlib import Path
 
-from fpconv.containers.registry import writer_of
+from fpconv.containers.registry import CONTAINERS
 from fpconv.errors import UsageError, some_of
 from fpconv.models.model import Model
 from fpconv.pipeline.options import CastOptions
@@ -25,7 +25,9 @@ class PlannedCast:
         self, model: Model, options: CastOptions, container: str | None, held: Mapping[str, str]
     ) -> None:
         self.model, self.options, self.container, self.held = model, options, container, held
-        outputs = [writer_of(container or shard.container, shard.path) for shard in model.shards]
+        outputs = [
+            CONTAINERS[container or shard.container].writer(shard.path) for shard in model.shards
+        ]
         try:
             self.steps = settle_scales(
                 [

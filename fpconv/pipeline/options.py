@@ -8,7 +8,7 @@ from fpconv.errors import UsageError, did_you_mean
 from fpconv.formats import Format, get_format
 from fpconv.kernels.backends import check_backend
 from fpconv.kernels.conversion import carrier_of
-from fpconv.kernels.stats import EVENTS
+from fpconv.kernels.stats import EVENTS, Stats
 from fpconv.kernels.threads import thread_count
 from fpconv.rounding import Rounding
 
@@ -47,6 +47,10 @@ class CastOptions:
             threads=flags["threads"],
             profile=flags.get("html") is not None,
         )
+
+    def keeps(self, stats: Stats) -> str | None:
+        """Why `--keep-on` keeps a tensor whose cast would cost this, if it does."""
+        return next((f"--keep-on {event}" for event in self.keep_on if getattr(stats, event)), None)
 
     def __post_init__(self) -> None:
         for target in (self.target, *(fmt for _, fmt in self.rules)):

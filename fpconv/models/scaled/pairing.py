@@ -168,7 +168,7 @@ class _Pairing:
             scaled.read,
             local_name=local_name,
             parts=parts,
-            element=element,
+            element=element.name,
         )
 
     def _check_leftovers(self, leftovers: list[Tensor], any_paired: bool) -> None:

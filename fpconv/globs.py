@@ -1,0 +1,35 @@
+"""Patterns for the names of tensors."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from functools import cache
+
+
+class Glob:
+    """A shell pattern that covers a whole name. A name with brackets in it also matches itself."""
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
+        self._match = re.compile(fnmatch.translate(pattern)).match
+
+    def matches(self, *names: str) -> bool:
+        return self.pattern in names or any(map(self._match, names))
+
+    def covers(self, *names: str) -> bool:
+        """Whether it matches a name, or a subtree or a folder in which that lies."""
+        return self.matches(*names) or any(below.matches(*names) for below in _below(self.pattern))
+
+
+@cache
+def _below(pattern: str) -> tuple[Glob, Glob]:
+    return Glob(f"{pattern}.*"), Glob(f"{pattern.rstrip('/')}/*")
+
+
+def no_match(flag: str, patterns: Iterable[str]) -> list[str]:
+    """A warning for each of these patterns, which matched nothing."""
+    return [
+        f"{flag} '{pattern}' matches no tensor"
+        + ("" if "*" in pattern else f"; a pattern covers the whole name, so try '*{pattern}*'")
+        for pattern in patterns
+    ]
