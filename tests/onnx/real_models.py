@@ -13,6 +13,9 @@ import numpy as np
 FOLDER = Path(os.environ.get("FPCONV_MODELS", Path(tempfile.gettempdir()) / "fpconv-onnx-models"))
 MINILM = "Xenova/all-MiniLM-L6-v2"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+DINOV2 = "facebook/dinov2-small"
+WHISPER = "openai/whisper-tiny"
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 T5 = "google-t5/t5-small"
 FLAN_T5 = "google/flan-t5-small"
 
@@ -29,7 +32,15 @@ SENTENCES = [
 
 
 def path_of(repo):
-    return exported_t5(repo) if repo in (T5, FLAN_T5) else downloaded(repo)
+    makers = {T5: _t5, FLAN_T5: _t5, DINOV2: _dinov2, WHISPER: _whisper_encoder}
+    if repo not in makers:
+        return downloaded(repo)
+    path = FOLDER / f"{repo.rpartition('/')[2]}.onnx"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        _export(*makers[repo](repo), path.with_suffix(".partial"))
+        path.with_suffix(".partial").rename(path)
+    return path
 
 
 def downloaded(repo, name="onnx/model.onnx"):
@@ -38,41 +49,80 @@ def downloaded(repo, name="onnx/model.onnx"):
     return Path(hf_hub_download(repo, name))
 
 
-def exported_t5(repo):
-    """Encoder, decoder and head in one graph, from token ids to logits."""
-    path = FOLDER / f"{repo.rpartition('/')[2]}.onnx"
-    if path.exists():
-        return path
+def _export(model, output, sample, axes, path):
     import torch
-    from transformers import T5ForConditionalGeneration
 
-    class Logits(torch.nn.Module):
+    class OneOutput(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.t5 = T5ForConditionalGeneration.from_pretrained(repo, attn_implementation="eager")
+            self.model = model
 
-        def forward(self, input_ids, attention_mask, decoder_input_ids):
-            return self.t5(input_ids, attention_mask, decoder_input_ids, use_cache=False).logits
+        def forward(self, *inputs):
+            extra = {"use_cache": False} if output == "logits" else {}
+            return self.model(**dict(zip(sample, inputs, strict=True)), **extra)[output]
 
-    sample = text_inputs(repo, SENTENCES[0])
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
     torch.onnx.export(
-        Logits().eval(),
+        OneOutput().eval(),
         tuple(map(torch.from_numpy, sample.values())),
-        partial,
+        path,
         dynamo=False,
         opset_version=17,
         input_names=list(sample),
-        output_names=["logits"],
-        dynamic_axes={
-            "input_ids": {0: "batch", 1: "source"},
-            "attention_mask": {0: "batch", 1: "source"},
-            "decoder_input_ids": {0: "batch", 1: "target"},
-            "logits": {0: "batch", 1: "target"},
-        },
+        output_names=[output],
+        dynamic_axes={name: dict(enumerate(names.split())) for name, names in axes.items()},
     )
-    return partial.rename(path)
+
+
+def _t5(repo):
+    """Encoder, decoder and head in one graph, from token ids to logits."""
+    from transformers import T5ForConditionalGeneration
+
+    model = T5ForConditionalGeneration.from_pretrained(repo, attn_implementation="eager")
+    axes = dict.fromkeys(["input_ids", "attention_mask"], "batch source")
+    axes |= dict.fromkeys(["decoder_input_ids", "logits"], "batch target")
+    return model, "logits", text_inputs(repo, SENTENCES[0]), axes
+
+
+def _dinov2(repo):
+    from transformers import AutoModel
+
+    axes = {"pixel_values": "batch", "last_hidden_state": "batch"}
+    return AutoModel.from_pretrained(repo), "last_hidden_state", unseen_inputs(repo)[0], axes
+
+
+def _whisper_encoder(repo):
+    from transformers import AutoModel
+
+    axes = {"input_features": "batch", "last_hidden_state": "batch"}
+    encoder = AutoModel.from_pretrained(repo).encoder
+    return encoder, "last_hidden_state", unseen_inputs(repo)[0], axes
+
+
+def optimised_bert():
+    """MiniLM after onnxruntime's fusions, so mostly of com.microsoft operators."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    path = FOLDER / "fused.onnx"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        optimize_model(str(path_of(MINILM)), "bert", 12, 384).save_model_to_file(str(path))
+    return path
+
+
+def unseen_inputs(repo):
+    """Inputs of the kind that a model was trained on, unlike those that fpconv makes up."""
+    if repo == DINOV2:  # discs on a gradient
+        y, x = np.mgrid[-1:1:224j, -1:1:224j]
+        discs = [np.hypot(x - at, y + at / 2) < 0.4 for at in (-0.4, 0, 0.5)]
+        return [{"pixel_values": np.float32([[3 * disc + y - 1 for disc in discs]])}]
+    if repo == WHISPER:  # a warbling note, then silence
+        from transformers import AutoFeatureExtractor
+
+        time = np.arange(160_000) / 16_000
+        sound = np.sin(1400 * time + 90 * np.sin(5 * time)) ** 3 * np.sin(2 * time) / 4
+        features = AutoFeatureExtractor.from_pretrained(repo)(sound, sampling_rate=16_000)
+        return [{"input_features": np.float32(features["input_features"])}]
+    return [text_inputs(repo, batch) for batch in SENTENCES]
 
 
 def text_inputs(repo, sentences):
