@@ -7,6 +7,7 @@ location, and a `Span` for each such location that says where the bytes are.
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -24,14 +25,16 @@ from onnx import (
     numpy_helper,
 )
 
+from fpconv.containers.base import DType, Read
 from fpconv.containers.onnx_wire import (
     IN_MODEL_FILE,
     LARGE,
     forget_place,
-    hollowed,
     location_of,
+    parse_without_data,
     refer,
 )
+from fpconv.containers.positional import Reader, unpack
 from fpconv.errors import InputError, first_line
 from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 
@@ -49,23 +52,20 @@ _LARGE_INT64 = 1 << 16  # shapes and split sizes must stay where type inference 
 class Span:
     """A run of bytes, in a file or in memory."""
 
-    home: Path | bytes = field(repr=False)
+    home: Reader | bytes = field(repr=False)
     offset: int
     size: int
 
-    def read_into(self, buffer: NDArray[Any], start: int = 0) -> None:
-        if isinstance(self.home, bytes):
-            buffer[:] = np.frombuffer(self.home, buffer.dtype, buffer.size, self.offset + start)
-            return
-        with self.home.open("rb") as file:
-            file.seek(self.offset + start)
-            if file.readinto(buffer.data) != buffer.nbytes:
-                raise InputError(f"{self.home}: it shrank while it was being read; try again")
+    def values(self, dtype: DType) -> Read:
+        if isinstance(self.home, Reader):
+            return self.home.values_at(self.offset, dtype)
+        data = np.frombuffer(self.home, np.uint8)
+        if dtype.bits < 8:
+            return lambda start, buffer: unpack(data[dtype.size_of(start) :], dtype.bits, buffer)
+        return lambda start, buffer: data.view(dtype.word)[start : start + buffer.size]
 
     def read(self) -> bytes:
-        buffer = np.empty(self.size, np.uint8)
-        self.read_into(buffer)
-        return buffer.tobytes()
+        return self.values(DType("uint8", 8))(0, np.empty(self.size, np.uint8)).tobytes()
 
 
 @dataclass
@@ -75,6 +75,12 @@ class Skeleton:
     size: int = 0  # in bytes, external data included
     spans: dict[str, Span] = field(default_factory=dict)
     data_files: dict[str, Path] = field(default_factory=dict)  # by the location in the model
+    readers: dict[Path, Reader] = field(default_factory=dict)
+
+    def close(self) -> None:
+        """A later read opens its file again."""
+        for reader in self.readers.values():
+            reader.close()
 
     def span_of(self, tensor: TensorProto) -> Span:
         if location := location_of(tensor):
@@ -104,10 +110,10 @@ class Skeleton:
                 raise damaged(self.label, f"{sparse.values.name} has wrong indices") from error
 
 
-def open_model(path: Path) -> Skeleton:
+def read_skeleton(path: Path) -> Skeleton:
     try:
         with path.open("rb") as file:
-            skeleton = Skeleton(str(path), hollowed(file), path.stat().st_size)
+            skeleton = Skeleton(str(path), parse_without_data(file), path.stat().st_size)
     except OSError as error:
         raise InputError(f"{path}: {first_line(error)}; give the path of a model") from error
     except DecodeError as error:
@@ -116,11 +122,12 @@ def open_model(path: Path) -> Skeleton:
         if tensor.data_location == TensorProto.EXTERNAL:
             skeleton._hold(tensor, _external_span(skeleton, path, tensor))
     skeleton._check_sparse()
+    skeleton.close()
     skeleton.size += sum(file.stat().st_size for file in set(skeleton.data_files.values()))
     return skeleton
 
 
-def adopt_model(model: ModelProto, label: str) -> Skeleton:
+def skeleton_of(model: ModelProto, label: str) -> Skeleton:
     """The skeleton of a model in memory, which is left as it is."""
     skeleton = Skeleton(label, ModelProto())
     skeleton.model.CopyFrom(model)
@@ -139,6 +146,12 @@ def adopt_model(model: ModelProto, label: str) -> Skeleton:
     skeleton.model = ModelProto.FromString(wire)
     skeleton.size = len(wire) + sum(span.size for span in skeleton.spans.values())
     return skeleton
+
+
+def can_cast(model: ModelProto, element: int) -> bool:
+    """Whether the model's opset has a Cast for one of `FORMATS`. Before 6, `to` was a string."""
+    versions = (opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
+    return max(versions, default=0) >= (13 if element == TensorProto.BFLOAT16 else 6)
 
 
 def damaged(label: str, cause: str) -> InputError:
@@ -163,6 +176,14 @@ def scopes_in(scope: Any) -> Iterator[Any]:
             yield from scopes_in(graph)
 
 
+def roots_of(model: ModelProto) -> Iterator[tuple[str, Any]]:
+    """The graphs and functions that lie in no other, each with the prefix of its weights' names."""
+    yield "", model.graph
+    yield from ((f"{function.name}/", function) for function in model.functions)
+    for info in model.training_info:
+        yield from (("training/", graph) for graph in (info.initialization, info.algorithm))
+
+
 def tensors_in(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor that a model holds, wherever that is."""
     for held in _held_by(model):
@@ -170,8 +191,7 @@ def tensors_in(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def _held_by(model: ModelProto) -> Iterator[TensorProto | SparseTensorProto]:
-    training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
-    for root in (model.graph, *model.functions, *training):
+    for _, root in roots_of(model):
         for scope in scopes_in(root):
             yield from getattr(scope, "initializer", ())
             yield from getattr(scope, "sparse_initializer", ())
@@ -191,12 +211,14 @@ def coordinates_of(sparse: SparseTensorProto) -> NDArray[np.int64]:
     return np.array(np.unravel_index(flat.reshape(prod(sparse.values.dims)), shape), np.int64)
 
 
+@cache
 def type_name(data_type: int) -> str:
     if data_type == TensorProto.STRING:
         return "string"
     return helper.tensor_dtype_to_np_dtype(data_type).name
 
 
+@cache
 def bits_per_value(data_type: int) -> int:
     name = TensorProto.DataType.Name(data_type)
     packed = (bits for kind, bits in _PACKED_BITS.items() if kind in name)
@@ -256,7 +278,7 @@ def _external_span(skeleton: Skeleton, path: Path, tensor: TensorProto) -> Span:
         raise InputError(
             f"{path}: {file.name} ends before the data of {tensor.name}; download or copy it again"
         )
-    return Span(file, offset, size)
+    return Span(skeleton.readers.setdefault(file, Reader(file)), offset, size)
 
 
 def _data_file(path: Path, location: str) -> Path:

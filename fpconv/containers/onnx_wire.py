@@ -43,7 +43,7 @@ class _Field(NamedTuple):
     end: int
 
 
-def hollowed(file: BinaryIO) -> ModelProto:
+def parse_without_data(file: BinaryIO) -> ModelProto:
     """The model in a file, where each large tensor refers to its place there as external data."""
 
     def step_over(start: int, end: int) -> list[Piece]:

@@ -8,20 +8,20 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto, checker, shape_inference
 
 from fpconv.containers.onnx_model import FORMATS, Skeleton
-from fpconv.containers.onnx_wire import location_of
+from fpconv.containers.onnx_weights import weights_in
 from fpconv.errors import UsageError, first_line
-from fpconv.onnx.flatten import flatten
-from fpconv.onnx.inference import infer
-from fpconv.onnx.judge import Errors, Judge, Unverifiable
-from fpconv.onnx.options import OnnxOptions
-from fpconv.onnx.outcome import Outcome, first_fate
-from fpconv.onnx.rules.requests import Requests
-from fpconv.onnx.runtime import runtime_for
-from fpconv.onnx.samples import name_of, read_sample
-from fpconv.onnx.store import Store
+from fpconv.onnx import reasons
+from fpconv.onnx.convert.rules.requests import Requests
+from fpconv.onnx.graph.flatten import flatten
+from fpconv.onnx.graph.inference import infer
+from fpconv.onnx.graph.store import Store
+from fpconv.onnx.options import TOLERANCE, OnnxOptions
+from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.summary import NOT_ASKED, GraphReport
-from fpconv.onnx.twin import twin_of
-from fpconv.onnx.weights import weights_in
+from fpconv.onnx.verify.judge import Errors, Judge, Unverifiable
+from fpconv.onnx.verify.runtime import runtime_for
+from fpconv.onnx.verify.samples import name_of, read_sample
+from fpconv.onnx.verify.twin import twin_of
 from fpconv.pipeline.options import CastOptions
 
 TARGETS = {FORMATS[e]: e for e in (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)}
@@ -31,7 +31,12 @@ class Engine(ABC):
     """One conversion. The files for onnxruntime go under `scratch`, or the temporary folder."""
 
     def __init__(
-        self, source: Skeleton, options: CastOptions, onnx: OnnxOptions, scratch: Path | None
+        self,
+        source: Skeleton,
+        options: CastOptions,
+        onnx: OnnxOptions,
+        scratch: Path | None,
+        prefix: str,
     ) -> None:
         self.source, self.options, self.onnx, self.scratch = source, options, onnx, scratch
         self.label = source.label
@@ -47,15 +52,19 @@ class Engine(ABC):
         ]
         self.typed = infer(self.flat.model, self.label)
         self.store = Store(source, options)
-        self.requests = Requests(self.flat, self.typed.types, options, onnx)
-        self.fates = {name: first_fate(w) for name, w in weights_in(self.flat.model).items()}
+        self.requests = Requests(self.flat, self.typed.types, options, onnx, prefix)
+        self.weights = weights_in(self.flat.model)
+        self.storage: dict[str, Storage] = {}  # by name in the flat model
         self.warnings = self.requests.warnings()
         self.graph = GraphReport(
-            self.label, options.target.name, onnx.engine, tolerance=onnx.tolerance
+            self.label,
+            options.target.name,
+            onnx.engine,
+            tolerance=TOLERANCE if onnx.tolerance is None else float(onnx.tolerance),
         )
 
     @abstractmethod
-    def run(self) -> Outcome: ...
+    def run(self) -> Result: ...
 
     @contextmanager
     def judging(self, model: ModelProto, types: dict[str, str]) -> Iterator[Judge | None]:
@@ -83,18 +92,20 @@ class Engine(ABC):
             self.graph.unverified = "the source gives only NaN on these inputs"
             self.warnings.append(f"the result is not verified: {self.graph.unverified}")
 
-    def outcome(self, model: ModelProto, store: Store) -> Outcome:
-        # A function's constant has a name at each call, but is stored once.
-        fates = {location_of(f.weight.tensor) or f.weight: f for f in self.fates.values()}.values()
-        graph = self.graph
-        for fate in fates:
-            weight, source = fate.weight, fate.weight.tensor.data_type
+    def result(self, model: ModelProto, store: Store) -> Result:
+        graph, listed = self.graph, self.flat.listed
+        # A function's constant has a name at each call, but is listed and stored once.
+        storage = {listed[name]: stored for name, stored in self.storage.items() if name in listed}
+        for name, weight in {listed[n]: w for n, w in self.weights.items() if n in listed}.items():
+            source, stored = weight.tensor.data_type, storage.get(name)
             if source in FORMATS and source != self.target and not weight.is_fill:
                 graph.weights += weight.count
-                graph.weights_converted += weight.count * (fate.element == self.target)
-                if fate.kept and not weight.is_small:
-                    graph.kept_weights[fate.kept] = graph.kept_weights.get(fate.kept, 0) + 1
-        return Outcome(model, store, self.graph, list(fates), self.warnings)
+                if stored and stored.dtype.format == self.options.target:
+                    graph.weights_converted += weight.count
+                why = reasons.DOUBLE if source == TensorProto.DOUBLE else stored and stored.kept
+                if why and not weight.is_small:
+                    graph.kept_weights[why] = graph.kept_weights.get(why, 0) + 1
+        return Result(model, store, graph, self.store, storage, self.warnings)
 
     def new_fault(self, result: ModelProto) -> str | None:
         """Some published models fail onnx's checks as they are, so the source sets the standard."""

@@ -1,5 +1,6 @@
 """Converting an ONNX model, from a file or from memory."""
 
+from contextlib import closing
 from pathlib import Path
 from time import perf_counter
 
@@ -11,17 +12,17 @@ from fpconv.pipeline.report import Report
 with needs_extra("onnx", "converting an ONNX model"):
     from onnx import ModelProto
 
-    from fpconv.containers.onnx_model import Skeleton, adopt_model, open_model
-    from fpconv.onnx.outcome import Outcome
-    from fpconv.onnx.own_engine import OwnEngine
-    from fpconv.onnx.peer_engine import PeerEngine
-    from fpconv.onnx.writer import (
+    from fpconv.containers.onnx_model import Skeleton, read_skeleton, skeleton_of
+    from fpconv.onnx.graph.writer import (
         PROTOBUF_LIMIT,
         DataFile,
         in_memory,
         size_in_one_file,
         write_one_file,
     )
+    from fpconv.onnx.own_engine import OwnEngine
+    from fpconv.onnx.peer_engine import PeerEngine
+    from fpconv.onnx.result import Result
 
 
 def cast_onnx_file(
@@ -30,27 +31,31 @@ def cast_onnx_file(
     options: CastOptions,
     onnx_options: OnnxOptions,
     progress: Progress | None = None,
+    prefix: str = "",
 ) -> Report:
     """Write `output`, or nothing if it is None. The caller stages and publishes it.
 
     The weights go to `output.name + ".data"` if the source's were external, or if they must.
+    `prefix` goes before the names of tensors, in the report and optionally in patterns.
     """
-    skeleton = open_model(source)
-    if progress:  # verifying comes first, and may take a while
-        progress(0, skeleton.size)
-    outcome = _converted(skeleton, options, onnx_options, output and output.parent)
-    model, store = outcome.model, outcome.store
-    size = size_in_one_file(model, store)
-    if skeleton.data_files or size > PROTOBUF_LIMIT:
-        data = DataFile(Path(f"{output or source}.data"), store)
-        wire = data.referring(model).SerializeToString()
-        size = len(wire) + data.size
-        if output:
-            output.write_bytes(wire)
-            data.flush(progress)
-    elif output:
-        write_one_file(model, store, output, progress)
-    return outcome.report(skeleton.size, size, None if output else progress)
+    with closing(read_skeleton(source)) as skeleton:
+        if progress:  # verifying comes first, and may take a while
+            progress(0, skeleton.size)
+        result = convert(skeleton, options, onnx_options, output and output.parent, prefix)
+        result.enforce_tolerance(skeleton.size, prefix)
+        result.source.start_output(options.profile, progress)
+        model, store = result.model, result.store
+        size = size_in_one_file(model, store)
+        if skeleton.data_files or size > PROTOBUF_LIMIT:
+            data, path = DataFile(store), Path(f"{output or source}.data")
+            wire = data.referring(model, path.name).SerializeToString()
+            size = len(wire) + data.size
+            if output:
+                output.write_bytes(wire)
+                data.write(path)
+        elif output:
+            write_one_file(model, store, output, size)
+        return result.report(skeleton.size, size, prefix)
 
 
 def cast_in_memory(
@@ -59,24 +64,28 @@ def cast_in_memory(
     if not isinstance(model, ModelProto | Path):
         raise UsageError(f"cannot cast a {type(model).__name__}; pass an onnx.ModelProto or a path")
     start = perf_counter()
-    skeleton = open_model(model) if isinstance(model, Path) else adopt_model(model, "the model")
-    outcome = _converted(skeleton, options, onnx_options, scratch=None)
-    result = in_memory(outcome.model, outcome.store)
-    report = outcome.report(skeleton.size, size_in_one_file(outcome.model, outcome.store))
+    skeleton = read_skeleton(model) if isinstance(model, Path) else skeleton_of(model, "the model")
+    with closing(skeleton):
+        result = convert(skeleton, options, onnx_options)
+        result.enforce_tolerance(skeleton.size)
+        converted = in_memory(result.model, result.store)
+        report = result.report(skeleton.size, size_in_one_file(result.model, result.store))
     report.seconds = perf_counter() - start
     report.enforce(options.fail_on)
-    return result, report
+    return converted, report
 
 
 def external_files(source: Path) -> list[Path]:
     """The data files that a model refers to."""
-    return list(dict.fromkeys(open_model(source).data_files.values()))
+    return list(dict.fromkeys(read_skeleton(source).data_files.values()))
 
 
-def _converted(
-    skeleton: Skeleton, options: CastOptions, onnx_options: OnnxOptions, scratch: Path | None
-) -> Outcome:
+def convert(
+    skeleton: Skeleton,
+    options: CastOptions,
+    onnx_options: OnnxOptions,
+    scratch: Path | None = None,
+    prefix: str = "",
+) -> Result:
     engine = OwnEngine if onnx_options.engine == "fpconv" else PeerEngine
-    outcome = engine(skeleton, options, onnx_options, scratch).run()
-    outcome.enforce_tolerance(skeleton.size)
-    return outcome
+    return engine(skeleton, options, onnx_options, scratch, prefix).run()

@@ -1,6 +1,6 @@
 """What is asked of an ONNX conversion, beyond the options of every cast."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
@@ -8,6 +8,7 @@ from typing import Any
 
 from fpconv.errors import UsageError, did_you_mean
 
+TOLERANCE = 0.01
 ENGINES = ("fpconv", "onnxconverter-common")
 
 Sample = str | PathLike[str] | Mapping[str, Any]  # a .npz file, or arrays by input name
@@ -15,40 +16,49 @@ Sample = str | PathLike[str] | Mapping[str, Any]  # a .npz file, or arrays by in
 
 @dataclass(frozen=True)
 class OnnxOptions:
-    """`keep_op` and `inputs` also take a single item, and `keep_op` names joined by commas."""
+    """`keep_op` and `convert_io` also take names joined by commas, and `inputs` a single item."""
 
-    convert_io: bool = False
+    convert_io: bool | tuple[str, ...] = False  # all inputs and outputs, or those that match
     keep_op: tuple[str, ...] = ()
     weights_only: bool = False
     engine: str = "fpconv"
     inputs: tuple[Sample, ...] = ()
-    tolerance: float = 0.01
+    tolerance: float | None = None  # None for TOLERANCE
     verify: bool = True
+    rescale: bool = False
 
     def __post_init__(self) -> None:
-        listed = self.keep_op if isinstance(self.keep_op, str) else ",".join(self.keep_op or ())
-        operators = map(str.strip, listed.split(","))
-        object.__setattr__(self, "keep_op", tuple(filter(None, operators)))
+        object.__setattr__(self, "keep_op", _names(self.keep_op))
+        if not isinstance(self.convert_io, bool):
+            given: Any = self.convert_io
+            convert_io = (_names(given) or False) if isinstance(given, Iterable) else bool(given)
+            object.__setattr__(self, "convert_io", convert_io)
         object.__setattr__(self, "inputs", as_samples(self.inputs))
         if self.engine not in ENGINES:
             raise UsageError(
                 f"unknown engine {self.engine!r}{did_you_mean(str(self.engine), ENGINES)}; "
                 f"choose from {', '.join(ENGINES)}"
             )
-        tolerance: object = self.tolerance
+        tolerance: object = TOLERANCE if self.tolerance is None else self.tolerance
         if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < float("inf")):
             raise UsageError(
                 f"the tolerance {tolerance!r} is not a relative error; give a number such as 0.01"
             )
-        object.__setattr__(self, "tolerance", float(tolerance))
         if self.inputs and not self.verify:
             raise UsageError("--no-verify runs nothing, so --inputs has no use; leave one out")
+        if self.rescale and not self.verify:
+            raise UsageError("--rescale runs the model, which --no-verify forbids; leave one out")
         if self.weights_only and self.convert_io:
             raise UsageError(
                 "--weights-only computes in float32, so --convert-io has no use; leave one out"
             )
         if self.weights_only and self.engine != "fpconv":
             raise UsageError(f"{self.engine} has no --weights-only; leave out --engine")
+
+
+def _names(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    listed = names if isinstance(names, str) else ",".join(names or ())
+    return tuple(filter(None, map(str.strip, listed.split(","))))
 
 
 def as_samples(inputs: Any) -> tuple[Sample, ...]:

@@ -8,28 +8,30 @@ from dataclasses import replace
 
 from onnx import ModelProto, TensorProto
 
+from fpconv.containers.base import DType
+from fpconv.containers.onnx_model import FORMATS, can_cast
+from fpconv.containers.onnx_weights import weights_in
 from fpconv.errors import Error, InputError, UsageError, some_of
 from fpconv.onnx import reasons
+from fpconv.onnx.convert.plan import GraphPlanner, Plan
+from fpconv.onnx.convert.rewrite import rewrite
 from fpconv.onnx.engine import Engine
-from fpconv.onnx.flow import INPUT, OUTPUT, Flow, Step
-from fpconv.onnx.inference import infer
-from fpconv.onnx.judge import Judge
-from fpconv.onnx.outcome import Outcome
-from fpconv.onnx.outline import outline
-from fpconv.onnx.plan import Plan, Planner
-from fpconv.onnx.rewrite import rewrite
-from fpconv.onnx.runtime import LoadError, RunError, runtime_for
-from fpconv.onnx.schemas import tensor_of
+from fpconv.onnx.graph.flow import INPUT, OUTPUT, Flow, Unit
+from fpconv.onnx.graph.inference import infer
+from fpconv.onnx.graph.outline import outline
+from fpconv.onnx.graph.schemas import tensor_of
+from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, KeptNode
-from fpconv.onnx.twin import NARROW
-from fpconv.onnx.verify import Tuner, calibrate, keep_what_will_not_load
-from fpconv.onnx.weights import weights_in
+from fpconv.onnx.verify.judge import Judge
+from fpconv.onnx.verify.runtime import LoadError, RunError, runtime_for
+from fpconv.onnx.verify.tune import Tuner, calibrate, keep_what_will_not_load
+from fpconv.onnx.verify.twin import NARROW
 
 _WIDE = TensorProto.FLOAT
 
 
 class OwnEngine(Engine):
-    def run(self) -> Outcome:
+    def run(self) -> Result:
         if self.target == _WIDE and self.onnx.weights_only:
             raise UsageError("--weights-only narrows weights, and fp32 widens them; leave it out")
         if self.options.rounding.saturate:
@@ -39,7 +41,7 @@ class OwnEngine(Engine):
         self._public: dict[str, str] = {}
 
         for element in NARROW.values():
-            if element != self.target and self._has(element) and self.typed.casts(self.target):
+            if element != self.target and self._has(element) and can_cast(self._model, self.target):
                 self._apply(self._planner(element, _WIDE).plan())
                 self._typed = infer(self._model, self.label)
         if self.target != _WIDE:
@@ -54,20 +56,20 @@ class OwnEngine(Engine):
         if self.target == _WIDE:
             self._check_widened(result, is_changed)
         self._sum_up(is_changed)
-        return self.outcome(result, self.store)
+        return self.result(result, self.store)
 
     def _has(self, element: int) -> bool:
         return any(tensor_of(element) in type_ for type_ in set(self.typed.types.values()))
 
-    def _planner(self, source: int, target: int) -> Planner:
-        flow = Flow(self._typed, source, target, self._model.ir_version)
+    def _planner(self, source: int, target: int) -> GraphPlanner:
+        flow = Flow(self._typed, source, target)
         weights = weights_in(self._model)
-        return Planner(flow, weights, self.store, self.requests, self.options, self.onnx)
+        return GraphPlanner(flow, weights, self.store, self.requests, self.options, self.onnx)
 
     def _whole(self, flat: ModelProto) -> ModelProto:
         return outline(replace(self.flat, model=flat))
 
-    def _tuned(self, planner: Planner) -> Plan:
+    def _tuned(self, planner: GraphPlanner) -> Plan:
         plan = planner.plan()
         if not plan.does_anything and self._model is self.flat.model:
             self.graph.unverified = NOTHING_CHANGED
@@ -75,7 +77,7 @@ class OwnEngine(Engine):
         with self.judging(self._model, self._typed.types) as judge:
             return plan if judge is None else self._verified(planner, judge)
 
-    def _verified(self, planner: Planner, judge: Judge) -> Plan:
+    def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
         def load(plan: Plan) -> LoadError | None:
             return judge.runtime.try_loading(
                 self._whole(rewrite(self._model, plan, self.store).model)
@@ -86,11 +88,11 @@ class OwnEngine(Engine):
                 calibrate(planner, judge)
         except RunError as error:
             self.warnings.append(f"activations were not measured, so have no headroom: {error}")
-        kept: dict[Step, str] = {}
+        kept: dict[Unit, str] = {}
         failure = None
         if self.target == TensorProto.FLOAT16:  # a CPU is not expected to run bfloat16
             kept, failure = keep_what_will_not_load(planner, load)
-        tuner = Tuner(self._model, planner, self.store, judge, self.onnx.tolerance)
+        tuner = Tuner(self._model, planner, self.store, judge, self.graph.tolerance)
         plan, errors = tuner.tune(kept)
         if self.target != TensorProto.FLOAT16 or plan.kept != planner.plan(kept).kept:
             failure = load(plan)
@@ -118,17 +120,16 @@ class OwnEngine(Engine):
         rewritten = rewrite(self._model, plan, self.store)
         self._model = rewritten.model
         self.graph.casts_added += rewritten.casts_added
-        for step, why in plan.kept.items():
-            if step.node and step.computes:
-                self._nodes[step.name] = KeptNode(step.name, step.node.op_type, why)
-            elif step.op in (INPUT, OUTPUT) and self.onnx.convert_io:
-                self._public[step.name] = why
-        self._nodes |= {step.name: None for step in plan.changed if step.computes}
-        fills = {name for step in plan.changed for name in step.writes if name in self.fates}
+        for unit, why in plan.kept.items():
+            if unit.node and unit.computes:
+                self._nodes[unit.name] = KeptNode(unit.name, unit.node.op_type, why)
+            elif unit.op in (INPUT, OUTPUT) and self.onnx.convert_io:
+                self._public[unit.name] = why
+        self._nodes |= {unit.name: None for unit in plan.changed if unit.computes}
+        fills = {name for unit in plan.changed for name in unit.writes if name in self.weights}
         for name, reason in (plan.weights | dict.fromkeys(fills)).items():
-            if fate := self.fates.get(name):
-                fate.kept = reason
-                fate.element = fate.element if reason else plan.flow.target
+            dtype = DType.of(FORMATS[plan.flow.source if reason else plan.flow.target])
+            self.storage[name] = Storage(dtype, reason)
 
     def _sum_up(self, is_changed: bool) -> None:
         graph = self.graph
@@ -145,7 +146,7 @@ class OwnEngine(Engine):
     def _why_unchanged(self) -> str:
         if self._has(self.target):
             return "the model uses it already"
-        if (opset := self.typed.opsets.get("")) and not self.typed.casts(self.target):
+        if (opset := self.typed.opsets.get("")) and not can_cast(self._model, self.target):
             return f"opset {opset} cannot cast to it; raise the opset with onnx.version_converter"
         if by_reason := self.graph.kept_by_reason():
             return f"every node is kept ({some_of(why for why, _ in by_reason)})"

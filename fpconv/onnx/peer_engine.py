@@ -11,40 +11,42 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
-from fpconv.containers.onnx_model import adopt_model
+from fpconv.containers.base import DType
+from fpconv.containers.onnx_model import skeleton_of
+from fpconv.containers.onnx_weights import weights_in
 from fpconv.errors import InputError, UsageError, counted, first_line, needs_extra, some_of
-from fpconv.formats import FLOAT16
+from fpconv.formats import FLOAT16, FLOAT32
 from fpconv.kernels.stats import Stats
 from fpconv.onnx import reasons
-from fpconv.onnx.compare import norm_of
 from fpconv.onnx.engine import Engine
-from fpconv.onnx.flatten import flatten
-from fpconv.onnx.flow import Flow
-from fpconv.onnx.inference import infer
-from fpconv.onnx.outcome import Outcome
-from fpconv.onnx.runtime import runtime_for
-from fpconv.onnx.store import Store
+from fpconv.onnx.graph.edit import nodes_in
+from fpconv.onnx.graph.flatten import flatten
+from fpconv.onnx.graph.flow import Flow
+from fpconv.onnx.graph.inference import infer
+from fpconv.onnx.graph.store import Store
+from fpconv.onnx.graph.writer import PROTOBUF_LIMIT, in_memory
+from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.summary import KeptNode
-from fpconv.onnx.twin import twin_of
-from fpconv.onnx.weights import weights_in
-from fpconv.onnx.writer import PROTOBUF_LIMIT, in_memory
+from fpconv.onnx.verify.compare import norm_of
+from fpconv.onnx.verify.runtime import runtime_for
+from fpconv.onnx.verify.twin import twin_of
 from fpconv.rounding import Mode
 
 _CLAMPS = (1e-7, 1e4)
 
 
 class PeerEngine(Engine):
-    def run(self) -> Outcome:
+    def run(self) -> Result:
         self._refuse_what_it_lacks()
-        flow = Flow(self.typed, TensorProto.FLOAT, self.target, self.flat.model.ir_version)
-        asked = {s.name: why for steps, why in self.requests.find(flow) for s in steps if s.node}
-        result = adopt_model(self._rewritten(list(asked)), self.label)
+        flow = Flow(self.typed, TensorProto.FLOAT, self.target)
+        asked = {s.name: why for units, why in self.requests.find(flow) for s in units if s.node}
+        result = skeleton_of(self._rewritten(list(asked)), self.label)
         if fault := self.new_fault(result.model):
             raise self._failure(f"made an invalid model ({fault})")
         store = Store(result, self.options)
         flat = flatten(result.model, self.label).model
         typed = infer(flat, self.label)
-        self._count_nodes(flow, Flow(typed, TensorProto.FLOAT, self.target, flat.ir_version), asked)
+        self._count_nodes(flow, Flow(typed, TensorProto.FLOAT, self.target), asked)
         self._compare_weights(flat, store)
         with self.judging(self.flat.model, self.typed.types) as judge:
             if judge is not None:
@@ -56,7 +58,7 @@ class PeerEngine(Engine):
                         judge, judge.errors(flat, twin_of(flat, typed.types, store), runtime)
                     )
                     self.graph.runs += runtime.runs
-        return self.outcome(result.model, store)
+        return self.result(result.model, store)
 
     def _refuse_what_it_lacks(self) -> None:
         options, rounding = self.options, self.options.rounding
@@ -66,6 +68,8 @@ class PeerEngine(Engine):
             "--saturate": rounding.saturate is not None,
             "--flush-subnormals": rounding.flush_subnormals,
             "--keep-on": bool(options.keep_on),
+            "--rescale": self.onnx.rescale,
+            "--convert-io with names": not isinstance(self.onnx.convert_io, bool),
         }
         if flags := [flag for flag, given in lacking.items() if given]:
             raise UsageError(f"{self.onnx.engine} has no {' or '.join(flags)}; leave out --engine")
@@ -96,34 +100,31 @@ class PeerEngine(Engine):
         return converted
 
     def _count_nodes(self, before: Flow, after: Flow, asked: dict[str, str]) -> None:
-        wide = {s.name: s.node.op_type for s in after.steps if s.node and s.computes}
+        wide = {s.name: s.node.op_type for s in after.units if s.node and s.computes}
         graph = self.graph
         graph.kept = [
             KeptNode(name, op, asked.get(name, reasons.ENGINE)) for name, op in wide.items()
         ]
-        graph.nodes = len({step.name for step in before.steps if step.computes})
+        graph.nodes = len({unit.name for unit in before.units if unit.computes})
         graph.nodes_converted = max(graph.nodes - len(wide), 0)
         old, new = (
-            sum(n.op_type == "Cast" for n in f.typed.graph.all_nodes()) for f in (before, after)
+            sum(n.op_type == "Cast" for n in nodes_in(f.typed.model.graph)) for f in (before, after)
         )
         graph.casts_added = max(new - old, 0)
 
     def _compare_weights(self, flat: ModelProto, store: Store) -> None:
         results, clamped = weights_in(flat), {}
-        for name, fate in self.fates.items():
-            weight, result = fate.weight, results.get(name)
-            if weight.tensor.data_type not in (TensorProto.FLOAT, TensorProto.DOUBLE, self.target):
+        for name, weight in self.weights.items():
+            if weight.tensor.data_type != TensorProto.FLOAT:
                 continue
-            values = self.store.array(weight)
-            if result and result.tensor.data_type != weight.tensor.data_type:
-                fate.element, fate.stats = self.target, _stats(values, store.array(result))
+            self.storage[name] = Storage(DType.of(FLOAT32), reasons.ENGINE)
+            if name in results and results[name].tensor.data_type == self.target:
+                values = self.store.array(weight)
+                stats = _stats(values, store.array(results[name]))
+                self.storage[name] = Storage(DType.of(FLOAT16), None, stats)
                 size = np.abs(values[np.isfinite(values) & (values != 0)])
                 if count := np.count_nonzero((size < _CLAMPS[0]) | (size > _CLAMPS[1])):
                     clamped[name] = int(count)
-                continue
-            fate.stats = self.store.stats([(weight, fate.element)])[0]
-            if weight.tensor.data_type == TensorProto.FLOAT:
-                fate.kept = reasons.ENGINE
         if clamped:
             self.warnings.append(
                 f"{self.onnx.engine} clamped {counted(sum(clamped.values()), 'value')} to "

@@ -302,7 +302,7 @@ def test_reading_weights_of_each_type(tmp_path, external):
     for tensor in tensors:
         words = arrays[tensor.name].ravel().view(tensor.dtype.word)
         assert np.array_equal(tensor.read_all(), words)
-        assert np.array_equal(tensor.read(1001, np.empty(77, words.dtype)), words[1001:1078])
+        assert np.array_equal(tensor.read(1000, np.empty(77, words.dtype)), words[1000:1077])
 
 
 def test_reading_typed_fields_and_sparse_weights(tmp_path):

@@ -9,10 +9,9 @@ from tests.onnx.oracles import run
 
 def test_static_rules():
     result = score(lambda model: cast_model(model, "fp16", verify=False)[0], usable_cases())
-    assert result.cases > 500
-    assert (result.crashed, result.invalid) == ({}, {})
-    assert result.right >= 0.99 * result.cases, result.wrong
-    assert result.narrow >= 0.75 * result.cases
+    assert result.cases > 1200
+    assert (result.crashed, result.invalid, result.wrong) == ({}, {}, {})
+    assert result.narrow >= 0.895 * result.cases
 
 
 @pytest.mark.exhaustive

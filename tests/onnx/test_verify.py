@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import fpconv
-from fpconv.onnx import blame, cast_model, judge
-from fpconv.onnx.compare import output_error
-from fpconv.onnx.invent import invented_feeds
+from fpconv.onnx import cast_model
+from fpconv.onnx.verify import blame, judge
+from fpconv.onnx.verify.compare import output_error
+from fpconv.onnx.verify.invent import invented_feeds
 from tests.onnx import oracles
 from tests.onnx.graphs import F16, converted, kept, narrow_ops, normal, parsed, perceptron, types
 

@@ -1,0 +1,1 @@
+"""Deciding what changes type, and rewriting the graph to suit."""

@@ -1,0 +1,87 @@
+"""A norm that is spelled out stays whole.
+
+Squares overflow float16 from 256 up, and vanish below 0.0002. A norm is a square, then a sum or a
+mean, then arithmetic on that statistic until it scales the data. Everything from the data to that
+scaling is kept, the centring included. The learned gain after it is not part of it.
+"""
+
+from collections.abc import Callable
+
+from fpconv.onnx import reasons
+from fpconv.onnx.convert.rules import Findings
+from fpconv.onnx.convert.rules.operators import MOVING
+from fpconv.onnx.graph.flow import LINK, Flow, Unit
+
+_MEANS = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
+_SQUARING_MEANS = ("ReduceSumSquare", "ReduceL2")
+_RESHAPING = MOVING - {LINK, "Concat", "Where"}
+_ON_STATISTIC = _RESHAPING | {"Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu", "Abs"}
+_ROOTS = ("Sqrt", "Pow", "Reciprocal")
+
+
+def find(flow: Flow, is_data: Callable[[str], bool]) -> Findings:
+    for unit in flow.units:
+        if unit.op in _SQUARING_MEANS:
+            tail, scales = _to_scaling(flow, unit, is_data)
+            if scales:
+                yield [*_centring(flow, unit), unit, *tail], reasons.NORM
+        elif _squares(unit, is_data):
+            reached = flow.after(unit.outputs, lambda later: later.op in _RESHAPING)
+            for mean in (later for later in reached if later.op in _MEANS):
+                tail, _ = _to_scaling(flow, mean, is_data)
+                yield [*_centring(flow, unit), unit, mean, *tail], reasons.NORM
+
+
+def _squares(unit: Unit, is_data: Callable[[str], bool]) -> bool:
+    base, other = unit.operand(0), unit.operand(1)
+    if unit.op == "Pow":
+        return base is not None and not (other and is_data(other))
+    return unit.op == "Mul" and base is not None and base == other
+
+
+def _is_mean(flow: Flow, value: str, depth: int = 3) -> bool:
+    """Whether a value is a mean, or made of means alone as in E[x]²."""
+    unit = flow.writer.get(value)
+    if unit is None or unit.op in _MEANS:
+        return unit is not None
+    first = unit.operand(0)
+    passes = unit.op in _RESHAPING or unit.op in ("Mul", "Div", "Pow")
+    return bool(depth and passes and first and _is_mean(flow, first, depth - 1))
+
+
+def _mean_units(flow: Flow, value: str) -> list[Unit]:
+    return flow.before(
+        [value], lambda unit: unit.op not in _MEANS and unit.op in _ON_STATISTIC | {"Pow"}
+    )
+
+
+def _centring(flow: Flow, square: Unit) -> list[Unit]:
+    """The units of `x - mean(x)`, for the x that is squared and for each like it."""
+    value = square.operand(0) or ""
+    writer = flow.writer.get(value)
+    data = writer.operand(0) if writer and writer.op == "Sub" else value
+    units = []
+    for unit in flow.readers.get(data or "", ()):
+        if unit.op == "Sub" and (mean := unit.operand(1)) and _is_mean(flow, mean):
+            units += [unit, *_mean_units(flow, mean)]
+    return units
+
+
+def _to_scaling(flow: Flow, mean: Unit, is_data: Callable[[str], bool]) -> tuple[list[Unit], bool]:
+    """The units on a statistic, and whether one of them scales data by it."""
+    statistic, pending = set(mean.outputs), list(mean.outputs)
+    units: list[Unit] = []
+    scales = False
+    while pending:
+        for unit in flow.readers.get(pending.pop(), ()):
+            if unit in units or not (unit.op in _ON_STATISTIC or unit.op in _ROOTS):
+                continue
+            others = [name for name in unit.inputs if name not in statistic and is_data(name)]
+            if all(_is_mean(flow, name) for name in others):
+                units += [unit, *(s for name in others for s in _mean_units(flow, name))]
+                statistic.update(unit.outputs)
+                pending += unit.outputs
+            elif unit.op in ("Div", "Mul"):
+                units.append(unit)
+                scales = True
+    return units, scales

@@ -1,0 +1,1 @@
+"""Reading and editing graphs, and moving their weights."""

@@ -1,0 +1,117 @@
+"""The range probe: a model that also returns the largest magnitude of each float32 tensor.
+
+Each graph gathers its peaks in one vector. A body returns its vector as one more output, which
+its owner reduces over the iterations; a branch returns zeros for the other branch's values.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from fpconv.containers.onnx_model import subgraphs_of
+from fpconv.onnx.graph.edit import Names, copied, domain_of, opsets_of, replace
+from fpconv.onnx.graph.links import CONTROL_FLOW
+from fpconv.onnx.verify.runtime import Feed, Runtime
+
+
+def measure_peaks(
+    runtime: Runtime, model: ModelProto, values: Collection[str], feeds: Sequence[Feed]
+) -> dict[str, float]:
+    probed = copied(model)
+    names = _Prober(probed, values).graph(probed.graph)
+    if not names:
+        return {}
+    peaks = np.fmax.reduce([outputs[-1] for outputs in runtime.run(probed, feeds)])
+    return dict(zip(names, peaks.tolist(), strict=True))
+
+
+class _Prober:
+    def __init__(self, model: ModelProto, values: Collection[str]) -> None:
+        self.values, self.names = values, Names.beside(model)
+        self.opset = opsets_of(model).get("", 0)
+
+    def graph(self, graph: GraphProto) -> list[str]:
+        """Add the vector of peaks as the last output, if there are any. Return their names."""
+        nodes: list[NodeProto] = []
+        names: list[str] = []
+        vectors: list[str] = []
+
+        def watch(values: Sequence[str]) -> None:
+            for name in values:
+                if name in self.values:
+                    names.append(name)
+                    vectors.append(self._peaks(nodes, self._add(nodes, "Abs", name), 1))
+
+        watch([label.name for label in graph.input])
+        for node in graph.node:
+            outputs = list(node.output)
+            inner = self._bodies(node)
+            nodes.append(node)
+            if inner:
+                stacked = node.output[-1]
+                if node.op_type == "SequenceMap":
+                    stacked = self._add(
+                        nodes, "SequenceInsert", stacked, self._zeros(nodes, len(inner))
+                    )
+                    stacked = self._add(nodes, "ConcatFromSequence", stacked, axis=0)
+                names += inner
+                vectors.append(self._peaks(nodes, stacked, len(inner)))
+            watch(outputs)
+        if names:
+            vector = self._add(nodes, "Concat", *vectors, axis=0)
+            graph.output.append(
+                helper.make_tensor_value_info(vector, TensorProto.FLOAT, [len(names)])
+            )
+            replace(graph.node, nodes)
+        return names
+
+    def _bodies(self, node: NodeProto) -> list[str]:
+        old_scan = node.op_type == "Scan" and self.opset < 9
+        if node.op_type not in CONTROL_FLOW or domain_of(node) or old_scan:
+            return []
+        bodies = [graph for _, graph in subgraphs_of(node)]
+        found = [self.graph(body) for body in bodies]
+        names = [name for part in found for name in part]
+        if not names:
+            return []
+        if len(bodies) > 1:
+            for body, own in zip(bodies, found, strict=True):
+                nodes: list[NodeProto] = []
+                parts = [
+                    body.output.pop().name if part is own else self._zeros(nodes, len(part))
+                    for part in found
+                    if part
+                ]
+                vector = self._add(nodes, "Concat", *parts, axis=0)
+                body.node.extend(nodes)
+                body.output.append(
+                    helper.make_tensor_value_info(vector, TensorProto.FLOAT, [len(names)])
+                )
+        for attribute in node.attribute:
+            if attribute.name in ("scan_output_axes", "scan_output_directions"):
+                attribute.ints.append(0)
+        node.output.append(self.names.fresh("probe"))
+        return names
+
+    def _add(self, nodes: list[NodeProto], op: str, *inputs: str, **attributes: Any) -> str:
+        name = self.names.fresh("probe")
+        nodes.append(helper.make_node(op, inputs, [name], **attributes))
+        return name
+
+    def _constant(self, nodes: list[NodeProto], values: object) -> str:
+        return self._add(nodes, "Constant", value=numpy_helper.from_array(np.asarray(values)))
+
+    def _zeros(self, nodes: list[NodeProto], count: int) -> str:
+        return self._constant(nodes, np.zeros(count, np.float32))
+
+    def _peaks(self, nodes: list[NodeProto], value: str, width: int) -> str:
+        """The largest in each column of a tensor seen as rows of `width`, or -inf if empty."""
+        if width == 1:
+            largest = self._add(nodes, "ReduceMax", value, keepdims=0)
+            return self._add(nodes, "Reshape", largest, self._constant(nodes, [1]))
+        rows = self._add(nodes, "Reshape", value, self._constant(nodes, [-1, width]))
+        if self.opset < 18:
+            return self._add(nodes, "ReduceMax", rows, axes=[0], keepdims=0)
+        return self._add(nodes, "ReduceMax", rows, self._constant(nodes, [0]), keepdims=0)

@@ -1,0 +1,101 @@
+"""The rounding twin: a float32 model that rounds wherever a 16-bit model would.
+
+onnxruntime on a CPU computes most float16 nodes in float32, which hides overflow, and has few
+bfloat16 kernels. In the twin every value is float32, and each that was 16-bit goes through a cast
+down and a cast back up. What a kernel accumulates inside itself is not modelled.
+"""
+
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from fpconv.containers.onnx_weights import weights_in
+from fpconv.onnx.graph.edit import (
+    Names,
+    cast_node,
+    change_type,
+    copied,
+    initializers_of,
+    innermost_first,
+    labels_of,
+    relabel,
+    replace,
+    spell_out_cast,
+    tensor_type_in,
+)
+from fpconv.onnx.graph.schemas import tensor_of
+from fpconv.onnx.graph.store import Store
+from fpconv.onnx.verify.runtime import Feed
+
+NARROW: dict[str, int] = {
+    tensor_of(element): element for element in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+}
+_WIDE = TensorProto.FLOAT
+
+
+def twin_of(flat: ModelProto, types: dict[str, str], store: Store) -> ModelProto:
+    model = copied(flat)
+    names = Names.beside(model)
+    narrow = {name: NARROW[type_] for name, type_ in types.items() if type_ in NARROW}
+    inputs = {label.name for label in model.graph.input}
+    # Other weights stay narrow and are cast as the model runs, which saves writing them twice.
+    weights = [w for w in weights_in(model).values() if w.tensor.data_type in NARROW.values()]
+    store.convert([weight for weight in weights if weight.is_fill or weight.name in inputs], _WIDE)
+    for graph in innermost_first(model.graph):
+        nodes = []
+        for tensor in initializers_of(graph):
+            if tensor.data_type in NARROW.values():
+                name, tensor.name = tensor.name, names.fresh(tensor.name)
+                nodes.append(cast_node(tensor.name, name, _WIDE))
+        for node in graph.node:
+            if _only_widens(node, types):
+                node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
+            nodes += [node, *_rounding_after(node, narrow, names)]
+        replace(graph.node, nodes)
+        for label in labels_of(graph):
+            for element in NARROW.values():
+                relabel(label.type, element, _WIDE)
+    return model
+
+
+def _only_widens(node: NodeProto, types: dict[str, str]) -> bool:
+    """Such a cast does nothing here, and onnxruntime would drop it even if a subgraph read it."""
+    if node.op_type not in ("Cast", "CastLike") or not (node.input and node.output):
+        return False
+    wide = tensor_of(_WIDE)
+    return types.get(node.output[0]) == wide and types.get(node.input[0]) in (wide, *NARROW)
+
+
+def _rounding_after(node: NodeProto, narrow: dict[str, int], names: Names) -> list[NodeProto]:
+    if node.op_type == "CastLike" and node.output[0] in narrow:
+        spell_out_cast(node, narrow[node.output[0]])
+    is_rounded = node.op_type in ("Cast", "Constant")
+    if not is_rounded:
+        for element in NARROW.values():
+            change_type(node, element, _WIDE)
+    casts = []
+    for position, name in enumerate(node.output):
+        if name in narrow:
+            node.output[position] = rounded = names.fresh(name)
+            if not is_rounded:
+                rounded = names.fresh(name)
+                casts.append(cast_node(node.output[position], rounded, narrow[name]))
+            casts.append(cast_node(rounded, name, _WIDE))
+    return casts
+
+
+def twin_feed(model: ModelProto, feed: Feed) -> Feed:
+    """A model's inputs as its twin takes them."""
+
+    def rounded(value: Any, element: int) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value and [rounded(item, element) for item in value]
+        with np.errstate(over="ignore"):
+            return value.astype(helper.tensor_dtype_to_np_dtype(element)).astype(np.float32)
+
+    elements = {v.name: getattr(tensor_type_in(v.type), "elem_type", 0) for v in model.graph.input}
+    return {
+        name: rounded(value, elements[name]) if elements[name] in NARROW.values() else value
+        for name, value in feed.items()
+    }
