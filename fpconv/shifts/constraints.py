@@ -44,10 +44,6 @@ class Norm(NamedTuple):
     site: Site
     share: float  # epsilon / (variance + epsilon)
 
-    def change(self, mismatch: float) -> float:
-        """The relative change of the norm's output."""
-        return float(abs((1 + self.share * (2**-mismatch - 1)) ** -0.5 - 1))
-
 
 @dataclass
 class Constraints:

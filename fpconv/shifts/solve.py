@@ -16,7 +16,7 @@ from math import floor, inf, log2
 from typing import NamedTuple
 
 from fpconv.formats import Format
-from fpconv.shifts.constraints import Constraints, Site, Value
+from fpconv.shifts.constraints import Constraints, Norm, Site, Value
 from fpconv.shifts.degree import Degree, Equations
 from fpconv.shifts.program import Goal, Program
 
@@ -43,6 +43,12 @@ class Solution:
     def peak(self, value: Value) -> float:
         """A value's peak after the shifts."""
         return float(value.peak * 2 ** value.degree.at(self.exponents))
+
+    def change(self, norm: Norm) -> float:
+        """The relative change of a norm's output."""
+        return float(
+            abs((1 + norm.share * (2 ** -norm.mismatch.at(self.exponents) - 1)) ** -0.5 - 1)
+        )
 
 
 def solve(constraints: Constraints, target: Format) -> Solution:
@@ -85,6 +91,11 @@ def solve(constraints: Constraints, target: Format) -> Solution:
             pinned_by = None if free or last < 0 else stated[last][1]
             solution.stuck.append(Stuck(value.site, peak, pinned_by, value.weights))
     return solution
+
+
+def uneven_norms(constraints: Constraints, solution: Solution, target: Format) -> list[Norm]:
+    """The norms that change by more than a rounding, as their epsilons did not scale with them."""
+    return [norm for norm in constraints.norms if solution.change(norm) > target.eps / 4]
 
 
 def _below(values: list[Value], limit: float) -> Limits:

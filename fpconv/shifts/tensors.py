@@ -33,6 +33,13 @@ class Shift(NamedTuple):
     def inverse(self) -> "Shift":
         return self._replace(exponents=tuple(-exponent for exponent in self.exponents))
 
+    def simplified(self) -> "Shift":
+        """With no edge between equal exponents."""
+        kept = [i for i in range(len(self.edges)) if self.exponents[i] != self.exponents[i + 1]]
+        exponents = (self.exponents[0], *(self.exponents[i + 1] for i in kept))
+        edges = tuple(self.edges[i] for i in kept)
+        return Shift(exponents, edges, self.axis if edges else 0, self.offset)
+
     def fits(self, shape: tuple[int, ...]) -> bool:
         return not self.edges or (self.axis < len(shape) and self.edges[-1] < shape[self.axis])
 

@@ -1,0 +1,101 @@
+"""From a module and a sample to the shifts of its weights, and trying them out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from math import ldexp
+
+import torch
+from torch import Tensor, nn
+
+from fpconv.activations.lazy import read_all
+from fpconv.activations.samples.sample import Sample
+from fpconv.activations.trace.constrain import Reader
+from fpconv.activations.trace.epsilons import Epsilon, configured_epsilons
+from fpconv.activations.trace.experts import MAX_PASSES, Routing
+from fpconv.activations.trace.record import record
+from fpconv.activations.trace.weights import Weights
+from fpconv.formats import Format
+from fpconv.shifts.constraints import Constraints
+from fpconv.shifts.solve import Solution, solve, uneven_norms
+from fpconv.shifts.tensors import Shift
+
+
+@dataclass
+class Repair:
+    shifts: dict[str, Shift]  # by each name in the state dict
+    epsilons: dict[Epsilon, float]  # the new values
+    constraints: Constraints
+    solution: Solution
+    unused: list[str]  # weights that the sample did not reach, nor any like them
+
+
+class Trace:
+    """What a module did with a sample. Making one leaves the module as it was."""
+
+    def __init__(self, module: nn.Module, sample: Sample) -> None:
+        self.module, self.weights = module, Weights(module)
+        routing = Routing(module)
+        self._steps = record(module, sample, self.weights.first_names, routing)
+        routing.is_steering = True
+        # A choice that only looked like a router's may not bear being changed.
+        with suppress(RuntimeError, LookupError, ValueError, AssertionError):
+            for _ in range(MAX_PASSES):
+                if not routing.is_complete:
+                    self._steps += record(module, sample, self.weights.first_names, routing)
+
+    def repair(self, target: Format, may_edit: Callable[[Epsilon], bool]) -> Repair:
+        """`may_edit` says which of the config's epsilons could be scaled."""
+        repair = self._solve(target, [])
+        if uneven_norms(repair.constraints, repair.solution, target):
+            epsilons = list(filter(may_edit, configured_epsilons(self.module)))
+            return self._solve(target, epsilons) if epsilons else repair
+        return repair
+
+    def _solve(self, target: Format, epsilons: list[Epsilon]) -> Repair:
+        holders = {(place, e.value): e.name for e in epsilons for place, _ in e.holders}
+        reader = Reader(self._steps, self.weights, holders)
+        solution = solve(reader.constraints, target)
+        exponents, found = solution.exponents, reader.unknowns.shifts(solution.exponents)
+        return Repair(
+            {name: found[w] for name, w in self.weights.first_names.items() if w in found},
+            {e: ldexp(e.value, exponents[e.name]) for e in epsilons if e.name in exponents},
+            reader.constraints,
+            solution,
+            reader.unused,
+        )
+
+    @contextmanager
+    def trying(self, repair: Repair) -> Iterator[None]:
+        """Within this the module has shifted copies in place of its weights."""
+        copies = dict(self._shifted(repair))
+        with ExitStack() as undo:
+            for name in repair.shifts:
+                place, _, attribute = name.rpartition(".")
+                part = self.module.get_submodule(place)
+                table = part._parameters if attribute in part._parameters else part._buffers
+                undo.callback(table.__setitem__, attribute, table[attribute])  # type: ignore[arg-type]
+                table[attribute] = copies[self.weights.first_names[name]]  # type: ignore[assignment]
+            for epsilon, value in repair.epsilons.items():
+                undo.callback(epsilon.set, self.module, epsilon.value)
+                epsilon.set(self.module, value)
+            yield
+
+    def apply(self, repair: Repair) -> None:
+        with torch.inference_mode():
+            for name, values in self._shifted(repair):
+                self.weights.tensors[name].copy_(values)
+        for epsilon, value in repair.epsilons.items():
+            epsilon.set(self.module, value)
+
+    def _shifted(self, repair: Repair) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self.weights.tensors.items():
+            if shift := repair.shifts.get(name):
+                values = read_all(weight.detach())
+                factors = torch.tensor(2.0 ** shift.along_axis(tuple(weight.shape)))
+                wide = torch.float64 if shift.offset else torch.float32
+                factors = factors.to(torch.promote_types(wide, values.dtype))
+                result = values.to("cpu", factors.dtype) * factors
+                if shift.offset:
+                    result += shift.offset * (factors - 1)
+                yield name, result.to(values.device, values.dtype)
