@@ -1,17 +1,16 @@
 """Choosing between NumPy and Numba for a job."""
 
+from collections import defaultdict
+
 from fpconv.errors import Error, UsageError, did_you_mean
-from fpconv.kernels import numba_loader
+from fpconv.kernels import numba_cache, numba_loader
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_loader import Loop
 
 BACKENDS = ("auto", "numpy", "numba")
 
-# Rough costs in seconds. Only their ratios matter, and those change little between machines.
-_LOAD = 0.05
-_COMPILE = 3.0
-
-_time_lost: dict[LoopSpec, float] = {}
+_LOAD_SECONDS = 0.05  # as with all these estimates, only ratios matter, and they change little
+_seconds_lost: defaultdict[LoopSpec, float] = defaultdict(float)
 
 
 def check_backend(backend: str) -> str:
@@ -24,20 +23,24 @@ def check_backend(backend: str) -> str:
 
 
 def compiled_loop(spec: LoopSpec, backend: str, saving: float) -> Loop | None:
-    """The Numba loop, or None for NumPy. `saving` is the time that a ready loop would save."""
+    """The compiled loop, or None for NumPy. `saving` is the time that a ready loop would save.
+
+    `auto` loads or compiles a loop once that costs less than this process has lost for want of
+    it, the present job included. So a large job gets it at once, and a stream of small ones soon.
+    """
     if check_backend(backend) == "numpy":
         return None
     if backend == "numba" or numba_loader.is_loaded(spec):
-        return numba_loader.load(spec, compile_now=True)
-    # Many small calls in one process add up to a job that is worth a loop.
-    lost = _time_lost[spec] = _time_lost.get(spec, 0.0) + saving
-    if lost < _LOAD or not numba_loader.available():
+        return numba_loader.load(spec, may_compile=True)
+    before = _seconds_lost[spec]
+    lost = _seconds_lost[spec] = before + saving
+    # A look at the disk costs more than a small cast, so most of those take none.
+    if lost // _LOAD_SECONDS <= max(before, 0) // _LOAD_SECONDS or not numba_loader.available():
         return None
-    _time_lost[spec] = 0.0
+    may_compile = lost > _LOAD_SECONDS + spec.compile_seconds
     try:
-        loop = numba_loader.load(spec, compile_now=saving > _COMPILE)
+        if may_compile or numba_cache.may_hold(spec):
+            return numba_loader.load(spec, may_compile=may_compile)
     except (Error, OSError):  # a broken Numba must not stop a job that never asked for it
-        return None
-    if loop is None:
-        numba_loader.compile_later(spec)
-    return loop
+        _seconds_lost[spec] = -1e9
+    return None

@@ -20,13 +20,18 @@ def word_type(fmt: Format) -> np.dtype[Any]:
     return np.dtype(f"u{next(size for size in (1, 2, 4, 8) if fmt.bits <= 8 * size)}")
 
 
+def _carries(carrier: Format, fmt: Format) -> bool:
+    """The formulas need the normal values to stay normal, but for e8m0's lowest."""
+    return carrier.holds(fmt) and fmt.min_exponent + (not fmt.has_zero) >= carrier.min_exponent
+
+
 @cache
 def carrier_of(*formats: Format) -> Format:
     """The narrower of float32 and float64 that holds every value of the formats."""
     for carrier in (FLOAT32, FLOAT64):
-        if all(carrier.holds(fmt) for fmt in formats):
+        if all(_carries(carrier, fmt) for fmt in formats):
             return carrier
-    widest = next(fmt for fmt in formats if not FLOAT64.holds(fmt))
+    widest = next(fmt for fmt in formats if not _carries(FLOAT64, fmt))
     raise UsageError(
         f"{widest} does not fit in float64, so no array or file can store it; "
         "use at most 11 exponent bits and 52 mantissa bits"

@@ -1,9 +1,9 @@
 """Conversion as branch-free integer formulas, written once for both back ends.
 
-NumPy runs them on whole arrays. Numba compiles them for one value, with the formats' constants
-folded in, and LLVM vectorises the result. A value is first widened, exactly, to a *carrier*
-(float32 or float64), and then rounded once. Every step is cast back to the carrier's word with
-`U`, because Numba would widen it to 64 bits and halve the vector width.
+NumPy runs them on whole arrays, and `numba_ir` turns them into vector instructions with the
+formats' constants folded in. A value is first widened, exactly, to a *carrier* (float32 or
+float64), and then rounded once. Loops that go through Numba's front end use them too, so every
+step is cast back to the carrier's word with `U`: Numba would widen it to 64 bits.
 """
 
 from collections.abc import Callable
@@ -17,48 +17,66 @@ from fpconv.rounding import Mode
 
 Formula = Callable[..., Any]
 DRAW_BITS = 31
+DRAW_FACTORS = (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9)
+
+
+def as_float(words: Any) -> Any:
+    """The same bits, read as floats."""
+    return words.view(f"f{words.itemsize}")
+
+
+def as_word(floats: Any) -> Any:
+    return floats.view(f"u{floats.itemsize}")
 
 
 class Dialect(NamedTuple):
-    """The few operations that are spelled differently for arrays and for compiled scalars."""
+    """The few operations that are spelled differently for arrays and for compiled code."""
 
     where: Formula
-    as_float: Formula  # the same bits, read as a float
-    as_word: Formula  # and back
-    define: Callable[[Formula], Formula]
+    as_float: Formula = as_float
+    as_word: Formula = as_word
+    define: Callable[[Formula], Formula] = lambda formula: formula
+    converter: Callable[[Any], Formula] = lambda scalar_type: scalar_type
 
 
-def _types(carrier: Format) -> tuple[Any, Any]:
-    return word_type(carrier).type, np.dtype(carrier.name).type
+def _word(fmt: Format, dialect: Dialect) -> Formula:
+    return dialect.converter(word_type(fmt).type)
+
+
+def largest_code(conversion: Conversion) -> int:
+    """The carrier's code for the target's largest value. Nothing up to it can overflow."""
+    target, carrier = conversion.target, conversion.carrier
+    rebias = carrier.bias - target.bias << carrier.mantissa_bits
+    return rebias + (target.max_code << carrier.mantissa_bits - target.mantissa_bits)
 
 
 def widen_code(fmt: Format, carrier: Format, dialect: Dialect) -> Formula:
     """Finite code of `fmt` -> the carrier's code for the same magnitude."""
-    where, _, as_word, define = dialect
-    U, F = _types(carrier)
+    where, as_float, as_word, define, _ = dialect
+    U, F = _word(carrier, dialect), np.dtype(carrier.name).type
     pad = U(carrier.mantissa_bits - fmt.mantissa_bits)
     rebias = U(carrier.bias - fmt.bias << carrier.mantissa_bits)
-    first_normal, tiniest = U(max(fmt.min_normal_code, 1)), F(fmt.smallest_subnormal)
-    Signed = np.dtype(f"i{carrier.bits // 8}").type
+    smallest_normal = F(fmt.smallest_normal)
 
     if fmt.min_exponent == carrier.min_exponent:
         return define(lambda code: U(code << pad))
     if not fmt.has_zero:
-        lowest = np.array(tiniest).view(U)[()]
+        lowest = smallest_normal.view(word_type(carrier))
         return define(lambda code: where(code == U(0), lowest, U(U(code << pad) + rebias)))
 
     def widen(code: Any) -> Any:
-        # A subnormal is a whole number of the smallest steps: let the FPU normalise it.
-        subnormal = as_word(F(Signed(code)) * tiniest)
-        return where(code < first_normal, subnormal, U(U(code << pad) + rebias))
+        # Read as a normal number, a subnormal lies halfway from its value to the smallest normal.
+        # Doubling that distance lowers it to its value, and raises all that are normal.
+        normal = as_float(U(U(code << pad) + rebias))
+        return np.minimum(as_word(normal), as_word(normal + (normal - smallest_normal)))
 
     return define(widen)
 
 
 def widen_bits(fmt: Format, carrier: Format, dialect: Dialect) -> Formula:
     """Any pattern of `fmt`, in a word of the carrier's size -> the carrier's pattern."""
-    where, _, _, define = dialect
-    U, _ = _types(carrier)
+    where, define = dialect.where, dialect.define
+    U = _word(carrier, dialect)
     pad = U(carrier.mantissa_bits - fmt.mantissa_bits)
     if fmt.has_infinity and fmt.exponent_bits == carrier.exponent_bits:
         return define(lambda bits: U(bits << pad))
@@ -81,9 +99,9 @@ def widen_bits(fmt: Format, carrier: Format, dialect: Dialect) -> Formula:
 
 def round_code(conversion: Conversion, dialect: Dialect) -> Formula:
     """(carrier's code, sign, draw) -> target's code, as if its exponent had no upper limit."""
-    where, _, _, define = dialect
+    define = dialect.define
     target, carrier = conversion.target, conversion.carrier
-    U, _ = _types(carrier)
+    U = _word(carrier, dialect)
     zero, one, widest = U(0), U(1), U(carrier.bits - 1)
     mantissa_bits, dropped = (
         U(carrier.mantissa_bits),
@@ -95,11 +113,11 @@ def round_code(conversion: Conversion, dialect: Dialect) -> Formula:
 
     # Each mode is a number to add before the low bits, which `mask` covers, are shifted out.
     increments: dict[Mode, Formula] = {
-        Mode.NEAREST_EVEN: lambda mask, odd, sign, draw: U(U(mask + odd) >> one),
+        Mode.NEAREST_EVEN: lambda mask, odd, sign, draw: U(U(mask >> one) + odd),
         Mode.NEAREST_AWAY: lambda mask, odd, sign, draw: U(U(mask + one) >> one),
         Mode.TOWARD_ZERO: lambda mask, odd, sign, draw: zero,
-        Mode.UP: lambda mask, odd, sign, draw: where(sign == zero, mask, zero),
-        Mode.DOWN: lambda mask, odd, sign, draw: where(sign == zero, zero, mask),
+        Mode.UP: lambda mask, odd, sign, draw: U(mask & U(U(sign >> widest) - one)),
+        Mode.DOWN: lambda mask, odd, sign, draw: U(mask & U(zero - U(sign >> widest))),
         Mode.STOCHASTIC: lambda mask, odd, sign, draw: draw,
     }
     increment = define(increments[conversion.rounding.mode])
@@ -119,7 +137,7 @@ def round_code(conversion: Conversion, dialect: Dialect) -> Formula:
         if stochastic:
             draw = U(U(draw << draw_shift) >> U(widest - shift))
         mask = U(U(one << shift) - one)
-        odd = U(U(code >> shift) & one)
+        odd = U(U(code >> shift) & (one if dropped else U(mask & one)))
         return U(U(code + increment(mask, odd, sign, draw)) >> shift)
 
     return define(rounded)
@@ -127,9 +145,9 @@ def round_code(conversion: Conversion, dialect: Dialect) -> Formula:
 
 def beyond_range(conversion: Conversion, dialect: Dialect) -> Formula:
     """(carrier's code, sign) -> the target's pattern for a NaN, an infinity or an overflow."""
-    where, _, _, define = dialect
+    where, define = dialect.where, dialect.define
     target, carrier, rounding = conversion.target, conversion.carrier, conversion.rounding
-    U, _ = _types(carrier)
+    U = _word(carrier, dialect)
     zero, infinity = U(0), U(carrier.max_code + 1)
     dropped = U(carrier.mantissa_bits - target.mantissa_bits)
     nan, largest, top = U(target.nan_bits), U(target.max_code), U(target.max_code + 1)
@@ -163,9 +181,9 @@ class Outcome(NamedTuple):
 
 def convert(conversion: Conversion, dialect: Dialect, *, in_range: bool = False) -> Formula:
     """(source's pattern, draw) -> Outcome. `in_range` is quicker, and wrong for what is beyond."""
-    where, _, _, define = dialect
+    where, define = dialect.where, dialect.define
     target, carrier = conversion.target, conversion.carrier
-    U, _ = _types(carrier)
+    U = _word(carrier, dialect)
     widen, rounded = (
         widen_bits(conversion.source, carrier, dialect),
         round_code(conversion, dialect),
@@ -176,13 +194,21 @@ def convert(conversion: Conversion, dialect: Dialect, *, in_range: bool = False)
     sign_shift = U(carrier.bits - target.bits)
     flush, unsigned_zero = conversion.rounding.flush_subnormals, not target.has_negative_zero
     widened = conversion.stored != target
+    # If the pattern is the carrier's top bits, the sign can stay on: no carry reaches it.
+    top_bits = (target.exponent_bits, target.bias) == (carrier.exponent_bits, carrier.bias)
+    keeps_sign = in_range and top_bits and not (flush or unsigned_zero)
+    target_mask = U(target.code_mask)
     store = widen_bits(target, carrier_of(target), dialect)
-    Stored = word_type(carrier_of(target)).type
+    Stored = _word(carrier_of(target), dialect)
 
     def outcome(bits: Any, draw: Any) -> Any:
         wide = widen(U(bits))
         magnitude, sign = U(wide & code_mask), U(wide & sign_mask)
-        code = rounded(magnitude, sign, draw)
+        if keeps_sign:
+            signed = rounded(wide, sign, draw)
+            code = U(signed & target_mask)
+        else:
+            code = rounded(magnitude, sign, draw)
         if flush:
             code = where(code < first_normal, zero, code)
         vanished, tiny = code == zero, code < first_normal
@@ -192,7 +218,7 @@ def convert(conversion: Conversion, dialect: Dialect, *, in_range: bool = False)
             code = where(beyond, special(magnitude, sign), code)
         if unsigned_zero:
             sign = where(vanished, zero, sign)
-        result = U(code | U(sign >> sign_shift))
+        result = signed if keeps_sign else U(code | U(sign >> sign_shift))
         if widened:
             result = U(store(Stored(result)))
         return Outcome(result, magnitude, beyond, vanished, tiny, before, after)
@@ -202,8 +228,8 @@ def convert(conversion: Conversion, dialect: Dialect, *, in_range: bool = False)
 
 def draw(dialect: Dialect) -> Formula:
     """(index, two key words) -> DRAW_BITS uniform bits: a keyed multiply-and-fold hash."""
-    U = np.uint32
-    first, second, golden = U(0x85EBCA6B), U(0xC2B2AE35), U(0x9E3779B9)
+    U = dialect.converter(np.uint32)
+    first, second, golden = map(U, DRAW_FACTORS)
 
     def hashed(index: Any, low_key: Any, high_key: Any) -> Any:
         x = U(U(index * golden) + low_key)

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
-from fpconv.kernels import numba_calls, numpy_convert
-from fpconv.kernels.backends import compiled_loop
+from fpconv.kernels import numba_calls, numpy_convert, numpy_tuned
+from fpconv.kernels.backends import check_backend, compiled_loop
 from fpconv.kernels.conversion import Conversion, Words, word_type
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.numba_cache import LoopSpec
-from fpconv.kernels.numpy_nearest import NearestEven
+from fpconv.kernels.numba_loader import Loop
+from fpconv.kernels.numpy_tuned import BLOCK, Tuned
 from fpconv.kernels.stats import Stats
+from fpconv.rounding import Mode
 
 CHUNK = 1 << 18  # values: a power of two (see Noise) whose buffers fit a core's cache
+_CALL_SECONDS = 2e-5  # what NumPy takes for a few values
 
 
 class Kernel:
@@ -24,17 +27,43 @@ class Kernel:
     ) -> None:
         self.conversion, self.measure = conversion, measure
         self.out_type = word_type(conversion.stored)
-        self._tuned = NearestEven(conversion) if NearestEven.suits(conversion) else None
-        seconds_saved = elements * (2e-9 if self._tuned else 1e-8)
-        spec = LoopSpec("numba_loops.conversion_loop", (conversion, measure))
-        self._loop = compiled_loop(spec, backend, seconds_saved)
+        self.stochastic = conversion.rounding.mode is Mode.STOCHASTIC
+        self._backend = check_backend(backend)
+        self._tuned = Tuned(conversion) if Tuned.suits(conversion) else None
+        self._spec = LoopSpec("numba_convert.conversion_loop", (conversion, measure), 4, 0.1)
+        self.loop: Loop | None = None
+        self.expect(elements)
+
+    def expect(self, elements: int) -> None:
+        """Pick the back end again, for another job of this size."""
+        if not self.loop and self._backend != "numpy":
+            saving = _CALL_SECONDS + elements * (1e-9 if self._tuned else 1e-8)
+            self.loop = compiled_loop(self._spec, self._backend, saving)
 
     def convert(self, words: Words, out: Words, noise: Noise | None = None) -> Stats:
         """Fill `out`. Both arrays are contiguous, aligned, not empty, and do not overlap."""
-        if self._loop:
-            return numba_calls.convert_chunk(self._loop, words, out, noise)
-        stats = self._tuned.convert(words, out, self.measure) if self._tuned else None
-        return stats or numpy_convert.convert_chunk(self.conversion, words, out, noise)
+        noise = (noise or Noise()) if self.stochastic else None
+        if self.loop:
+            return self.convert_at(words.ctypes.data, out.ctypes.data, words.size, noise) or Stats()
+        if words.size > BLOCK:
+            return Stats.total(
+                self.convert(
+                    words[at : at + BLOCK], out[at : at + BLOCK], noise and noise.after(at)
+                )
+                for at in range(0, words.size, BLOCK)
+            )
+        if self._tuned and self._tuned.can_run():
+            return self._tuned.convert(words, out, noise, self.measure)
+        draws = noise and numpy_tuned.draws_from(noise, words.size)
+        return numpy_convert.convert_drawn(self.conversion, words, out, draws)
+
+    def convert_at(self, words: int, out: int, count: int, noise: Noise | None) -> Stats | None:
+        """The same by addresses, once there is a compiled loop. None without `measure`."""
+        assert self.loop
+        if self.measure:
+            return numba_calls.convert_and_measure(self.loop, words, out, count, noise)
+        numba_calls.convert(self.loop, words, out, count, noise)
+        return None
 
     def convert_segments(
         self, words: Words, out: Words, starts: Sequence[int], noises: Sequence[Noise] | None

@@ -15,3 +15,7 @@ class Noise(NamedTuple):
         lap, first = divmod(index, 1 << 32)
         key = blake2b(f"{seed}:{lap}:{name!a}".encode(), digest_size=8).digest()
         return Noise(first, int.from_bytes(key[:4], "little"), int.from_bytes(key[4:], "little"))
+
+    def after(self, count: int) -> "Noise":
+        """The same stream, so many values on within a chunk."""
+        return Noise(self.first + count, self.low_key, self.high_key)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fpconv.kernels.numba_target import host_cpu
+from fpconv.kernels.numba_target import host
 
 
 class LoopSpec(NamedTuple):
@@ -17,19 +17,19 @@ class LoopSpec(NamedTuple):
     builder: str  # "module.function", in this package
     arguments: tuple[Any, ...]  # for the builder; their repr must tell them apart
     parameters: int = 4  # how many addresses and integers the loop takes
+    compile_seconds: float = 3.0  # through Numba's front end; far less with `numba_ir`
 
 
 def store(spec: LoopSpec, code: bytes) -> None:
-    if path := path_of(spec):
+    if path := _path(spec):
         with suppress(OSError):  # a cache that cannot be written only costs time
             partial = path.with_suffix(f".{os.getpid()}")
             partial.write_bytes(_seal(path, code) + code)
             partial.replace(path)
-            path.with_suffix(".pending").unlink(missing_ok=True)
 
 
 def read(spec: LoopSpec) -> bytes | None:
-    if path := path_of(spec):
+    if path := _path(spec):
         with suppress(OSError):
             content = path.read_bytes()
             if content[:32] == _seal(path, content[32:]):
@@ -41,9 +41,19 @@ def _seal(path: Path, code: bytes) -> bytes:
     return sha256(path.name.encode() + code).digest()
 
 
-def path_of(spec: LoopSpec) -> Path | None:
+def may_hold(spec: LoopSpec) -> bool:
+    """Whether the loop is there for some CPU. Telling which would take the import of llvmlite."""
     folder = _private_folder()
-    return folder and folder / f"{sha256(repr((_toolchain(), spec)).encode()).hexdigest()[:32]}.o"
+    return folder is not None and any(folder.glob(f"{_digest(_sources(), spec)}-*.o"))
+
+
+def _path(spec: LoopSpec) -> Path | None:
+    folder = _private_folder()
+    return folder and folder / f"{_digest(_sources(), spec)}-{_digest(host())}.o"
+
+
+def _digest(*parts: object) -> str:
+    return sha256(repr(parts).encode()).hexdigest()[:24]
 
 
 def source_files() -> list[Path]:
@@ -53,16 +63,12 @@ def source_files() -> list[Path]:
 
 
 @cache
-def _toolchain() -> tuple[object, ...]:
-    """All that the code depends on, besides the spec."""
-    import llvmlite
-    import llvmlite.binding as llvm
-
-    # Asking for Numba's version would import it. Any new install has a new time.
-    numba = find_spec("numba")
-    installed = numba and numba.origin and Path(numba.origin).stat().st_mtime_ns
-    sources = sha256(b"".join(map(Path.read_bytes, source_files())))
-    return llvm.get_process_triple(), host_cpu(), llvmlite.__version__, installed, sources.digest()
+def _sources() -> tuple[object, ...]:
+    """All that the code depends on, besides the spec and the CPU."""
+    # Asking for the tools' versions would import them. Any new install has a new time.
+    tools = [find_spec(name) for name in ("numba", "llvmlite")]
+    installed = [Path(tool.origin).stat().st_mtime_ns for tool in tools if tool and tool.origin]
+    return installed, sha256(b"".join(map(Path.read_bytes, source_files()))).digest()
 
 
 def _private_folder() -> Path | None:

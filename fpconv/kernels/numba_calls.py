@@ -1,6 +1,7 @@
 """The Numba back end at run time: calling a compiled loop, and reading its figures."""
 
 import ctypes
+from enum import IntEnum
 from math import frexp
 
 import numpy as np
@@ -11,57 +12,65 @@ from fpconv.kernels.numba_loader import Loop
 from fpconv.kernels.stats import Norm, Stats
 
 
-def _doubles(names: str) -> list[tuple[str, type[ctypes.c_double]]]:
-    return [(name, ctypes.c_double) for name in names.split()]
+class Figure(IntEnum):
+    """Places in the doubles that a conversion loop takes. It reads the first five."""
+
+    FIRST, LOW_KEY, HIGH_KEY, VALUE_SCALE, ERROR_SCALE = range(5)
+    NAN, INF, BEYOND, ZEROS, VANISHED, TINY, CHANGED = range(5, 12)
+    MAX_ABS, VALUE_PEAK, ERROR_PEAK, VALUE_SQUARES, ERROR_SQUARES = range(12, 17)
 
 
-class ConversionFigures(ctypes.Structure):
-    _fields_ = _doubles(
-        "first low_key high_key value_scale error_scale "  # inputs
-        "nan inf overflow underflow subnormal changed "
-        "max_abs value_peak value_squares error_peak error_squares"
+class ProfileFigure(IntEnum):
+    """The same for a profile loop. The first three start at a typical value."""
+
+    PIVOT, LOW, HIGH, NAN, INF, ZEROS, TOTAL, SQUARES = range(8)
+
+
+# Tables of 256 exponents: neighbours often share one, and would wait for each other on one counter.
+TALLIES = 4
+
+_Figures = ctypes.c_double * len(Figure)
+_ProfileFigures = ctypes.c_double * len(ProfileFigure)
+
+
+def convert(loop: Loop, words: int, out: int, count: int, noise: Noise | None) -> None:
+    """Run a loop that does not measure, on memory at these addresses."""
+    loop(words, out, count, noise and _Figures(*noise))
+
+
+def convert_and_measure(loop: Loop, words: int, out: int, count: int, noise: Noise | None) -> Stats:
+    noise = noise or (0, 0, 0)
+    figures = _Figures(*noise, 1, 1)
+    loop(words, out, count, figures)
+    max_abs, value_peak, error_peak, value_squares, error_squares = figures[Figure.MAX_ABS :]
+    value_scale, error_scale = _scale(value_peak), _scale(error_peak)
+    if value_scale != 1 or error_scale != 1:  # the squares left the carrier's range, or nearly
+        figures = _Figures(*noise, value_scale, error_scale)
+        loop(words, out, count, figures)
+        value_squares, error_squares = figures[Figure.VALUE_SQUARES :]
+    nan, inf, beyond, zeros, vanished, tiny, changed = map(
+        int, figures[Figure.NAN : Figure.MAX_ABS]
     )
-
-
-class ProfileFigures(ctypes.Structure):
-    _fields_ = _doubles("pivot nan inf zeros low high total squares")  # the pivot is the input
-
-
-def call(loop: Loop, words: Words, out: Words, figures: ctypes.Structure) -> None:
-    loop(words.ctypes.data, out.ctypes.data, words.size, ctypes.byref(figures))
-
-
-def convert_chunk(loop: Loop, words: Words, out: Words, noise: Noise | None) -> Stats:
-    noise = noise or Noise()
-    got = ConversionFigures(*noise, 1, 1)
-    call(loop, words, out, got)
-    scales = _scale(got.value_peak), _scale(got.error_peak)
-    if scales != (1, 1):  # the squares left the carrier's range, or nearly
-        got = ConversionFigures(*noise, *scales)
-        call(loop, words, out, got)
-    counts = (
-        got.nan,
-        got.inf,
-        got.overflow,
-        got.underflow,
-        got.subnormal,
-        got.changed + got.overflow,
-    )
-    nan, inf, overflow, underflow, subnormal, inexact = map(int, counts)
-    value_norm = _norm(got.value_peak, got.value_squares, got.value_scale)
-    error_norm = _norm(got.error_peak, got.error_squares, got.error_scale)
+    overflow = beyond - nan - inf
     return Stats(
-        words.size,
+        count,
         nan,
         inf,
         overflow,
-        underflow,
-        subnormal,
-        inexact,
-        got.max_abs,
-        value_norm,
-        error_norm,
+        vanished - zeros,
+        tiny - vanished,
+        changed + overflow,
+        max_abs,
+        _norm(value_peak, value_squares, value_scale),
+        _norm(error_peak, error_squares, error_scale),
     )
+
+
+def profile(loop: Loop, words: Words, pivot: float) -> tuple[list[float], Words]:
+    """The figures from LOW on, with sums of offsets from `pivot`, and the tally of exponents."""
+    figures, tallies = _ProfileFigures(pivot, pivot, pivot), np.zeros((TALLIES, 256), np.uint32)
+    loop(words.ctypes.data, tallies.ctypes.data, words.size, figures)
+    return figures[ProfileFigure.LOW :], tallies.sum(axis=0, dtype=np.int64)
 
 
 def scale_rows(loop: Loop, rows: Words, out: Words, width: int, scales: Words) -> None:

@@ -1,36 +1,36 @@
-"""Turn a loop into an object file that needs neither Numba nor Python to run.
+"""Turning a loop into an object file that needs neither Numba nor Python to run."""
 
-Importing Numba takes longer than casting a large model, so it is needed here only. Run as a
-module, this compiles one loop into the cache, for `numba_loader.compile_later`.
-"""
-
-import os
-import pickle
-import sys
 from importlib import import_module
+from typing import Any
 
-from fpconv.kernels import numba_cache
+from fpconv.kernels import numba_target
 from fpconv.kernels.numba_cache import LoopSpec
-from fpconv.kernels.numba_target import host_machine
 
 ENTRY = "fpconv_loop"
 
 
 def compile_object(spec: LoopSpec) -> bytes:
+    code: bytes = numba_target.host().machine().emit_object(optimised(spec))
+    return code
+
+
+def optimised(spec: LoopSpec) -> Any:
+    """An LLVM module with the loop as ENTRY."""
     import llvmlite.binding as llvm
 
     home, builder = spec.builder.split(".")
     text, name = getattr(import_module(f"fpconv.kernels.{home}"), builder)(*spec.arguments)
     module = llvm.parse_assembly(text)
+    module.verify()  # or LLVM would abort the process
     for value in (*module.functions, *module.global_variables):
         if value.name == name:
             value.name = ENTRY
         elif not value.is_declaration:
             value.linkage = "internal"
     # With the rest private, LLVM proves that the loop cannot fail, and drops its calls to Python.
-    machine = host_machine()
+    machine = numba_target.host().machine()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.loop_unrolling = False  # done already
+    tuning.loop_vectorization = tuning.loop_unrolling = False  # the builder's business
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     foreign = [
@@ -38,12 +38,4 @@ def compile_object(spec: LoopSpec) -> bytes:
     ]
     if foreign:
         raise RuntimeError(f"the compiled loop still calls {', '.join(foreign)}")
-    code: bytes = machine.emit_object(module)
-    return code
-
-
-if __name__ == "__main__":
-    if hasattr(os, "nice"):
-        os.nice(10)
-    wanted = pickle.loads(bytes.fromhex(sys.argv[1]))
-    numba_cache.store(wanted, compile_object(wanted))
+    return module

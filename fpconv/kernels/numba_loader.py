@@ -2,11 +2,8 @@
 
 import ctypes
 import os
-import sys
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 
@@ -14,11 +11,9 @@ from fpconv.errors import Error, first_line, needs_extra
 from fpconv.kernels import numba_cache
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_compiler import ENTRY, compile_object
-from fpconv.kernels.numba_target import host_machine
+from fpconv.kernels.numba_target import host
 
 Loop = Callable[..., None]  # takes addresses and integers, and releases the GIL
-
-_RETRY_SECONDS = 600
 
 
 _loaded: dict[LoopSpec, tuple[Loop, object]] = {}  # each with the engine that owns its memory
@@ -38,7 +33,7 @@ def is_loaded(spec: LoopSpec) -> bool:
     return spec in _loaded
 
 
-def load(spec: LoopSpec, *, compile_now: bool) -> Loop | None:
+def load(spec: LoopSpec, *, may_compile: bool) -> Loop | None:
     """The loop, from memory or the cache, or else compiled if the caller can wait."""
     with _lock, needs_extra("numba", "the numba back end"):
         if spec not in _loaded:
@@ -46,39 +41,11 @@ def load(spec: LoopSpec, *, compile_now: bool) -> Loop | None:
                 raise ImportError("numba is not installed")
             code = numba_cache.read(spec)
             if code is None:
-                if not compile_now:
+                if not may_compile:
                     return None
                 code = _compiled(spec)
             _loaded[spec] = _link(code, spec.parameters)
         return _loaded[spec][0]
-
-
-def compile_later(spec: LoopSpec) -> None:
-    """Have another process fill the cache for the next job. It may outlive this one."""
-    import pickle
-    import subprocess
-
-    path = numba_cache.path_of(spec)
-    if path is None:
-        return
-    with suppress(OSError):
-        marker = path.with_suffix(".pending")
-        if marker.exists() and time.time() - marker.stat().st_mtime < _RETRY_SECONDS:
-            return
-        marker.touch()
-        # -P: the working folder may be a downloaded model, with Python files in it.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "fpconv.kernels.numba_compiler",
-            pickle.dumps(spec).hex(),
-        ]
-        quiet = subprocess.DEVNULL
-        child = subprocess.Popen(
-            command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
-        )
-        threading.Thread(target=child.wait, daemon=True).start()
 
 
 def _compiled(spec: LoopSpec) -> bytes:
@@ -97,7 +64,7 @@ def _compiled(spec: LoopSpec) -> bytes:
 def _link(code: bytes, parameters: int) -> tuple[Loop, object]:
     import llvmlite.binding as llvm
 
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host_machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * parameters)

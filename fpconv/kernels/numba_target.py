@@ -1,22 +1,43 @@
-"""The CPU that loops are compiled for."""
+"""The CPU that loops are compiled for. All that depends on its features is here."""
 
-from typing import Any
+import os
+from functools import cache
+from typing import Any, NamedTuple
 
 
-def host_machine() -> Any:
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def vector_bytes(self) -> int:
+        """Narrower CPUs take two registers for a vector, which hides their latency."""
+        return 64 if "+avx512bw" in self.features else 32
+
+    @property
+    def converts_float16(self) -> bool:
+        return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
+    def machine(self) -> Any:
+        import llvmlite.binding as llvm
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=2, codemodel="jitdefault", jit=True
+        )
+
+
+@cache
+def host() -> Target:
+    """This CPU, or the one that Numba's own settings name."""
     import llvmlite.binding as llvm
 
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    cpu, features = host_cpu()
-    return target.create_target_machine(cpu, features, opt=3, codemodel="jitdefault", jit=True)
-
-
-def host_cpu() -> tuple[str, str]:
-    import llvmlite.binding as llvm
-
-    try:
-        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # some systems do not list their features
-        return llvm.get_host_cpu_name(), ""
+    cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        try:
+            features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # some systems do not list their features
+            features = ""
+    return Target(llvm.get_process_triple(), cpu or llvm.get_host_cpu_name(), features)

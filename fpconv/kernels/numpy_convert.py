@@ -13,13 +13,9 @@ from fpconv.kernels.noise import Noise
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Norm, Stats
 
-ARRAYS = formulas.Dialect(
-    where=np.where,
-    as_float=lambda words: words.view(f"f{words.itemsize}"),
-    as_word=lambda floats: floats.view(f"u{floats.itemsize}"),
-    define=lambda formula: formula,
-)
-_BLOCK = 1 << 14  # the formulas' temporaries stay in cache, and the allocator reuses them
+ARRAYS = formulas.Dialect(np.where)
+_BLOCK = 1 << 13  # the formulas' temporaries stay in cache, and the allocator reuses them
+_ONE_SEGMENT = np.zeros(1, np.intp)
 
 
 @cache
@@ -51,12 +47,13 @@ def widened(words: Words, fmt: Format, carrier: Format, buffer: str = "widened")
     return wide
 
 
-def convert_chunk(conversion: Conversion, words: Words, out: Words, noise: Noise | None) -> Stats:
+def convert_drawn(conversion: Conversion, words: Words, out: Words, draws: Words | None) -> Stats:
+    """Values from anywhere in a tensor, with their draws if the rounding is stochastic."""
     parts = []
     for start in range(0, words.size, _BLOCK):
         block = slice(start, start + _BLOCK)
-        noises = [noise._replace(first=noise.first + start)] if noise else None
-        parts += convert_segments(conversion, words[block], out[block], [0], noises)
+        some = None if draws is None else draws[block]
+        parts += _convert(conversion, words[block], out[block], _ONE_SEGMENT, some)
     return Stats.total(parts)
 
 
@@ -68,12 +65,19 @@ def convert_segments(
     noises: Sequence[Noise] | None,
 ) -> list[Stats]:
     """Convert segments that lie end to end, none empty, and give each its own statistics."""
-    carrier = conversion.carrier
     edges = np.array(starts)
-    sizes = np.diff(edges, append=words.size)
-    draws = _draws(noises, edges, sizes).astype(word_type(carrier)) if noises else 0
+    draws = _draws(noises, edges, np.diff(edges, append=words.size)) if noises else None
+    return _convert(conversion, words, out, edges, draws)
+
+
+def _convert(
+    conversion: Conversion, words: Words, out: Words, edges: Words, draws: Words | None
+) -> list[Stats]:
+    carrier, sizes = conversion.carrier, np.diff(edges, append=words.size)
     with np.errstate(all="ignore"):
-        outcome = _formula(conversion)(words, draws)
+        outcome = _formula(conversion)(
+            words, 0 if draws is None else draws.astype(word_type(carrier))
+        )
     out[:] = outcome.bits
 
     def count(flags: Words) -> Any:
@@ -86,8 +90,8 @@ def convert_segments(
     overflow = count(outcome.beyond) - nan - inf
     inexact = count(outcome.before != outcome.after) + overflow
     finite = outcome.magnitude * (outcome.magnitude < infinity)
-    max_abs = ARRAYS.as_float(np.maximum.reduceat(finite, edges))
-    before, after = ARRAYS.as_float(outcome.before), ARRAYS.as_float(outcome.after)
+    max_abs = formulas.as_float(np.maximum.reduceat(finite, edges))
+    before, after = formulas.as_float(outcome.before), formulas.as_float(outcome.after)
     vanished = count(outcome.vanished)
     underflow, subnormal = vanished - count(outcome.magnitude == 0), count(outcome.tiny) - vanished
     columns = (sizes, nan, inf, overflow, underflow, subnormal, inexact, max_abs)

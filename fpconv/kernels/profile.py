@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite, sqrt
 
 import numpy as np
@@ -42,7 +42,7 @@ class Profile:
     def total(parts: Iterable["Profile"]) -> "Profile":
         parts = list(parts)
         if len(parts) == 1:
-            return parts[0]
+            return replace(parts[0])
         counts = ("elements", "nan", "inf", "zeros")
         whole = Profile(*(sum(getattr(part, name) for part in parts) for name in counts))
         whole.first_nan = next((part.first_nan for part in parts if part.nan), None)
@@ -70,9 +70,8 @@ class Profiler:
         self._lock = threading.Lock()
         self._loop = None
         if self.carrier == FLOAT32:
-            self._loop = compiled_loop(
-                LoopSpec("numba_loops.profile_loop", (fmt,)), backend, elements * 5e-9
-            )
+            spec = LoopSpec("numba_profile.profile_loop", (fmt,), compile_seconds=0.1)
+            self._loop = compiled_loop(spec, backend, elements * 5e-9)
 
     def take_exponents(self) -> dict[int, int]:
         """How many values lie in [2^e, 2^(e+1)). The carrier's subnormals share the lowest e."""
@@ -108,20 +107,16 @@ class Profiler:
         )
         if not sample:
             return None
-        got, tallies = (
-            numba_calls.ProfileFigures(sample[len(sample) // 2]),
-            np.zeros((4, 256), np.uint32),
-        )
-        numba_calls.call(self._loop, words, tallies, got)
-        profile = Profile(words.size, int(got.nan), int(got.inf), int(got.zeros), got.low, got.high)
-        offset = got.total / profile.finite
-        variance = got.squares / profile.finite - offset * offset
-        if got.low < got.high and not (
-            1e-15 < got.high - got.low < 1e15 and offset**2 < 100 * variance
-        ):
+        pivot = sample[len(sample) // 2]
+        figures, tally = numba_calls.profile(self._loop, words, pivot)
+        low, high, nan, inf, zeros, total, squares = figures
+        profile = Profile(words.size, int(nan), int(inf), int(zeros), low, high)
+        offset = total / profile.finite
+        variance = squares / profile.finite - offset * offset
+        if low < high and not (1e-15 < high - low < 1e15 and offset**2 < 100 * variance):
             return None
-        profile.mean, profile.std = got.pivot + offset, sqrt(variance)
-        return [profile], tallies.sum(axis=0, dtype=np.int64)
+        profile.mean, profile.std = pivot + offset, sqrt(variance)
+        return [profile], tally
 
     def _with_numpy(self, words: Words, starts: Sequence[int]) -> tuple[list[Profile], Words]:
         carrier, edges = self.carrier, np.array(starts)

@@ -1,7 +1,7 @@
 """What a conversion cost, in a form that adds up across chunks and tensors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import sqrt
 from typing import NamedTuple
 
@@ -57,19 +57,27 @@ class Stats:
     def total(parts: Iterable["Stats"]) -> "Stats":
         parts = list(parts)
         if len(parts) == 1:
-            return parts[0]
-        return Stats(
-            **{name: sum(getattr(part, name) for part in parts) for name in COUNTS},
-            max_abs=max((part.max_abs for part in parts), default=0.0),
-            value_norm=Norm.joined(part.value_norm for part in parts),
-            error_norm=Norm.joined(part.error_norm for part in parts),
+            return replace(parts[0])
+        whole = Stats(
+            value_norm=Norm.joined([part.value_norm for part in parts]),
+            error_norm=Norm.joined([part.error_norm for part in parts]),
         )
+        for part in parts:
+            whole.elements += part.elements
+            whole.nan += part.nan
+            whole.inf += part.inf
+            whole.overflow += part.overflow
+            whole.underflow += part.underflow
+            whole.subnormal += part.subnormal
+            whole.inexact += part.inexact
+            whole.max_abs = max(whole.max_abs, part.max_abs)
+        return whole
 
     def __add__(self, other: "Stats") -> "Stats":
-        return Stats.total((self, other))
+        return Stats.total((self, other)) if isinstance(other, Stats) else NotImplemented
 
     def __radd__(self, other: int) -> "Stats":
-        return self if other == 0 else NotImplemented
+        return replace(self) if other == 0 else NotImplemented
 
     def to_dict(self) -> dict[str, int | float]:
         return {name: getattr(self, name) for name in FIELDS}

@@ -1,0 +1,151 @@
+"""The builder of the compiled loop that converts and measures in one pass.
+
+Most blocks hold no NaN, infinity or overflow. A quick pass assumes so and notes the block's
+extremes; if they prove it wrong, a careful pass does the block again.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fpconv.formats import FLOAT16, FLOAT32
+from fpconv.kernels import formulas
+from fpconv.kernels.conversion import Conversion, word_type
+from fpconv.kernels.formulas import as_float, as_word
+from fpconv.kernels.numba_calls import Figure
+from fpconv.kernels.numba_ir import VECTORS, Function, Loop
+from fpconv.rounding import Mode
+
+# Sums run in the carrier's precision for one block, which is short enough to keep them accurate.
+_BLOCK = 4096
+_AHEAD = 2048  # bytes: the CPU's own prefetcher stops at the end of each page
+
+
+def conversion_loop(conversion: Conversion, measure: bool) -> tuple[str, str]:
+    """(words, out, count, figures). Only measuring and stochastic rounding touch the figures."""
+    return _Builder(conversion, measure).build()
+
+
+class _Builder:
+    def __init__(self, conversion: Conversion, measure: bool) -> None:
+        self.conversion, self.measure = conversion, measure
+        self.word = word_type(conversion.carrier)
+        self.function = Function(
+            word_type(conversion.source), word_type(conversion.stored), int, np.float64
+        )
+        self.words, self.out, self.count, self.figures = self.function.arguments
+        # With the carrier's own range, tiny values are as rare as huge ones.
+        self.tiny_is_rare = conversion.target.bias == conversion.carrier.bias
+
+    def build(self) -> tuple[str, str]:
+        function, figures = self.function, self.figures
+        lanes = function.target.vector_bytes // self.word.itemsize
+        whole, careful = self.count & -lanes, function.local(np.uint8)
+        scaled: Any = False
+        if self.measure:
+            scaled = (figures[Figure.VALUE_SCALE] != 1) | (figures[Figure.ERROR_SCALE] != 1)
+        careful[0] = scaled
+        with function.when(whole > 0), function.loop(0, whole, _BLOCK) as blocks:
+            start, stop = blocks.index, np.minimum(blocks.index + _BLOCK, whole)
+            with function.when(careful[0] == 0):
+                careful[0] = self._pass(start, stop, lanes, quick=True)
+            with function.when(careful[0] != 0):  # and the next block is likely to be the same
+                careful[0] = self._pass(start, stop, lanes, quick=False) | scaled
+        with function.when(whole < self.count):
+            self._pass(whole, self.count, 1, quick=False)
+        return function.finished()
+
+    def _pass(self, start: Any, stop: Any, lanes: int, *, quick: bool) -> Any:
+        """Gives whether these values need the careful pass."""
+        function, carrier = self.function, self.conversion.carrier
+        with function.loop(start, stop, lanes) as loop:
+            if lanes > 1:
+                self.words.prefetch(loop.index + _AHEAD // self.words.dtype.itemsize)
+            words, draws = self.words.load(loop.index, lanes), self._draws(loop, start, lanes)
+            if quick:
+                result = self._quickly(words, draws)
+            else:
+                result = formulas.convert(self.conversion, VECTORS)(words, draws)
+            self.out[loop.index] = result.bits
+            peak = loop.max(result.magnitude)
+            if self.measure:
+                least = loop.min(result.magnitude - 1)  # zero wraps around and drops out
+                totals = self._totals(loop, result, quick)
+        unusual = peak.max() > formulas.largest_code(self.conversion)
+        if self.measure:
+            if self.tiny_is_rare:
+                unusual = unusual | (least.min() < carrier.min_normal_code - 1)
+            with function.when((unusual & quick) == 0):
+                self._record(totals)
+        return unusual
+
+    def _draws(self, loop: Loop, start: Any, lanes: int) -> Any:
+        if self.conversion.rounding.mode is not Mode.STOCHASTIC:
+            return None
+        with loop.outside():
+            noise = (Figure.FIRST, Figure.LOW_KEY, Figure.HIGH_KEY)
+            first, *keys = (self.figures[n].astype(np.int64).astype(np.uint32) for n in noise)
+            steps = self.function.constant(np.arange(lanes, dtype=np.uint32))
+            previous = first + start.astype(np.uint32) + steps - lanes
+        indices = loop.carry(previous, previous, lambda indices: indices + lanes)
+        return formulas.draw(VECTORS)(indices, *keys).astype(self.word)
+
+    def _quickly(self, words: Any, draws: Any) -> Any:
+        """The CPU's float16 instructions differ from the formulas only on NaN and overflow."""
+        conversion, rounding = self.conversion, self.conversion.rounding
+        if self.function.target.converts_float16 and conversion.carrier == FLOAT32:
+            if conversion.source == FLOAT16:
+                words = as_word(as_float(words).astype(np.float32))
+                conversion = replace(conversion, source=FLOAT32)
+            plain = rounding.mode is Mode.NEAREST_EVEN and not rounding.flush_subnormals
+            if plain and conversion.target == conversion.stored == FLOAT16:
+                wide = formulas.widen_bits(conversion.source, FLOAT32, VECTORS)
+                return _to_float16(wide(words.astype(np.uint32)))
+        return formulas.convert(conversion, VECTORS, in_range=True)(words, draws)
+
+    def _totals(self, loop: Loop, result: Any, quick: bool) -> dict[Figure, Any]:
+        carrier, word = self.conversion.carrier, self.word
+        value = as_float(result.before)
+        error = abs(as_float(result.after) - value)
+        peak = loop.max(result.before)
+        totals = {
+            Figure.CHANGED: loop.count(result.before != result.after, word),
+            Figure.MAX_ABS: peak,
+            Figure.VALUE_PEAK: peak,
+            Figure.ERROR_PEAK: loop.max(as_word(error)),
+        }
+        if not (quick and self.tiny_is_rare):
+            totals[Figure.ZEROS] = loop.count(result.magnitude == 0, word)
+            totals[Figure.VANISHED] = loop.count(result.vanished, word)
+            totals[Figure.TINY] = loop.count(result.tiny, word)
+        if not quick:
+            infinity = carrier.max_code + 1
+            totals[Figure.NAN] = loop.count(result.magnitude > infinity, word)
+            totals[Figure.INF] = loop.count(result.magnitude == infinity, word)
+            totals[Figure.BEYOND] = loop.count(result.beyond, word)
+            finite = VECTORS.where(result.magnitude < infinity, result.magnitude, 0)
+            totals[Figure.MAX_ABS] = loop.max(finite)
+            with loop.outside():
+                value_scale = self.figures[Figure.VALUE_SCALE].astype(value.dtype)
+                error_scale = self.figures[Figure.ERROR_SCALE].astype(value.dtype)
+            value, error = value * value_scale, error * error_scale
+        totals[Figure.VALUE_SQUARES] = loop.sum_of_squares(value)
+        totals[Figure.ERROR_SQUARES] = loop.sum_of_squares(error)
+        return totals
+
+    def _record(self, totals: dict[Figure, Any]) -> None:
+        figures = self.figures
+        for figure, total in totals.items():
+            if figure in (Figure.MAX_ABS, Figure.VALUE_PEAK, Figure.ERROR_PEAK):
+                peak = as_float(total.max()).astype(np.float64)
+                figures[figure] = np.maximum(figures[figure], peak)
+            else:
+                figures[figure] = figures[figure] + total.sum().astype(np.float64)
+
+
+def _to_float16(wide: Any) -> formulas.Outcome:
+    half = as_float(wide).astype(np.float16)
+    before, after = wide & FLOAT32.code_mask, as_word(half.astype(np.float32)) & FLOAT32.code_mask
+    tiny = after.view(np.int32) < np.float32(FLOAT16.smallest_normal).view(np.int32)
+    return formulas.Outcome(as_word(half), before, False, after == 0, tiny, before, after)

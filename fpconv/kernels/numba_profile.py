@@ -1,0 +1,65 @@
+"""The builder of the compiled loop that describes values."""
+
+from typing import Any
+
+import numpy as np
+
+from fpconv.formats import FLOAT32, Format
+from fpconv.kernels import formulas
+from fpconv.kernels.conversion import word_type
+from fpconv.kernels.formulas import as_float, as_word
+from fpconv.kernels.numba_calls import TALLIES, ProfileFigure
+from fpconv.kernels.numba_ir import VECTORS, Function, where
+
+_BLOCK = 512  # short enough for accurate sums, and for its bins to fit in a page of the stack
+_INFINITY = FLOAT32.max_code + 1
+
+
+def _ordered(bits: Any) -> Any:
+    """Between a float's bits and a signed integer that orders as the float does."""
+    signed = bits.view(np.int32)
+    return signed ^ (signed >> 31 & FLOAT32.code_mask)
+
+
+def profile_loop(fmt: Format) -> tuple[str, str]:
+    """(words, tallies, count, figures), for values that float32 holds."""
+    function = Function(word_type(fmt), np.uint32, int, np.float64)
+    words, tallies, count, figures = function.arguments
+    widen, bins = formulas.widen_bits(fmt, FLOAT32, VECTORS), function.local(np.uint32, _BLOCK)
+    pivot = figures[ProfileFigure.PIVOT].astype(np.float32)
+
+    def describe(start: Any, stop: Any, lanes: int) -> None:
+        tables = function.constant(np.arange(lanes, dtype=np.uint32) % TALLIES * 256)
+        with function.loop(start, stop, lanes) as loop:
+            bits = widen(words.load(loop.index, lanes).astype(np.uint32))
+            magnitude = bits & FLOAT32.code_mask
+            bins[loop.index - start] = (magnitude >> FLOAT32.mantissa_bits) + tables
+            bits = where(magnitude < _INFINITY, bits, as_word(pivot))
+            low, high = loop.min(_ordered(bits)), loop.max(_ordered(bits))
+            offset = as_float(bits) - pivot
+            sums = {
+                ProfileFigure.NAN: loop.count(magnitude > _INFINITY, np.uint32),
+                ProfileFigure.INF: loop.count(magnitude == _INFINITY, np.uint32),
+                ProfileFigure.ZEROS: loop.count(magnitude == 0, np.uint32),
+                ProfileFigure.TOTAL: loop.sum(offset),
+                ProfileFigure.SQUARES: loop.sum_of_squares(offset),
+            }
+        for figure, total in sums.items():
+            figures[figure] = figures[figure] + total.sum().astype(np.float64)
+        for figure, pick, end in (
+            (ProfileFigure.LOW, np.minimum, low.min()),
+            (ProfileFigure.HIGH, np.maximum, high.max()),
+        ):
+            figures[figure] = pick(figures[figure], as_float(_ordered(end)).astype(np.float64))
+        with function.loop(0, stop - start, lanes) as loop:
+            for lane in range(lanes):
+                place = bins[loop.index + lane].astype(np.int64)
+                tallies[place] = tallies[place] + 1
+
+    lanes = function.target.vector_bytes // 4
+    whole = count & -lanes
+    with function.when(whole > 0), function.loop(0, whole, _BLOCK) as blocks:
+        describe(blocks.index, np.minimum(blocks.index + _BLOCK, whole), lanes)
+    with function.when(whole < count):
+        describe(whole, count, 1)
+    return function.finished()
