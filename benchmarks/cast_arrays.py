@@ -1,22 +1,100 @@
-"""`fpconv.cast` on 64M float32 values, beside torch's `.to()`, each with its default threads."""
+"""`fpconv.cast` beside torch's `.to()`, one thread each, on this CPU and on its AVX2 part alone.
+
+Name parts to run only those: sizes, modes, avx2.
+"""
+
+import os
+import platform
+import subprocess
+import sys
+from functools import partial
 
 import numpy as np
 import torch
-from harness import median_seconds
+from harness import race_calls
 
 import fpconv
 
-x = np.random.default_rng(0).standard_normal(64 << 20, np.float32)
-tensor = torch.from_numpy(x)
-for dtype in (torch.bfloat16, torch.float16):
-    calls = {
-        "torch .to()": lambda to=dtype: tensor.to(to),
-        "cast, numpy": lambda to=dtype: fpconv.cast(x, to, backend="numpy"),
-        "cast, numba": lambda to=dtype: fpconv.cast(x, to, backend="numba"),
-        "cast of a tensor, numba": lambda to=dtype: fpconv.cast(tensor, to, backend="numba"),
-        "cast_with_stats, numba": lambda to=dtype: fpconv.cast_with_stats(x, to, backend="numba"),
-    }
-    times = {name: median_seconds(call) for name, call in calls.items()}
-    print(f"\n64M float32 values to {dtype} (median of 9)")
-    for name, seconds in times.items():
-        print(f"  {name:<34}{seconds:8.3f} s{times['torch .to()'] / seconds:7.2f}x")
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma",
+}
+MODES = [
+    ("float16", "nearest-even"),
+    ("float16", "stochastic"),
+    ("float16", "up"),
+    ("float16", "toward-zero"),
+    ("bfloat16", "nearest-even"),
+    ("bfloat16", "stochastic"),
+    ("bfloat16", "down"),
+    ("float8_e4m3fn", "nearest-even"),
+    ("float8_e5m2", "nearest-even"),
+    ("float8_e4m3fnuz", "nearest-even"),
+    ("float8_e4m3fn", "stochastic"),
+]
+
+
+def weights(size):
+    return np.random.default_rng(0).standard_normal(size, np.float32) * np.float32(0.05)
+
+
+def cast(x, to, backend, function=fpconv.cast, **how):
+    return partial(function, x, to, backend=backend, threads=1, **how)
+
+
+def sizes():
+    """`auto` finds the loop loaded, as it does in a process that has been casting for a while."""
+    columns = ("numba", "tensor", "stats", "auto", "numpy")
+    print("\nSpeed against torch. `tensor` casts one, and `stats` is cast_with_stats, with Numba.")
+    print(f"{'values':>12}{'to':>10}{'torch':>13}", *(f"{name:>7}" for name in columns))
+    for size in (100, 150_000, 4_800_000, 64_000_000):
+        x = weights(size)
+        tensor = torch.from_numpy(x)
+        for name in ("float16", "bfloat16"):
+            calls = {
+                "torch": partial(tensor.to, getattr(torch, name)),
+                "numba": cast(x, name, "numba"),
+                "tensor": cast(tensor, name, "numba"),
+                "stats": cast(x, name, "numba", fpconv.cast_with_stats),
+                "auto": cast(x, name, "auto"),
+                "numpy": cast(x, name, "numpy"),
+            }
+            times = race_calls(calls, 1)
+            ratios = (f"{times['torch'] / times[column]:6.2f}x" for column in columns)
+            print(f"{size:12,}{name:>10}{times['torch'] * 1e6:10.1f} µs", *ratios, flush=True)
+
+
+def modes():
+    for size in (150_000, 4_800_000):
+        x = weights(size)
+        calls = {
+            (to, mode, backend): cast(x, to, backend, rounding=mode)
+            for backend in ("numba", "numpy")
+            for to, mode in MODES
+        }
+        times = race_calls(calls, 2)
+        print(f"\n{size:,} values: ns a value, and Numba's time over that of nearest-even")
+        print(f"{'numba':>40}{'numpy':>16}")
+        for to, mode in MODES:
+            ours = times[to, mode, "numba"]
+            nearest = times["bfloat16" if to == "bfloat16" else "float16", "nearest-even", "numba"]
+            print(
+                f"  {to:<17}{mode:<14}{ours / size * 1e9:7.2f}{ours / nearest:7.2f}x"
+                f"{times[to, mode, 'numpy'] / size * 1e9:8.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    wanted = sys.argv[1:] or ["sizes", "modes", "avx2"]
+    parts = [part for part in (sizes, modes) if part.__name__ in wanted]
+    torch.set_num_threads(1)
+    print(f"\n== {torch.backends.cpu.get_cpu_capability()} ==")
+    for part in parts:
+        part()
+    if "avx2" in wanted and platform.machine() in ("x86_64", "AMD64"):
+        names = [part.__name__ for part in parts or (sizes, modes)]
+        sys.stdout.flush()
+        subprocess.run([sys.executable, __file__, *names], env=os.environ | AVX2_ONLY, check=True)

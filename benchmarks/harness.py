@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,21 @@ def race(
         print(f"  {name:<34}{timing.seconds:8.3f} s{speed:7.2f}x{timing.peak_mb:8.0f} MB")
     sys.stdout.flush()
     return medians
+
+
+def race_calls(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """The median time of each call in this process. They take turns, so noise hits all alike."""
+    rough = {name: median_seconds(call, 1) for name, call in calls.items()}
+    repeats = {name: max(1, int(2e-3 / each)) for name, each in rough.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < 5 or time.perf_counter() < deadline:
+        rounds += 1
+        for name, call in calls.items():
+            if rough[name] < 0.02:
+                call()  # or it would inherit the last one's caches
+            samples[name].append(timeit.timeit(call, number=repeats[name]) / repeats[name])
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def median_seconds(call: Callable[[], object], runs: int = 9) -> float:

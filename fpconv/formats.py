@@ -5,7 +5,7 @@ integer. Codes grow with magnitude, so the next value up is always the next code
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fractions import Fraction
 
@@ -35,6 +35,9 @@ class Format:
     specials: Specials = Specials.IEEE
     signed: bool = True
     aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "specials", Specials(self.specials))  # its value will do too
 
     def __hash__(self) -> int:
         return hash(self.name)  # it keys caches once for every tensor
@@ -166,9 +169,13 @@ BY_NAME = {name: fmt for fmt in CATALOGUE for name in (fmt.name, *fmt.aliases)}
 
 
 def get_format(name: object) -> Format:
-    """The format for a name such as "bf16" or "e6m9", a NumPy or torch dtype, or a Format."""
+    """The format for a name such as "bf16" or "e6m9", a NumPy or torch dtype, or a Format.
+
+    A Format counts by its fields: one that has another format's name comes back renamed.
+    Raises UsageError for an unknown name.
+    """
     if isinstance(name, Format):
-        return name
+        return _named_truly(name)
     if name is float:
         return FLOAT64
     spelled = str(getattr(name, "name", None) or getattr(name, "__name__", name))
@@ -180,6 +187,20 @@ def get_format(name: object) -> Format:
     raise UsageError(
         f"unknown format {spelled!r}{did_you_mean(key, BY_NAME)}; `fpconv formats` lists them"
     )
+
+
+def _named_truly(fmt: Format) -> Format:
+    """Files and reports know a format by its name alone, so that must not mean another one."""
+    try:
+        meant = get_format(fmt.name)
+    except UsageError:
+        return fmt
+    shape = f"e{fmt.exponent_bits}m{fmt.mantissa_bits}"
+    usual = Format(shape, fmt.exponent_bits, fmt.mantissa_bits, (1 << fmt.exponent_bits - 1) - 1)
+    for known in (meant, *CATALOGUE, usual):
+        if replace(fmt, name=known.name) == known:
+            return known
+    return replace(fmt, name=f"custom_{fmt.name}", aliases=())
 
 
 def _ieee_shape(exponent_bits: int, mantissa_bits: int) -> Format:

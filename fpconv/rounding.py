@@ -50,6 +50,8 @@ class Rounding:
                 f"{target} is decoded only, as libraries disagree on rounding to it; "
                 "choose another format"
             )
+        if not target.signed:
+            raise UsageError(f"{target} has no sign, so it is decoded only; choose another format")
         if not self.saturates(target) and not target.has_nan:
             raise UsageError(
                 f"{target} has no infinity or NaN to overflow to; leave out --no-saturate"

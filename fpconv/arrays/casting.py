@@ -3,21 +3,23 @@
 import copy
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import cache, lru_cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from fpconv.arrays.convert import convert_array
-from fpconv.arrays.dtypes import format_of, is_other_float
+from fpconv.arrays.convert import Caster, convert_array
+from fpconv.arrays.dtypes import is_float
 from fpconv.errors import UsageError
-from fpconv.formats import Format, get_format
-from fpconv.kernels.backends import check_backend
+from fpconv.formats import get_format
 from fpconv.kernels.stats import Stats
+from fpconv.kernels.threads import thread_count
 from fpconv.rounding import Rounding
 
-__all__ = ["cast", "cast_with_stats", "convert_array"]
-
 MAX_DEPTH = 100
+_NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 def cast(
@@ -36,10 +38,17 @@ def cast(
 
     `x` is a NumPy array, a torch tensor, a number or a list of numbers, or dicts, lists and
     tuples that hold arrays and tensors. The result is of the same kind. Integer, bool and complex
-    arrays are returned as they are. `out` receives the result of a single array or tensor.
+    arrays are returned as they are. `out` receives the result of a single array or tensor, as by
+    `out.copy_()`. `rounding` names the mode, and `seed` fixes the stochastic one's draws.
+    `saturate` clamps overflow, and is on by default where `to` has no infinity.
+    `flush_subnormals` makes subnormal results zero. `backend` is "auto", "numpy" or "numba", and
+    `threads` limits the threads; neither changes the result.
+
+    Raises UsageError for a wrong argument, InputError for a NaN that `to` cannot hold, and
+    MissingExtraError if "numba" is asked for and not installed.
     """
-    how = Rounding.of(rounding, saturate, flush_subnormals)
-    return _cast(x, to, out, how, seed=seed, backend=backend, threads=threads, measure=False)[0]
+    settings = (to, rounding, saturate, flush_subnormals, backend, False)
+    return _cast(x, out, seed, threads, settings)[0]
 
 
 def cast_with_stats(
@@ -55,49 +64,77 @@ def cast_with_stats(
     threads: int | None = None,
 ) -> tuple[Any, Stats]:
     """As `cast`, and also what the conversion cost, summed over all that `x` holds."""
-    how = Rounding.of(rounding, saturate, flush_subnormals)
-    return _cast(x, to, out, how, seed=seed, backend=backend, threads=threads)
+    settings = (to, rounding, saturate, flush_subnormals, backend, True)
+    result, stats = _cast(x, out, seed, threads, settings)
+    return result, stats or Stats()
 
 
-def _cast(x: Any, to: object, out: Any, rounding: Rounding, **settings: Any) -> tuple[Any, Stats]:
-    target = get_format(to)
-    rounding.check(target)
-    check_backend(settings["backend"])
-    if _is_numbers(x):
-        x = _from_numbers(x)
+def _new_caster(
+    to: object, mode: str, saturate: bool | None, flush: bool, backend: str, measure: bool
+) -> Caster:
+    return Caster(get_format(to), Rounding.of(mode, saturate, flush), backend, measure)
+
+
+_kept_caster = lru_cache(256, typed=True)(_new_caster)
+
+
+def _cast(
+    x: Any, out: Any, seed: int, threads: int | None, settings: tuple[Any, ...]
+) -> tuple[Any, Stats | None]:
+    try:
+        caster = _kept_caster(*settings)
+    except TypeError:  # a setting that cannot be hashed, which this will refuse by name
+        caster = _new_caster(*settings)
+    if threads is not None:
+        thread_count(threads)
     if _is_array(x):
-        return _cast_array(x, target, rounding, out=out, **settings)
+        return _cast_array(caster, x, out, seed, "", threads)
+    if _is_numbers(x):
+        return _cast_array(caster, _from_numbers(x), out, seed, "", threads)
     if out is not None or not isinstance(x, Mapping | list | tuple):
         wanted = "an array or a tensor" + (
             ", or a dict or list of them" if out is None else " with out"
         )
         raise UsageError(f"cannot cast a {type(x).__name__}; pass {wanted}")
 
-    done: dict[object, tuple[Any, Stats]] = {}  # so that tied weights stay tied
+    done: dict[object, tuple[Any, Stats | None]] = {}  # so that tied weights stay tied
+    leaves = []  # a mapping may make its values on demand, and a freed one's address is reused
 
     def cast_leaf(leaf: Any, name: str) -> Any:
-        key = _identity(leaf)
+        key = _tensors().view_key(leaf) if _is_tensor(leaf) else id(leaf)
         if key not in done:
-            done[key] = _cast_array(leaf, target, rounding, name=name, **settings)
+            leaves.append(leaf)
+            done[key] = _cast_array(caster, leaf, None, seed, name, threads)
         return done[key][0]
 
-    return _map_tree(x, cast_leaf, ()), Stats.total(stats for _, stats in done.values())
+    tree = _map_tree(x, cast_leaf, ())
+    parts = (stats for _, stats in done.values() if stats)
+    return tree, Stats.total(parts) if caster.measure else None
 
 
-def _cast_array(x: Any, target: Format, rounding: Rounding, **settings: Any) -> tuple[Any, Stats]:
-    if _is_tensor(x):
-        from fpconv.arrays.tensors import convert_tensor
+def _cast_array(
+    caster: Caster, x: Any, out: Any, seed: int, name: str, threads: int | None
+) -> tuple[Any, Stats | None]:
+    if not isinstance(x, _NUMPY_TYPES):
+        cast_tensor: tuple[Any, Stats | None]
+        cast_tensor = _tensors().convert_tensor(caster, x, out, seed, name, threads)
+        return cast_tensor
+    if out is None and not is_float(x.dtype):
+        return x, None
+    result, stats = convert_array(caster, np.asarray(x), out, seed, name, threads)
+    if type(x) is type(result) is np.ndarray:
+        return result, stats
+    if isinstance(result, np.ma.MaskedArray):
+        result.mask = np.ma.getmaskarray(x)
+    elif isinstance(x, np.ma.MaskedArray):
+        result = np.ma.MaskedArray(result, np.ma.getmask(x).copy(), hard_mask=x.hardmask)
+    return result[()] if isinstance(x, np.generic) and out is None else result, stats
 
-        return convert_tensor(x, target, rounding, **settings)
-    is_float = format_of(x.dtype) or is_other_float(x.dtype.name)
-    if not is_float and settings.get("out") is None:
-        return x, Stats()
-    result, stats = convert_array(np.asarray(x), target, rounding, **settings)
-    if isinstance(x, np.generic):
-        return result[()], stats
-    if hasattr(x, "mask"):
-        return np.ma.MaskedArray(result, mask=x.mask, copy=False), stats
-    return result, stats
+
+@cache
+def _tensors() -> ModuleType:
+    """It imports torch. An import statement on every call would slow a small cast by a fifth."""
+    return import_module("fpconv.arrays.tensors")
 
 
 def _is_tensor(x: Any) -> bool:
@@ -106,15 +143,7 @@ def _is_tensor(x: Any) -> bool:
 
 
 def _is_array(x: Any) -> bool:
-    return isinstance(x, np.ndarray | np.generic) or _is_tensor(x)
-
-
-def _identity(leaf: Any) -> object:
-    if _is_tensor(leaf):
-        from fpconv.arrays.tensors import view_key
-
-        return view_key(leaf)
-    return id(leaf)
+    return isinstance(x, _NUMPY_TYPES) or _is_tensor(x)
 
 
 def _is_numbers(x: Any, depth: int = 0) -> bool:

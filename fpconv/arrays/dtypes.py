@@ -1,17 +1,18 @@
 """Formats as NumPy dtypes. ml_dtypes is slow to import, so only what needs it does."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from fpconv.formats import BY_NAME, Format
+from fpconv.formats import BY_NAME, CATALOGUE, Format
 from fpconv.kernels.conversion import carrier_of
 
 _WITHOUT_DTYPE = ("tfloat32", "float16_arm")
 
 
 def has_dtype(fmt: Format) -> bool:
-    return fmt.name in BY_NAME and fmt.name not in _WITHOUT_DTYPE
+    return fmt in CATALOGUE and fmt.name not in _WITHOUT_DTYPE
 
 
 def stored_as(fmt: Format) -> Format:
@@ -29,9 +30,15 @@ def numpy_dtype(fmt: Format) -> np.dtype[Any]:
     return dtype
 
 
+@lru_cache  # NumPy works out a dtype's name in Python, anew each time
 def format_of(dtype: np.dtype[Any]) -> Format | None:
     """None for integers and whatever else is not a format of ours."""
     return BY_NAME.get(dtype.name)
+
+
+@lru_cache
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name
 
 
 def is_other_float(type_name: str) -> bool:

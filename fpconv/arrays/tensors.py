@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from fpconv.arrays.convert import convert_words
+from fpconv.arrays.convert import SPAN, Caster, Route, convert_memory, convert_words
+from fpconv.arrays.dtypes import has_dtype
 from fpconv.arrays.strided import as_words
-from fpconv.errors import UsageError
-from fpconv.formats import BY_NAME, Format
-from fpconv.kernels.conversion import Conversion, Words, carrier_of
+from fpconv.errors import UsageError, first_line
+from fpconv.formats import BY_NAME
+from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.stats import Stats
-from fpconv.rounding import Rounding
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 
 
@@ -40,7 +41,8 @@ def view_key(tensor: torch.Tensor) -> object:
     """Equal for tensors that are the same view of the same memory, as tied weights are."""
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.data_ptr():
         return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    memory = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    return *memory, tensor.dtype, tensor.is_neg(), tensor.is_conj()
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,38 +87,73 @@ def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor
     return empty
 
 
-def convert_tensor(
-    tensor: torch.Tensor,
-    target: Format,
-    rounding: Rounding,
-    *,
-    out: torch.Tensor | None = None,
-    **settings: Any,
-) -> tuple[torch.Tensor, Stats]:
-    """`settings` are those of `convert_words`. The work is done on the CPU."""
-    if not tensor.is_floating_point() and out is None:
-        return tensor, Stats()
-    source = BY_NAME.get(type_name(tensor.dtype))
-    if source is None or tensor.is_nested:
-        kind = "nested" if tensor.is_nested else type_name(tensor.dtype)
-        raise UsageError(f"cannot cast a {kind} tensor; make it a plain float32 tensor first")
-    stored = target if torch_dtype(target.name) else carrier_of(target)
-    dtype = torch_dtype(stored.name)
-    if out is not None and not (
-        isinstance(out, torch.Tensor)
-        and (out.shape, out.dtype) == (tensor.shape, dtype)
-        and out.layout == tensor.layout == torch.strided
-    ):
-        raise UsageError(f"out must be a dense {stored} tensor of shape {tuple(tensor.shape)}")
-    if tensor.is_meta:
-        return tensor.to(dtype), Stats()
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in a row at its address."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    )
 
-    values = stored_values(tensor).detach().cpu()
-    result = out if out is not None and out.is_cpu else _empty_like(values, dtype)
-    conversion = Conversion(source, target, stored, rounding)
-    stats = convert_words(words_of(values), words_of(result), conversion, **settings)
+
+def convert_tensor(
+    caster: Caster, tensor: torch.Tensor, out: Any, seed: int, name: str, threads: int | None
+) -> tuple[torch.Tensor, Stats | None]:
+    """As `convert_array`. The work is done on the CPU."""
+    route = caster.routes.get(tensor.dtype)
+    if route is None and out is None and not tensor.is_floating_point():
+        return tensor, None
+    if tensor.is_nested:
+        raise UsageError("cannot cast a nested tensor; make it a plain float32 tensor first")
+    kernel, dtype = route or _route(caster, tensor.dtype)
     if out is None:
-        return with_values(tensor, result.to(tensor.device)), stats
+        count = tensor.numel()
+        if kernel.loop and count <= SPAN and _is_plain(tensor) and (at := tensor.data_ptr()):
+            result = torch.empty_like(tensor, dtype=dtype)
+            return result, convert_memory(kernel, at, result.data_ptr(), count, seed, name)
+    elif not (
+        isinstance(out, torch.Tensor)
+        and out.layout == tensor.layout == torch.strided
+        and not out.is_nested
+        and (out.shape, out.dtype) == (tensor.shape, dtype)
+    ):
+        raise UsageError(
+            f"out must be a dense {type_name(dtype)} tensor of shape {tuple(tensor.shape)}"
+        )
+
+    if tensor.is_meta:
+        result, stats = tensor.detach().to(dtype), None
+    else:
+        values = stored_values(tensor).detach().cpu()
+        if out is not None and _is_plain(out) and not (out.requires_grad or out.is_inference()):
+            result = out
+            torch.autograd.graph.increment_version(out)
+        else:
+            result = _empty_like(values, dtype)
+        stats = convert_words(kernel, words_of(values), words_of(result), seed, name, threads)
+    if out is None:
+        return result if tensor.is_meta else with_values(tensor, result.to(tensor.device)), stats
     if result is not out:
-        out.detach().copy_(result)
+        _copy(result, out)
     return out, stats
+
+
+def _route(caster: Caster, given: torch.dtype) -> Route:
+    source, target = BY_NAME.get(type_name(given)), caster.target
+    if source is None:
+        raise UsageError(
+            f"cannot cast a {type_name(given)} tensor; make it a plain float32 tensor first"
+        )
+    stored = target if has_dtype(target) and torch_dtype(target.name) else carrier_of(target)
+    return caster.add_route(given, source, stored, torch_dtype(stored.name))
+
+
+def _copy(result: torch.Tensor, out: torch.Tensor) -> None:
+    """Torch knows what a view, a device and autograd ask of a write."""
+    try:
+        out.copy_(result)
+    except RuntimeError as error:
+        advice = "cast under torch.no_grad()" if out.requires_grad else "pass out.clone()"
+        raise UsageError(f"cannot write to out ({first_line(error)}); {advice}") from error

@@ -1,4 +1,5 @@
 from collections import OrderedDict, UserDict, namedtuple
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -119,8 +120,6 @@ def test_trees_keep_their_types_and_ties():
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_in_dataloader_workers(start):
-    from functools import partial
-
     data = [torch.full((3_000_000,), n + 0.1) for n in range(2)]
     fpconv.cast_with_stats(data, "bf16", backend="numba")  # threads and a loop, before the fork
     collate = partial(fpconv.cast_with_stats, to="bf16", backend="numba")
@@ -130,3 +129,80 @@ def test_in_dataloader_workers(start):
     for ((got,), stats), given_tensor in zip(loader, data, strict=True):
         assert_equal(got, given_tensor.bfloat16())
         assert stats.inexact == 3_000_000
+
+
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+def test_out_is_written_as_copy_would(backend):
+    x = torch.tensor([1.0, 2.0, 3.0])
+    cast = partial(fpconv.cast, x, "fp16", backend=backend)
+
+    saved, weight = torch.zeros(3).half(), torch.ones(3).half().requires_grad_()
+    loss = (weight * saved).sum()
+    cast(out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    negated = torch.zeros(3).half()._neg_view()
+    assert cast(out=negated).tolist() == [1, 2, 3]
+    assert cast(out=torch.zeros(6).half()[::2]).tolist() == [1, 2, 3]
+
+    with torch.inference_mode():
+        frozen = torch.zeros(3).half()
+        assert cast(out=frozen).tolist() == [1, 2, 3]
+    for out, words in (
+        (torch.zeros(1).half().expand(3), "single memory location"),
+        (frozen, "InferenceMode"),
+        (weight, r"torch\.no_grad"),
+    ):
+        with pytest.raises(fpconv.UsageError, match=words):
+            cast(out=out)
+    assert weight.tolist() == [1, 1, 1]
+    with torch.no_grad():
+        assert cast(out=weight).tolist() == [1, 2, 3]
+
+    between = weight * 2
+    cast(out=between).sum().backward()
+    assert weight.grad.tolist() == [0, 0, 0]
+    with pytest.raises(fpconv.UsageError, match="meta"):
+        fpconv.cast(x.to("meta"), "fp16", out=saved)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+def test_lazy_and_permuted_tensors(backend):
+    x = torch.from_numpy(BASE[:4, :6, :8].copy())
+    views = [x, x._neg_view(), x.permute(2, 0, 1), x[1], x[:0], x[0, 0, 0], x[:1].expand(5, 6, 8)]
+    for got, view in zip(fpconv.cast(views, "fp16", backend=backend), views, strict=True):
+        assert_equal(got, view.resolve_neg().half())
+    stochastic = partial(fpconv.cast, to="fp16", rounding="stochastic", backend=backend)
+    assert_equal(stochastic(views[2]), stochastic(views[2].contiguous()))
+
+
+@pytest.mark.parametrize("strides", [(0, 2), (2, 2)])
+def test_an_out_that_overlaps_itself_is_refused(strides):
+    out = np.lib.stride_tricks.as_strided(np.zeros(9, np.float16), (3, 3), strides)
+    with pytest.raises(fpconv.UsageError, match="share their memory"):
+        fpconv.cast(np.ones((3, 3)), "fp16", out=out)
+
+
+def test_a_masked_result_has_a_mask_of_its_own():
+    x = np.ma.array([1.0, 2.0], mask=[0, 1])
+    out = np.ma.array(np.zeros(2, np.float16), mask=[1, 0])
+    assert fpconv.cast(x, "fp16", out=out) is out
+    for result in (out, fpconv.cast(x, "fp16")):
+        assert result.tolist() == [1, None]
+        result[0] = np.ma.masked
+        assert x.tolist() == [1, None]
+    assert fpconv.cast(x.data, "fp16", out=out).tolist() == [1, 2]
+    assert fpconv.cast(np.ma.array([1.0]), "fp16").tolist() == [1]
+
+
+def test_values_made_on_demand_are_not_taken_for_ties(tmp_path):
+    np.savez(tmp_path / "a.npz", **{f"w{n}": np.full(4, float(n)) for n in range(20)})
+    with np.load(tmp_path / "a.npz") as arrays:
+        assert [y[0] for y in fpconv.cast(arrays, "fp16").values()] == list(range(20))
+
+
+def test_a_sum_of_stats_is_a_new_object():
+    stats = fpconv.cast_with_stats(BASE[0], "fp16")[1]
+    for total in (sum([stats]), fpconv.Stats.total([stats]), stats + fpconv.Stats()):
+        assert total == stats and total is not stats
