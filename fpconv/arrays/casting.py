@@ -1,25 +1,19 @@
 """`fpconv.cast` and `fpconv.cast_with_stats`."""
 
-import copy
-import sys
-from collections.abc import Callable, Mapping, MutableMapping
-from functools import cache, lru_cache
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from fpconv.arrays.convert import Caster, convert_array
 from fpconv.arrays.dtypes import is_float
+from fpconv.arrays.trees import NUMPY_TYPES, identity, is_array, map_tree, tensors
 from fpconv.errors import UsageError
-from fpconv.formats import get_format
+from fpconv.formats import Format, get_format
 from fpconv.kernels.stats import Stats
 from fpconv.kernels.threads import thread_count
 from fpconv.rounding import Rounding
-
-MAX_DEPTH = 100
-_NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 def cast(
@@ -69,6 +63,23 @@ def cast_with_stats(
     return result, stats or Stats()
 
 
+def cast_array(
+    x: Any,
+    target: Format,
+    rounding: Rounding,
+    *,
+    name: str = "",
+    seed: int = 0,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Any, Stats]:
+    """One array or tensor of a tree. Its name is in errors, and picks its stochastic draws."""
+    how = (rounding.mode, rounding.saturate, rounding.flush_subnormals)
+    caster = _kept_caster(target, *how, backend, True)
+    result, stats = _cast_array(caster, x, None, seed, name, threads)
+    return result, stats or Stats()
+
+
 def _new_caster(
     to: object, mode: str, saturate: bool | None, flush: bool, backend: str, measure: bool
 ) -> Caster:
@@ -87,7 +98,7 @@ def _cast(
         caster = _new_caster(*settings)
     if threads is not None:
         thread_count(threads)
-    if _is_array(x):
+    if is_array(x):
         return _cast_array(caster, x, out, seed, "", threads)
     if _is_numbers(x):
         return _cast_array(caster, _from_numbers(x), out, seed, "", threads)
@@ -101,13 +112,13 @@ def _cast(
     leaves = []  # a mapping may make its values on demand, and a freed one's address is reused
 
     def cast_leaf(leaf: Any, name: str) -> Any:
-        key = _tensors().view_key(leaf) if _is_tensor(leaf) else id(leaf)
+        key = identity(leaf)
         if key not in done:
             leaves.append(leaf)
             done[key] = _cast_array(caster, leaf, None, seed, name, threads)
         return done[key][0]
 
-    tree = _map_tree(x, cast_leaf, ())
+    tree = map_tree(x, cast_leaf)
     parts = (stats for _, stats in done.values() if stats)
     return tree, Stats.total(parts) if caster.measure else None
 
@@ -115,9 +126,9 @@ def _cast(
 def _cast_array(
     caster: Caster, x: Any, out: Any, seed: int, name: str, threads: int | None
 ) -> tuple[Any, Stats | None]:
-    if not isinstance(x, _NUMPY_TYPES):
+    if not isinstance(x, NUMPY_TYPES):
         cast_tensor: tuple[Any, Stats | None]
-        cast_tensor = _tensors().convert_tensor(caster, x, out, seed, name, threads)
+        cast_tensor = tensors().convert_tensor(caster, x, out, seed, name, threads)
         return cast_tensor
     if out is None and not is_float(x.dtype):
         return x, None
@@ -131,21 +142,6 @@ def _cast_array(
     return result[()] if isinstance(x, np.generic) and out is None else result, stats
 
 
-@cache
-def _tensors() -> ModuleType:
-    """It imports torch. An import statement on every call would slow a small cast by a fifth."""
-    return import_module("fpconv.arrays.tensors")
-
-
-def _is_tensor(x: Any) -> bool:
-    torch = sys.modules.get("torch")  # whoever has a tensor has imported torch
-    return torch is not None and isinstance(x, torch.Tensor)
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, _NUMPY_TYPES) or _is_tensor(x)
-
-
 def _is_numbers(x: Any, depth: int = 0) -> bool:
     if type(x) in (list, tuple) and depth < 32:
         return len(x) > 0 and all(_is_numbers(item, depth + 1) for item in x)
@@ -157,29 +153,3 @@ def _from_numbers(numbers: Any) -> Any:
         return np.array(numbers, np.float64)[()]
     except (ValueError, OverflowError) as error:
         raise UsageError(f"these numbers do not make a float64 array: {error}") from error
-
-
-def _map_tree(node: Any, change: Callable[[Any, str], Any], path: tuple[object, ...]) -> Any:
-    """A copy of the same types, with each array changed."""
-    if _is_array(node):
-        return change(node, ".".join(map(str, path)))
-    if len(path) > MAX_DEPTH:
-        raise UsageError(f"the data is nested over {MAX_DEPTH} deep, or holds itself; flatten it")
-    if isinstance(node, Mapping):
-        items = {key: _map_tree(value, change, (*path, key)) for key, value in node.items()}
-        if not isinstance(node, MutableMapping):
-            return items
-        # A copy keeps attributes, such as a state_dict's _metadata.
-        twin = copy.copy(node) if isinstance(node, dict) else _detached_copy(node)
-        for key, value in items.items():
-            twin[key] = value
-        return twin
-    if isinstance(node, list | tuple):
-        values = [_map_tree(value, change, (*path, index)) for index, value in enumerate(node)]
-        return node._make(values) if hasattr(node, "_make") else type(node)(values)
-    return node
-
-
-def _detached_copy(mapping: MutableMapping[Any, Any]) -> Any:
-    """A shallow copy may share the inner dict. This one shares only the values."""
-    return copy.deepcopy(mapping, {id(value): value for value in mapping.values()})

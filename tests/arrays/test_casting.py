@@ -206,3 +206,12 @@ def test_a_sum_of_stats_is_a_new_object():
     stats = fpconv.cast_with_stats(BASE[0], "fp16")[1]
     for total in (sum([stats]), fpconv.Stats.total([stats]), stats + fpconv.Stats()):
         assert total == stats and total is not stats
+
+
+def test_the_limit_on_nesting():
+    tree = {"w": np.ones(1), "step": 3}
+    for _ in range(99):
+        tree = {"inner": tree}
+    assert fpconv.cast_with_stats(tree, "fp16")[1].elements == 1
+    with pytest.raises(fpconv.UsageError, match="over 100 deep"):
+        fpconv.cast([tree], "fp16")
