@@ -91,6 +91,10 @@ def lazy(weight: Tensor, dtype: torch.dtype, on_use: Callable[[], None] | None =
     return LazyWeight(_Stored(weight.detach(), (dtype,), on_use or _nothing), lambda whole: whole)
 
 
+def stored_type(weight: Tensor) -> torch.dtype:
+    return weight.stored.values.dtype if isinstance(weight, LazyWeight) else weight.dtype
+
+
 def read_all(tree: Any) -> Any:
     return tree_map_only(LazyWeight, LazyWeight.read, tree)
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from importlib import import_module
@@ -13,12 +14,18 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fpconv.activations.lazy import LazyWeight, aten, is_wide_float, lazy
-from fpconv.activations.saved import PYTHON_CALL, SavedModel
+from fpconv.activations.lazy import LazyWeight, aten, is_wide_float, lazy, stored_type
+from fpconv.activations.saved import PYTHON_CALL, OwnCodeError, SavedModel
 from fpconv.errors import Error, InputError, first_line, needs_extra, some_of
 
 LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _WEIGHT_FILES = ("model", "pytorch_model", "diffusion_pytorch_model")
+# What makes transformers decode each kind of scaled weights, in place of running a GPU's kernels.
+_DECODING = {
+    "compressed-tensors": {"dequantize": True, "run_compressed": False},
+    "fp8": {"dequantize": True},
+    "mxfp4": {"dequantize": True},
+}
 
 
 def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Module:
@@ -27,6 +34,11 @@ def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Mod
     Weights stay mapped from their files, and a cast that the loader asks for is put off until
     they are used. Raises InputError if it does not load, or needs code of its own.
     """
+    if saved.quantisation and (saved.quantisation not in _DECODING or saved.library == "diffusers"):
+        raise InputError(
+            f"{saved.label}: {saved.library} needs other kernels than torch's to run weights "
+            f"quantised by {saved.quantisation}; compare the weights with `fpconv diff`"
+        )
     with needs_extra("check", f"{saved.label}: running it"):
         library = import_module(saved.library)
     try:
@@ -43,6 +55,14 @@ def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Mod
     module._fpconv_missing = sorted(found["missing_keys"])
     loaded: nn.Module = module
     return loaded
+
+
+def narrow_as_stored(module: nn.Module) -> None:
+    """Undo the loader's widening of 16-bit weights, which other runtimes do not make."""
+    for part in module.modules():
+        for name, value in part._parameters.items():
+            if value is not None and stored_type(value).itemsize < value.dtype.itemsize:
+                part._parameters[name] = nn.Parameter(lazy(value, stored_type(value)))
 
 
 def missing_weights(module: nn.Module) -> list[str]:
@@ -96,53 +116,70 @@ def quietly(library: Any) -> Iterator[None]:
 
 
 def _from_transformers(library: Any, saved: SavedModel, dtype: torch.dtype | None) -> Any:
-    known = saved.config.get("model_type") in library.CONFIG_MAPPING
-    model_class = _class_in(library, saved.class_name, library.PreTrainedModel)
-    if not known or (model_class is None and saved.class_name and "auto_map" in saved.config):
-        raise _needs_own_code(saved)
-    if model_class is None and saved.class_name:
-        renamed = saved.class_name.endswith(("LMHeadModel", "WithLMHeadModel"))
-        if not renamed:
+    model_class = _model_class(library, saved, library.PreTrainedModel)
+    if model_class is None:
+        # A class that has been renamed since, or none, leaves the choice to the model's type.
+        is_older = saved.class_name.endswith("LMHeadModel")
+        is_custom = "auto_map" in saved.config or saved.listed_in not in ("", saved.library)
+        if saved.class_name and (is_custom or not is_older):
             raise _needs_own_code(saved)
         seq2seq = saved.config.get("is_encoder_decoder")
-        model_class = library.AutoModelForSeq2SeqLM if seq2seq else library.AutoModelForCausalLM
+        with_head = library.AutoModelForSeq2SeqLM if seq2seq else library.AutoModelForCausalLM
+        model_class = with_head if is_older else library.AutoModel
+    if saved.config.get("model_type") not in library.CONFIG_MAPPING:
+        raise _needs_own_code(saved)
     config = library.AutoConfig.from_pretrained(saved.folder, **LOCAL)
-    return (model_class or library.AutoModel).from_pretrained(
+    # A config may ask for a GPU's kernels, or for ones to be fetched from the hub and run.
+    config._attn_implementation = config._experts_implementation = None
+    if saved.quantisation:
+        config.quantization_config |= _DECODING[saved.quantisation]
+    return model_class.from_pretrained(
         saved.folder,
         config=config,
         dtype=dtype or "auto",
         variant=_variant(saved),
         weights_only=True,
+        use_kernels=False,
         output_loading_info=True,
         **LOCAL,
     )
 
 
 def _from_diffusers(library: Any, saved: SavedModel, dtype: torch.dtype | None) -> Any:
-    model_class = _class_in(library, saved.class_name, library.ModelMixin)
+    model_class = _model_class(library, saved, library.ModelMixin)
     if model_class is None:
         raise _needs_own_code(saved)
-    return model_class.from_pretrained(
+    module, found = model_class.from_pretrained(
         saved.folder,
-        torch_dtype=dtype,
+        torch_dtype=dtype or torch.float32,
         variant=_variant(saved),
         output_loading_info=True,
         local_files_only=True,
     )
+    if dtype is None:  # its config names no type, so users pass that of the files
+        sizes: Counter[torch.dtype] = Counter()
+        for value in module.parameters():
+            sizes[stored_type(value)] += value.numel()
+        if (commonest := max(sizes, key=sizes.__getitem__)) != torch.float32:
+            return _from_diffusers(library, saved, commonest)
+    return module, found
 
 
-def _class_in(library: Any, name: str, base: type) -> Any:
-    found = getattr(library, name, None) if name else None
+def _model_class(library: Any, saved: SavedModel, base: type) -> Any:
+    home = library
+    if saved.listed_in not in ("", saved.library):  # such as Stable Diffusion's safety checker
+        home = getattr(import_module("diffusers.pipelines"), saved.listed_in, None)
+    found = getattr(home, saved.class_name, None) if saved.class_name else None
     return found if isinstance(found, type) and issubclass(found, base) else None
 
 
-def _needs_own_code(saved: SavedModel) -> InputError:
+def _needs_own_code(saved: SavedModel) -> OwnCodeError:
     name = saved.class_name or saved.config.get("model_type")
-    if "auto_map" in saved.config:
+    if "auto_map" in saved.config or any(saved.folder.glob("*.py")):
         cause = "needs code of its own, which fpconv never runs;"
     else:
         cause = f"is not in this version of {saved.library}; upgrade that, or"
-    return InputError(f"{saved.label}: {name} {cause} {PYTHON_CALL}")
+    return OwnCodeError(f"{saved.label}: {name} {cause} {PYTHON_CALL}")
 
 
 def _variant(saved: SavedModel) -> str | None:
@@ -181,7 +218,7 @@ def _casts_put_off(saved: SavedModel) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)  # for weights that the files lack
-        if not saved.is_quantised:
+        if not saved.quantisation:
             # A dispatch mode holds for one thread, so the loader must use no others.
             stack.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
             stack.enter_context(_LazyCasts())

@@ -1,24 +1,16 @@
 """How far one run's outputs lie from another's."""
 
-from dataclasses import dataclass
 from math import inf, sqrt
 
 import torch
 from torch import Tensor
 
+from fpconv.activations.findings import Difference
 from fpconv.activations.running import Outputs
 from fpconv.activations.samples.sample import Sample
 
 _BLOCK = 1 << 20  # values compared at once
-_MASKED = 1e30  # models mark what is ruled out with their type's lowest value
-
-
-@dataclass(frozen=True)
-class Difference:
-    error: float  # ‖result − reference‖ ÷ ‖reference‖; infinite if either is broken
-    not_finite: int = 0
-    top1: float | None = None  # for logits: the share of rows whose largest entry is the same
-    kl: float | None = None  # and the mean KL divergence from the reference, in nats
+MASKED = 1e30  # models mark what is ruled out with their type's lowest value
 
 
 def compare(reference: Outputs, result: Outputs, sample: Sample) -> dict[str, Difference]:
@@ -29,7 +21,7 @@ def compare(reference: Outputs, result: Outputs, sample: Sample) -> dict[str, Di
         if found is None or found.shape != expected.shape:
             differences[name] = Difference(inf)
         elif expected.numel():
-            is_logits = name.endswith("logits") and expected.is_floating_point()
+            is_logits = name.endswith("logits")
             pair = (_without_padding(name, values, sample) for values in (expected, found))
             differences[name] = difference(*pair, is_logits=is_logits)
     return differences
@@ -47,16 +39,18 @@ def _without_padding(name: str, values: Tensor, sample: Sample) -> Tensor:
 def difference(expected: Tensor, found: Tensor, *, is_logits: bool = False) -> Difference:
     if expected.is_complex():
         expected, found = torch.view_as_real(expected), torch.view_as_real(found)
+    if not expected.is_floating_point():
+        return Difference(float((expected != found).double().mean()))
     is_logits = is_logits and expected.ndim > 0 and expected.shape[-1] > 1
     width = expected.shape[-1] if is_logits else 1
     rows = max(_BLOCK // width, 1)
     wrong = size = kl = 0.0
     broken = agreed = 0
+    lowest = torch.finfo(found.dtype).min if found.is_floating_point() else -inf
     blocks = (values.reshape(-1, width).split(rows) for values in (expected, found))
     for want, have in zip(*blocks, strict=True):
-        lowest = torch.finfo(have.dtype).min if have.is_floating_point() else -inf
         want, have = want.double(), have.double()
-        masked = (want < -_MASKED) & (have <= max(lowest, -_MASKED))
+        masked = (want < -MASKED) & (have <= max(lowest, -MASKED))
         masked |= want.isinf() & (want == have)
         if is_logits:
             agreed += int((want.argmax(1) == have.argmax(1)).sum())

@@ -1,6 +1,6 @@
 """Which models a folder holds, going by its JSON files alone. This imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,10 @@ PIPELINE_INDEX = "model_index.json"
 PYTHON_CALL = 'load it yourself, and call fpconv.check(model, inputs, to="fp16") in Python'
 
 
+class OwnCodeError(InputError):
+    """The model's class is not one that its library has."""
+
+
 @dataclass(frozen=True, eq=False)
 class SavedModel:
     name: str  # its subfolder in a pipeline, or else empty
@@ -19,6 +23,7 @@ class SavedModel:
     label: str  # for messages
     library: Literal["transformers", "diffusers"]
     config: dict[str, Any]
+    listed_in: str = ""  # the module that its pipeline takes its class from
 
     @property
     def class_name(self) -> str:
@@ -28,8 +33,11 @@ class SavedModel:
         return str(listed[0]) if isinstance(listed, list) and listed else ""
 
     @property
-    def is_quantised(self) -> bool:
-        return bool(self.config.get("quantization_config"))
+    def quantisation(self) -> str | None:
+        settings = self.config.get("quantization_config")
+        return (
+            str(settings.get("quant_method")) if settings and isinstance(settings, dict) else None
+        )
 
 
 def find_models(folder: Path, label: str = "") -> list[SavedModel]:
@@ -42,7 +50,8 @@ def find_models(folder: Path, label: str = "") -> list[SavedModel]:
     for child in sorted(folder.iterdir()):
         entry = listed.get(child.name)
         if isinstance(entry, list) and any(entry) and (child / CONFIG).is_file():
-            models.append(_saved_model(child.name, child, f"{label.rstrip('/')}/{child.name}"))
+            model = _saved_model(child.name, child, f"{label.rstrip('/')}/{child.name}")
+            models.append(replace(model, listed_in=str(entry[0])))
     if not models:
         raise InputError(f"{label}: none of the models in {PIPELINE_INDEX} is here; download them")
     return models

@@ -15,7 +15,7 @@ from fpconv import __version__
 from fpconv.errors import Error, did_you_mean, first_line
 from fpconv.render.text import printable
 
-COMMANDS = ("cast", "stats", "diff", "inspect", "formats")
+COMMANDS = ("cast", "check", "stats", "diff", "inspect", "formats")
 
 
 class _LazyGroup(click.Group):
@@ -41,6 +41,7 @@ def cli() -> None:
     \b
     Examples:
       fpconv cast model.safetensors --to bf16
+      fpconv check my-model/ --to fp16
       fpconv stats model.safetensors
       fpconv inspect 3.14 --format bfloat16
     """

@@ -35,9 +35,10 @@ def diffusers_sample(saved: SavedModel, module: Any, which: int, prompts: Sequen
     inputs = {name: value for name, value in inputs.items() if value is not None}
     for name, parameter in takes.items():
         named = parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
-        if named and parameter.default is Parameter.empty and inputs.setdefault(name) is None:
+        if named and parameter.default is Parameter.empty:
             if name not in makers:
                 raise ValueError(f"fpconv does not know its argument {name}")
+            inputs.setdefault(name)
     early, late = _TIMESTEPS[which]
     text = ", and random text embeddings" if inputs.get("encoder_hidden_states") is not None else ""
     return Sample(f"a generated picture noised to steps {early} and {late}{text}", kwargs=inputs)

@@ -1,0 +1,115 @@
+"""A model's own answers to a sample, against which a format or another model is judged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+
+import torch
+from torch import nn
+
+from fpconv.activations.findings import TOLERANCE, Difference, ModelCheck, OutputCheck
+from fpconv.activations.outputs import compare
+from fpconv.activations.running import run
+from fpconv.activations.samples.sample import Sample
+from fpconv.activations.watch import Run, layers_of, overflows_of, watch
+from fpconv.errors import InputError, counted, first_line, some_of
+
+_BFLOAT16_SLACK = 2  # two runs in bfloat16 round differently, and neither is the worse for it
+_LEAST_UNUSED = 0.01  # of the weights: less than this is not worth a warning
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    error: float = TOLERANCE
+    strict: bool = False  # if not, an output that is no worse than bfloat16's passes too
+
+
+class Judge:
+    """It keeps no hold on `module`. Raises InputError if that does not run on the sample."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        sample: Sample,
+        label: str,
+        dtype: torch.dtype | None = torch.float32,
+        say: Callable[[str], None] = lambda stage: None,
+    ) -> None:
+        self.sample, self._architecture, self._say = sample, type(module).__name__, say
+        say("running the reference")
+        self._reference = reference = watch(module, sample, dtype)
+        if reference.crash:
+            raise InputError(
+                f"{label}: it does not run on {sample.description} "
+                f"({first_line(reference.crash)}); give inputs that it accepts"
+            ) from reference.crash
+        if not any(output.numel() for output in reference.outputs.values()):
+            raise InputError(
+                f"{label}: it returns no tensors to compare; wrap it in a module that does"
+            )
+        say("running in bfloat16")
+        self._bfloat16 = self._in_bfloat16(module)
+
+    def _in_bfloat16(self, module: nn.Module) -> dict[str, Difference]:
+        exact = self._reference.outputs
+        try:
+            if self._reference.format.itemsize < 4:
+                exact = run(module, self.sample, torch.float32)
+            return compare(exact, run(module, self.sample, torch.bfloat16), self.sample)
+        except (RuntimeError, TypeError, ValueError):  # then there is nothing to compare with
+            return {}
+
+    def check(
+        self,
+        module: nn.Module,
+        dtype: torch.dtype | None,
+        tolerance: Tolerance,
+        *,
+        same_weights: bool = True,
+    ) -> ModelCheck:
+        """Run `module` with every tensor in `dtype`, or as it is if that is None."""
+        self._say(f"running in {name_of(dtype)}" if dtype else "running it as loaded")
+        reference, result = self._reference, watch(module, self.sample, dtype)
+        check = ModelCheck(
+            "",
+            self._architecture,
+            self.sample.description,
+            name_of(reference.format),
+            name_of(result.format),
+            result.kept_wide,
+            layers=layers_of(reference, result, same_scale=same_weights),
+            warnings=[*self.sample.warnings, *_unused(reference)],
+        )
+        check.overflow, check.harmless_overflows = overflows_of(result, check.layers)
+        if result.crash:
+            cause = first_line(result.crash)
+            check.problem = (
+                f"it does not run in {check.format}: {result.crashed_in} fails ({cause})"
+            )
+            return check
+        noisy = torch.bfloat16 in (reference.format, result.format)
+        for name, found in compare(reference.outputs, result.outputs, self.sample).items():
+            beside, allowed = self._bfloat16.get(name), tolerance.error
+            if beside and beside.error < inf and not tolerance.strict:
+                allowed = max(allowed, beside.error * (_BFLOAT16_SLACK if noisy else 1))
+            check.outputs.append(OutputCheck(name, found, beside, allowed))
+        if not check.ok:
+            own = compare(reference.outputs, reference.outputs, self.sample)
+            if broken := [name for name, found in own.items() if found.not_finite]:
+                check.problem = f"{some_of(broken)} is not finite even in the reference"
+                check.overflow = None
+        return check
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _unused(reference: Run) -> list[str]:
+    share = sum(reference.unused.values()) / (reference.size or 1)
+    if share < _LEAST_UNUSED:
+        return []
+    return [
+        f"the sample never reached {counted(len(reference.unused), 'tensor')}, {share:.0%} of the "
+        f"weights, so they are unchecked: {some_of(reference.unused, 2)}"
+    ]

@@ -1,0 +1,75 @@
+"""`fpconv check`"""
+
+import sys
+from functools import partial
+from typing import Any
+
+import click
+
+from fpconv.cli import options
+from fpconv.cli.reporting import run_and_report
+
+
+@click.command("check", short_help="Run a model in fp16 or bf16, and see if it still works.")
+@click.argument("src", type=options.PATH)
+@click.argument("other", type=options.PATH, required=False)
+@options.format_option("--to", help="fp16, bf16 or fp32. Without OTHER, fp16 is the default.")
+@click.option(
+    "--prompt", metavar="TEXT", multiple=True, help="Text to use in place of the built-in sample."
+)
+@click.option(
+    "--inputs",
+    type=options.PATH,
+    metavar="FILE",
+    multiple=True,
+    help="A .npz or .safetensors file with an array for each of the model's arguments.",
+)
+@click.option(
+    "--tolerance",
+    type=float,
+    metavar="X",
+    help="The outputs' relative error. Default: 0.01, or bfloat16's if that is more.",
+)
+@options.json_option
+@click.option("--quiet", "-q", is_flag=True, help="Print only warnings, errors and failed checks.")
+@click.option("--verbose", "-v", is_flag=True, help="List every output and every peak.")
+@options.html_option
+@click.option("--force", is_flag=True, help="Replace an existing page.")
+def command(src: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
+    """Run SRC on the CPU in float32 and in 16 bits, and exit 3 if its outputs break.
+
+    SRC is a transformers or diffusers folder, a pipeline, hf://org/model, or an ONNX model. With
+    --to, every tensor is in that format, as after .half(). With OTHER, two saved models are
+    compared, each as its loader loads it. A model's own code is never run.
+
+    \b
+    Examples:
+      fpconv check hf://google/flan-t5-small --to fp16
+      fpconv check my-model/ --to fp16 --prompt 'Dear Sir,' --html check.html
+      fpconv check my-model/ my-model-fp16/ --tolerance 0.005
+    """
+    from rich.console import Console
+    from rich.text import Text
+
+    from fpconv.api.check import check
+    from fpconv.render.check import check_lines
+    from fpconv.render.text import printable
+
+    def job(progress: object) -> Any:
+        # A check has stages, where the usual bar counts bytes.
+        status = Console(file=sys.stderr).status("")
+
+        def say(stage: str) -> None:
+            status.update(Text(f"Checking: {printable(stage)}"))
+            status.start()  # not before there is work to show: a download draws bars of its own
+
+        try:
+            report = check(src, **flags, progress=say if progress else None)
+        finally:
+            if progress:
+                status.stop()
+        report.enforce()
+        return report
+
+    lines = partial(check_lines, verbose=verbose)
+    run_and_report("Checking", job, lines, as_json=as_json, quiet=quiet)

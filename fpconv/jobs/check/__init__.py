@@ -1,0 +1,1 @@
+"""Running a model to see whether it still works. Only `torch_models` imports torch."""

@@ -1,0 +1,68 @@
+"""What to do about a check's findings."""
+
+import os
+import shlex
+from math import inf
+
+from fpconv.activations.findings import ModelCheck
+from fpconv.errors import counted, some_of
+from fpconv.formats import FLOAT16
+from fpconv.jobs.check.options import CheckOptions
+from fpconv.jobs.check.report import CheckReport
+
+_HEADROOM = 2  # a peak within this factor of the limit may pass it on other inputs
+
+
+def advise(report: CheckReport, options: CheckOptions, *, is_saved: bool) -> None:
+    failed = [model for model in report.models if not model.ok]
+    points = [point for model in failed for point in _other_ways(model)]
+    overflows = any(m.overflow and m.format == FLOAT16.name and not m.graph for m in failed)
+    if overflows and not options.rescaled:
+        points.append("To run it in float16, rescale its weights by powers of two:")
+        if is_saved:
+            report.command = _rescale_command(report.source, options)
+        else:
+            points[-1] += ' call fpconv.rescale(module, inputs, to="fp16").'
+    elif any(_is_only_inexact(model) for model in failed):
+        points.append("Nothing overflows. If this error is fine for your use, raise --tolerance.")
+    elif not failed and any(map(_is_near_limit, report.models)):
+        points.append(
+            "A peak is over half the limit, so other inputs may overflow. Check it on your own."
+        )
+    report.advice = list(dict.fromkeys(points))
+
+
+def _other_ways(model: ModelCheck) -> list[str]:
+    it, points = model.name or "it", []
+    if model.as_loaded and model.as_loaded.ok:
+        kept = model.as_loaded.kept_wide
+        owners = some_of(dict.fromkeys(name.split(".")[-2:][0] for name in kept))
+        points.append(
+            f"Its own loader keeps {counted(len(kept), 'tensor')} ({owners}) in float32, and then "
+            f"{it} passes. That does not hold after .half(), or in other runtimes."
+        )
+    errors = [output.bfloat16.error if output.bfloat16 else inf for output in model.outputs]
+    if model.overflow and errors and max(errors) < inf:
+        points.append(f"In bfloat16 {it} does not overflow: use that if your hardware has it.")
+    if model.problem and model.format and not model.outputs and model.layers:
+        points.append(f"The code of {it} must change before every tensor can be {model.format}.")
+    return points
+
+
+def _is_only_inexact(model: ModelCheck) -> bool:
+    broken = any(output.found.error == inf for output in model.outputs)
+    return not (model.problem or model.overflow or broken)
+
+
+def _is_near_limit(model: ModelCheck) -> bool:
+    peaks = (layer.target_peak or 0 for layer in model.layers)
+    return model.format == FLOAT16.name and max(peaks, default=0) > FLOAT16.max / _HEADROOM
+
+
+def _rescale_command(source: str, options: CheckOptions) -> str:
+    words = ["fpconv", "cast", f"./{source}" if source.startswith("-") else source]
+    words += ["--to", "fp16", "--rescale"]
+    for given in options.inputs:
+        if isinstance(given, str | os.PathLike):
+            words += ["--inputs", os.fspath(given)]
+    return shlex.join(words)

@@ -1,0 +1,139 @@
+"""From what the user named to a report."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fpconv.activations.findings import ModelCheck
+from fpconv.activations.saved import CONFIG, PYTHON_CALL, SavedModel, find_models
+from fpconv.errors import Error, InputError, UsageError, needs_extra, some_of
+from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from fpconv.jobs.check.advice import advise
+from fpconv.jobs.check.options import CheckOptions
+from fpconv.jobs.check.report import CheckReport
+
+RUNNABLE = (FLOAT16, BFLOAT16, FLOAT32)
+_WEIGHTS = (".safetensors", ".bin")
+
+
+def can_check(source: Path) -> bool:
+    """Whether this is a folder that transformers or diffusers would load. It reads only JSON."""
+    try:
+        models = runnable_models(source, str(source))
+    except (Error, OSError):
+        return False
+    return not any("auto_map" in model.config for model in models)
+
+
+def runnable_models(path: Path, label: str) -> list[SavedModel]:
+    """Raises InputError, with the way out, for a source that cannot be run."""
+    if not path.exists():
+        raise InputError(f"{label}: there is no such file or folder; check the name")
+    if not path.is_dir():
+        beside = (path.parent / CONFIG).is_file()
+        way_out = f"name its folder, {os.path.dirname(label) or '.'}" if beside else PYTHON_CALL  # noqa: PTH120
+        raise InputError(f"{label}: weights alone do not say how a model is run; {way_out}")
+    return find_models(path, label)
+
+
+def check_paths(
+    source: str, other: str | None, target: Format | None, options: CheckOptions
+) -> CheckReport:
+    path, other_path = _located(source), _located(other) if other else None
+    if graphs := _graphs_in(path):
+        with needs_extra("onnx", f"{source}: an ONNX model"):
+            from fpconv.jobs.check.graphs import check_graphs
+
+        if other_path and not (others := _graphs_in(other_path)):
+            raise UsageError(f"{other}: it is not ONNX, as {source} is; name two of one kind")
+        checks = check_graphs(graphs, others if other_path else None, target, options)
+    else:
+        models = runnable_models(path, source)
+        if other_path and _graphs_in(other_path):
+            raise UsageError(f"{other}: it is ONNX, and {source} is not; name two of one kind")
+        tested = runnable_models(other_path, other) if other and other_path else models
+        checks = _check_saved(models, tested, target, options)
+    return _report(source, other, target, options, checks)
+
+
+def check_output(
+    source: Path, staged: Path, target: Format, options: CheckOptions, labels: tuple[str, str]
+) -> CheckReport:
+    """Judge a cast's output against its source in float32. `labels` name the two for the user.
+
+    The output runs as its loader loads it, but for what the loader would widen again.
+    """
+    models, tested = runnable_models(source, labels[0]), runnable_models(staged, labels[1])
+    checks = _check_saved(models, tested, target if options.rescaled else None, options, cast=True)
+    return _report(*labels, target, options, checks)
+
+
+def check_module(
+    module: Any, other: Any, target: Format | None, options: CheckOptions
+) -> CheckReport:
+    """`module` is an nn.Module, and `other` another or None."""
+    from fpconv.jobs.check.torch_models import check_modules
+
+    checks = check_modules(module, other, target, options)
+    other_name = None if other is None else type(other).__name__
+    return _report(type(module).__name__, other_name, target, options, checks, is_saved=False)
+
+
+def _check_saved(
+    models: list[SavedModel],
+    tested: list[SavedModel],
+    target: Format | None,
+    options: CheckOptions,
+    *,
+    cast: bool = False,
+) -> list[ModelCheck]:
+    names, tested_names = ([model.name for model in side] for side in (models, tested))
+    if names != tested_names:
+        holds = (some_of(filter(None, side), 6) or "one model" for side in (tested_names, names))
+        raise UsageError(
+            "{}: it holds {}, and the source {}; compare their models one by one".format(
+                tested[0].label.removesuffix(f"/{tested[0].name}"), *holds
+            )
+        )
+    options.say("importing torch")
+    with needs_extra("check", f"{models[0].label}: running it"):
+        from fpconv.jobs.check.torch_models import Pair, check_saved
+
+    pairs = [Pair(a, b, target, cast) for a, b in zip(models, tested, strict=True)]
+    return check_saved(pairs, options)
+
+
+def _report(
+    source: str,
+    other: str | None,
+    target: Format | None,
+    options: CheckOptions,
+    checks: list[ModelCheck],
+    *,
+    is_saved: bool = True,
+) -> CheckReport:
+    given = options.tolerance is not None
+    name = target.name if target else None
+    report = CheckReport(source, other, name, options.allowed_error, given, checks)
+    advise(report, options, is_saved=is_saved)
+    return report
+
+
+def _located(label: str) -> Path:
+    if not label:
+        raise UsageError("the source's name is empty; name a model's folder")
+    if not label.startswith("hf://"):
+        return Path(label)
+    from fpconv.models.hub import fetch
+
+    return fetch(label, whole=True).path
+
+
+def _graphs_in(path: Path) -> dict[str, Path]:
+    """An ONNX file, or those of a folder that has no weights for torch, by name."""
+    if not path.is_dir():
+        return {"": path} if path.suffix.lower() == ".onnx" and path.exists() else {}
+    files = sorted((*path.glob("*"), *path.glob("*/*")))
+    if any(file.suffix in _WEIGHTS for file in files):
+        return {}
+    return {file.relative_to(path).as_posix(): file for file in files if file.suffix == ".onnx"}
