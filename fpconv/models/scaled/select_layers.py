@@ -1,0 +1,105 @@
+"""Telling a Linear layer's weight from other tensors, by names and shapes alone.
+
+The tables hold what transformers, diffusers and ComfyUI call their layers. A name that is in none
+of them is unknown, and never taken for a Linear.
+"""
+
+import re
+
+UNKNOWN = "its name does not say what kind of layer it is"
+CONV1D = "a Conv1D, which is stored transposed and which no loader scales"
+IN_TOWER = "part of a vision or audio tower"
+STACKED = "stacked experts, which are not Linear layers"
+
+# These also go into configs, where they match a module's name from its start.
+OUTSIDE_LAYERS = r"(?!(.*\.)?\d+\.)"
+TOWER = r"(.*[._])?(vision|visual|image|vit|vpm|sam|audio|speech|sound|projector|connector)[._]"
+ROUTER = r".*router|(.*\.)?(gate|shared_expert_gate|weights_proj)(\.wg)?$"
+
+_DENSE = (
+    (r"(.*\.)?(lm_head|embed_out|output_layer)$|(.*\.)?(\w+_)?(heads?|classifier)(\.|$)", "a head"),
+    (
+        r".*(embed|codebook|relative_attention_bias|pos_emb)|(.*\.)?(wte|wpe|shared)$",
+        "an embedding",
+    ),
+    (ROUTER, "a router"),
+    (r"(first_stage_model|vae)\.", "part of the VAE"),
+    (OUTSIDE_LAYERS, "outside the repeated layers"),
+    (r".*DenseReluDense\.wo$", "T5's wo, which its loader keeps in float32"),
+    (r".*\.(dt_proj|x_proj|wo_a)$|.*\.(compressor|\w+_message_gate)\.", "its loader reads it bare"),
+    (r"(.*[._])?lora[._]", "a LoRA adapter"),
+)
+_DENSE_MATCHERS = [(re.compile(pattern).match, reason) for pattern, reason in _DENSE]
+
+_LINEAR = re.compile(
+    r"""(.*\.)?(
+      \w*proj(ection)?(_\w+|\.\d+)? | \w*linear\w* | \w*dense\w* | (\w+_)?lin\d? | fc(\d+|_in|_out)
+    | (\w+_)?(query|key|value)(_\w+)? | [qkvo] | qkv | project_[qkv] | [kv]_img
+    | [wW](qkv|kv|[qkvoi])(_\w+)? | w_?([0-3]|12|out|qkv) | to_([qkv]|kv|qkv|add_out|out(\.0)?)
+    | (attn|attention|ff)_out | (attn|attention)\.out(put)? | ffn(_output)? | layer_?[12]
+    | pwconv\d | reduction | receptance | (\w*mlp|ffn?|net|\w*modulation|\w+_mod|emb_layers)\.\d+
+    )$""",
+    re.VERBOSE,
+)
+
+# GPT-2's names, which later models kept for real Linear layers. Only the config tells them apart.
+_GPT2_NAMES = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc(_[01])?)$")
+_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_LINEAR_MODELS = ("gpt_bigcode", "gpt_neo", "starcoder2", "exaone", "qwen")
+
+# What runtimes join into one matrix, where they lie side by side in one module.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"),
+    ("query", "key", "value"),
+    ("q", "k", "v"),
+    ("wq", "wk", "wv"),
+    ("to_q", "to_k", "to_v"),
+    ("add_q_proj", "add_k_proj", "add_v_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"),
+    ("wq_a", "wkv_a_with_mqa", "wkv"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+    ("c_fc_0", "c_fc_1"),
+)
+_FIRST_OF_FUSED = {name: names[0] for names in _FUSED for name in names}
+EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
+
+
+def why_not_a_matrix(name: str, shape: tuple[int, ...]) -> str | None:
+    """Why no layout has a place for this tensor's scales, if that is so."""
+    if len(shape) < 2:
+        return "a norm, bias or other vector"
+    if len(shape) > 2:
+        return STACKED if re.search("expert|moe", name) else "a convolution or other non-matrix"
+    return None if name.endswith(".weight") else "a bare matrix, not a layer's weight"
+
+
+def why_not_linear(module: str, model_types: frozenset[str]) -> str | None:
+    """None for a Linear that is fit to scale. `model_types` are all those in the config."""
+    for match, reason in _DENSE_MATCHERS:
+        if match(module):
+            return reason
+    if _GPT2_NAMES.match(module):
+        if model_types.intersection(_CONV1D_MODELS):
+            return CONV1D
+        return None if model_types.intersection(_LINEAR_MODELS) else UNKNOWN
+    return None if _LINEAR.match(module) else UNKNOWN
+
+
+def in_tower(module: str) -> bool:
+    return bool(re.match(TOWER, module))
+
+
+def fused_group(module: str) -> str:
+    """A key shared by the layers that a runtime joins into one matrix."""
+    parent, dot, leaf = module.rpartition(".")
+    return parent + dot + _FIRST_OF_FUSED.get(leaf, leaf)
+
+
+def all_or_none_group(module: str) -> str:
+    """A key shared by the layers that must have one scheme: a fused group, or a layer's experts."""
+    expert = EXPERT.match(module)
+    return expert[1] if expert else fused_group(module)

@@ -1,0 +1,45 @@
+"""Where transformers falls short of loading a sound compressed-tensors checkpoint."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from fpconv.formats import FLOAT32
+from fpconv.models.scaled.schemes import FP8_BLOCK, MXFP8, NVFP4
+from fpconv.models.scaled.select import Selection
+from fpconv.models.scaled.select_layers import EXPERT
+from fpconv.models.scaled.write_config import DTYPE_KEYS
+
+# Model types, which scripts/list_scaling_limits.py finds by building every architecture.
+LIMITS_FILE = Path(__file__).with_name("write_limits.json")
+
+_EXPERTS = {
+    FP8_BLOCK: "fails to load experts in fp8-block; for it, add --layout deepseek",
+    MXFP8: "fails to load experts in mxfp8; for it, use --to fp8-channel",
+    NVFP4: "drops the global scales of experts in nvfp4, with no error; for it, use --to mxfp4",
+}
+
+
+def needs_bfloat16(selection: Selection) -> bool:
+    """compressed-tensors decodes a weight with 8-bit scales to bfloat16, whatever the model is."""
+    return any(scheme.scale != FLOAT32 for scheme in selection.scaled.values())
+
+
+def transformers_limits(selection: Selection) -> Iterator[str]:
+    config, scaled = selection.config, selection.scaled
+    if not (config and scaled):
+        return
+    limits = json.loads(LIMITS_FILE.read_bytes())
+    library, kind = f"transformers {limits['transformers']}", config.get("model_type")
+    if needs_bfloat16(selection) and "bfloat16" not in map(config.get, DTYPE_KEYS):
+        yield "the config now says bfloat16, the only type in which transformers runs this scheme"
+    if kind in limits["regrouped"] or (kind in limits["renamed"] and not selection.is_uniform):
+        yield (
+            f"{library} renames or regroups the layers of {kind} as it loads them, and may then "
+            "mismatch weights and scales with no error; try --check"
+        )
+    if kind in limits["needs_weight"] and any(scheme.per_byte > 1 for scheme in scaled.values()):
+        yield f"{library} fails to load {kind} with fp4 weights; for it, use --to fp8-channel"
+    experts = {scheme for tensor, scheme in scaled.items() if EXPERT.match(tensor.local_name)}
+    if kind not in limits["separate_experts"]:
+        yield from (f"{library} {limit}" for scheme, limit in _EXPERTS.items() if scheme in experts)

@@ -1,0 +1,142 @@
+"""Writing one weight as its elements and scales, a run of rows at a time."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+
+from fpconv.containers.base import DType, Tensor, Write
+from fpconv.errors import InputError
+from fpconv.formats import FLOAT32, Format
+from fpconv.kernels.conversion import Words
+from fpconv.kernels.kernel import CHUNK
+from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, ScaleRule, TwoLevelScale
+from fpconv.kernels.scaled_write import ScalingKernel, UnscalableError, peak_of
+from fpconv.kernels.scratch import scratch
+from fpconv.kernels.stats import Stats
+from fpconv.models.scaled.layouts import Layout
+from fpconv.models.scaled.schemes import E8M0, PER_TENSOR, Scheme, extents, grid
+from fpconv.models.scaled.write_config import comfy_note
+
+_BYTES = DType("uint8", 8)
+
+
+@contextmanager
+def _naming(where: object, tensor: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except UnscalableError as error:
+        raise InputError(
+            f"{where}: {tensor.name} holds {error}, for which there is no scale; "
+            "mend the weight, or leave it dense with --keep"
+        ) from None
+
+
+class Peak:
+    """A weight's largest magnitude. It is read when first needed, just before the weight is."""
+
+    def __init__(self, where: object, tensor: Tensor) -> None:
+        self.where, self.tensor = where, tensor
+        self._value: float | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self) -> float:
+        with self._lock, _naming(self.where, self.tensor):
+            if self._value is None:
+                self._value = max(map(self._of_chunk, range(0, self.tensor.count, CHUNK)))
+            return self._value
+
+    def _of_chunk(self, start: int) -> float:
+        tensor = self.tensor
+        assert tensor.dtype.format
+        buffer = scratch("peak", tensor.dtype.word, min(CHUNK, tensor.count - start))
+        return peak_of(tensor.read(start, buffer), tensor.dtype.format)
+
+
+class WeightEncoder:
+    """`working` is the type of a float scale. `peaks` are those under the weight's global scale."""
+
+    def __init__(
+        self,
+        where: object,
+        tensor: Tensor,
+        scheme: Scheme,
+        layout: Layout,
+        working: Format,
+        kernel: Callable[[], ScalingKernel],
+        peaks: Sequence[Peak],
+        search: bool,
+    ) -> None:
+        self.where, self.tensor, self.scheme, self.layout = where, tensor, scheme, layout
+        self.working, self._kernel, self._peaks = working, kernel, peaks
+        self._whole = scheme.block == PER_TENSOR
+        self._search = search and not self._whole  # over so many values, no scale is luckier
+        rows, self._columns = tensor.shape
+        self._block = (1, self._columns) if self._whole else extents(scheme.block, *tensor.shape)
+        self.granule = self._block[0] * self._columns
+        self.parts = tuple(self._parts(rows))
+
+    def _parts(self, rows: int) -> Iterator[Tensor]:
+        scheme, layout, columns = self.scheme, self.layout, self._columns
+        element = DType.of(scheme.element) if scheme.per_byte == 1 else _BYTES
+        yield self._part(layout.elements, (rows, columns // scheme.per_byte), element)
+        comfy = layout.producer == "comfyui"
+        shape = () if comfy else (1,) if self._whole else grid(scheme.block, rows, columns)
+        scale = self.working if scheme.scale == FLOAT32 else scheme.scale
+        yield self._part(layout.scale, shape, _BYTES if scale == E8M0 else DType.of(scale))
+        if layout.global_scale:
+            yield self._part(layout.global_scale, (1,), DType.of(FLOAT32))
+        if comfy:
+            yield self._part("comfy_quant", (len(comfy_note(scheme)),), _BYTES)
+
+    def _part(self, ending: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        name, local_name = (
+            name.removesuffix(self.layout.dense) + ending
+            for name in (self.tensor.name, self.tensor.local_name)
+        )
+        return Tensor(name, shape, dtype, _unreadable, local_name=local_name)
+
+    @cached_property
+    def _peak(self) -> float:
+        return max(peak() for peak in self._peaks)
+
+    @cached_property
+    def _rule(self) -> ScaleRule:
+        scheme = self.scheme
+        if scheme.has_global_scale:
+            return TwoLevelScale(
+                scheme.element, scheme.scale, self.working, self._peak, self._search
+            )
+        if scheme.scale == E8M0:
+            return PowerOfTwoScale(scheme.element)
+        return FloatScale(scheme.element, self.working)
+
+    def encode(self, start: int, words: Words, writes: Sequence[Write] | None) -> Stats:
+        if self._peaks and "_peak" not in vars(self):
+            words = words.copy()  # it may lie in a buffer that the next read fills
+        peak, rule = self._peak if self._whole else None, self._rule
+        with _naming(self.where, self.tensor):
+            elements, scales, stats = self._kernel().scale(
+                words.reshape(-1, self._columns), self._block, rule, search=self._search, peak=peak
+            )
+        if writes:
+            writes[0](start // self.scheme.per_byte, elements)
+            if not self._whole:
+                writes[1](start // self.granule * self.parts[1].shape[1], scales)
+            if start == 0:
+                self._write_constants(scales, writes)
+        return stats
+
+    def _write_constants(self, scales: Words, writes: Sequence[Write]) -> None:
+        if self._whole:
+            writes[1](0, scales[:1])
+        if isinstance(self._rule, TwoLevelScale):
+            writes[2](0, self._rule.global_scale.view(np.uint32))
+        if self.layout.producer == "comfyui":
+            writes[-1](0, np.frombuffer(comfy_note(self.scheme), np.uint8))
+
+
+def _unreadable(start: int, buffer: Words) -> Words:
+    raise NotImplementedError("its values come from its weight's encoder")

@@ -1,0 +1,105 @@
+"""Write fpconv/models/scaled/write_limits.json from the installed transformers. It takes minutes.
+
+Each architecture is built without weights. fpconv's choice of layers, made from the names that a
+checkpoint would have, is then compared with the modules that its config selects in the model.
+"""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+import transformers
+from compressed_tensors.utils import match_named_modules
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto import configuration_auto, modeling_auto
+
+from fpconv.containers.base import DType, Tensor
+from fpconv.errors import InputError
+from fpconv.formats import BFLOAT16
+from fpconv.models.scaled.schemes import FP8_CHANNEL
+from fpconv.models.scaled.select import Selection, module_of
+from fpconv.models.scaled.select_layers import EXPERT
+from fpconv.models.scaled.write_config import compressed_tensors_settings
+from fpconv.models.scaled.write_limits import LIMITS_FILE
+
+TASKS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
+LIMITS = ("regrouped", "renamed", "needs_weight", "separate_experts")
+
+
+def architectures() -> dict[str, str]:
+    """The usual class of each model type, but for those whose configs download something."""
+    mappings = (*(f"MODEL_FOR_{task}_MAPPING_NAMES" for task in TASKS), "MODEL_MAPPING_NAMES")
+    classes = {}
+    for mapping in mappings:
+        for kind, names in getattr(modeling_auto, mapping).items():
+            classes.setdefault(kind, names if isinstance(names, str) else names[0])
+    return {kind: name for kind, name in classes.items() if not re.match("timm|edgetam", kind)}
+
+
+def build(kind: str, class_name: str) -> torch.nn.Module:
+    config = configuration_auto.CONFIG_MAPPING[kind]()
+    for part in (config, config.get_text_config()):
+        for key in ("num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"):
+            with suppress(Exception):  # some are derived, and some are lists
+                setattr(part, key, min(getattr(part, key), 6))
+    with torch.device("meta"):
+        return getattr(transformers, class_name)(config)
+
+
+def limits_of(model: torch.nn.Module) -> Iterator[str]:
+    state = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
+    loaded_as = {id(values): name.removesuffix(".weight") for name, values in state.items()}
+    saved = revert_weight_conversion(model, dict(state))
+    tensors = [Tensor(k, tuple(v.shape), DType.of(BFLOAT16), None) for k, v in saved.items()]
+    chosen = Selection(
+        tensors, model.config.to_dict(), FP8_CHANNEL, "compressed-tensors", lambda tensor: None
+    )
+    if not chosen.scaled:
+        return
+    scaled = {module_of(tensor): scheme for tensor, scheme in chosen.scaled.items()}
+    dense = [name for name in map(module_of, chosen.matrices) if name not in scaled]
+    ignore = compressed_tensors_settings(scaled, dense, [])["ignore"]
+    targeted = dict(match_named_modules(model, ["Linear"], ignore))
+
+    moves = {name: loaded_as.get(id(saved[f"{name}.weight"])) for name in scaled}
+    moves = {name: to for name, to in moves.items() if to or not EXPERT.match(name)}
+    if set(moves.values()) != set(targeted):
+        yield "regrouped"
+    elif any(name.split(".")[-1] != to.split(".")[-1] for name, to in moves.items()):
+        yield "renamed"
+    if any(map(EXPERT.match, moves)):
+        yield "separate_experts"
+    for module in targeted.values():
+        del module.weight
+    try:
+        for module in model.modules():
+            module._is_hf_initialized = False
+        model.initialize_weights()
+    except AttributeError:
+        yield "needs_weight"
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    found = {limit: [] for limit in LIMITS}
+    for kind, class_name in sorted(architectures().items()):
+        try:
+            limits = list(limits_of(build(kind, class_name)))
+        except InputError:
+            print(f"{kind}: refused")
+        except Exception as error:
+            print(f"{kind}: not built from its default config ({type(error).__name__})")
+        else:
+            print(f"{kind}: {', '.join(limits) or 'fine'}", flush=True)
+            for limit in limits:
+                found[limit].append(kind)
+    version = ".".join(transformers.__version__.split(".")[:2])
+    LIMITS_FILE.write_text(json.dumps({"transformers": version, **found}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
