@@ -5,13 +5,7 @@ import numpy as np
 from fpconv.formats import FLOAT32, Format
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.numpy_convert import norm_of, widened
-from fpconv.kernels.scaled_search import (
-    CANDIDATES,
-    QUOTIENT_SHIFT,
-    QUOTIENTS,
-    STRIP,
-    first_quotient,
-)
+from fpconv.kernels.scaled_search import CANDIDATES, QUOTIENT_SHIFT, QUOTIENTS, STRIP, place_offset
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Stats
 
@@ -49,7 +43,7 @@ class NumpyPasses:
     def errors(self, divisors: Words, table: Words, rows: Words) -> Words:
         places = self._spread(divisors)
         places = np.divide(_floats(self.magnitudes), places, out=places).view(np.int32)
-        places += (1 << QUOTIENT_SHIFT - 1) - (first_quotient(self.element) << QUOTIENT_SHIFT)
+        places += place_offset(self.element)
         places >>= QUOTIENT_SHIFT
         places.clip(np.int32(0), np.int32(QUOTIENTS - 1), places)
         entries, firsts = table.view(_ENTRY).reshape(-1), rows.astype(_INDEX) * QUOTIENTS

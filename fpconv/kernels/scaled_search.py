@@ -14,7 +14,6 @@ from fpconv.kernels.conversion import Words
 from fpconv.kernels.scratch import scratch
 
 STRIP = 16  # kernels take values in runs of this many, each run under one scale
-BATCH = 128  # strips that a compiled loop works through at a time
 CANDIDATES = 8
 QUOTIENTS = 1024  # eight binades with seven mantissa bits; a smaller quotient adds little error
 QUOTIENT_SHIFT = 16
@@ -23,19 +22,20 @@ _LARGEST_ENTRY = 0xFFFF // STRIP
 Ratios = tuple[tuple[float, ...], ...]  # rows of each candidate's size beside the first
 
 
-def first_quotient(element: Format) -> int:
+def _first_quotient(element: Format) -> int:
     """The table's first quotient, as a float32's leading bits. It ends a binade above the top."""
     return (127 + element.max_exponent + 2 << 7) - QUOTIENTS
 
 
-def top_step(element: Format) -> float:
-    return 2.0 ** (element.max_exponent - element.mantissa_bits)
+def place_offset(element: Format) -> int:
+    """Added to a quotient's bits, this leaves its nearest place above QUOTIENT_SHIFT."""
+    return (1 << QUOTIENT_SHIFT - 1) - (_first_quotient(element) << QUOTIENT_SHIFT)
 
 
 @cache
 def error_table(element: Format, ratios: Ratios) -> Words:
     """uint16 [rows × QUOTIENTS, CANDIDATES]."""
-    bits = np.arange(QUOTIENTS, dtype=np.uint32) + first_quotient(element) << QUOTIENT_SHIFT
+    bits = np.arange(QUOTIENTS, dtype=np.uint32) + _first_quotient(element) << QUOTIENT_SHIFT
     quotients = bits.view(np.float32)[:, None]
     quotients[0] = 0  # it stands for all below it
     sizes = np.array(ratios, np.float32)[:, None, :]
@@ -43,7 +43,8 @@ def error_table(element: Format, ratios: Ratios) -> Words:
     exponents = np.maximum(np.frexp(scaled)[1] - 1, element.min_exponent)
     steps = np.ldexp(np.float32(1), exponents - element.mantissa_bits)
     errors = np.rint(scaled / steps) * steps * sizes - quotients
-    entries = np.rint(np.square(errors / top_step(element)) * _LARGEST_ENTRY)
+    top_step = 2.0 ** (element.max_exponent - element.mantissa_bits)
+    entries = np.rint(np.square(errors / top_step) * _LARGEST_ENTRY)
     table: Words = np.minimum(entries, _LARGEST_ENTRY).astype(np.uint16).reshape(-1, CANDIDATES)
     return table
 

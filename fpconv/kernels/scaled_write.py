@@ -15,13 +15,13 @@ from fpconv.kernels.numba_loader import Loop
 from fpconv.kernels.numpy_convert import ARRAYS, widened
 from fpconv.kernels.numpy_scaled_write import NumpyPasses
 from fpconv.kernels.scaled_rules import ScaleRule
-from fpconv.kernels.scaled_search import BATCH, CANDIDATES, STRIP, best_candidates, error_table
+from fpconv.kernels.scaled_search import CANDIDATES, STRIP, best_candidates, error_table
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Norm, Stats
 
 LIMIT = 2.0**120  # a larger value could decode to infinity
 _TILE = 1 << 17
-_SECONDS_SAVED = 2e-9  # for a value, by each compiled pass
+_SECONDS_SAVED = 5e-9  # for a value, by each compiled pass
 _BYTE = np.dtype(np.uint8)
 
 
@@ -72,7 +72,6 @@ class NumbaPasses:
 
     def __post_init__(self) -> None:
         self.strips = self.words.size // STRIP
-        self.room = scratch("divisors", np.dtype(np.float32), BATCH * STRIP)
 
     def _call(self, loop: Loop, *arguments: Words | int) -> None:
         loop(*(a if isinstance(a, int) else a.ctypes.data for a in (self.words, *arguments)))
@@ -84,18 +83,18 @@ class NumbaPasses:
 
     def errors(self, divisors: Words, table: Words, rows: Words) -> Words:
         errors = scratch("errors", np.dtype(np.uint16), self.strips * CANDIDATES)
-        self._call(self.loops.errors, divisors, table, rows, errors, self.strips, self.room)
+        self._call(self.loops.errors, divisors, table, rows, errors, self.strips)
         return errors.reshape(-1, CANDIDATES)
 
     def round(self, divisors: Words, peak: float, codes: Words) -> Stats:
         unit = 2.0 ** -max(frexp(peak)[1], -126)  # keeps the squares within float32's range
-        figures = np.array([unit, 0, 0, 0, 0, 0, 0])
-        self._call(self.loops.round, divisors, codes, self.strips, self.room, figures)
-        underflow, subnormal, inexact, values, errors, error_peak = figures[1:].tolist()
+        figures = np.array([unit, 0, 0, 0, 0, 0, 0, 0])
+        self._call(self.loops.round, divisors, codes, self.strips, figures)
+        error_peak, zeros, vanished, tiny, inexact, values, errors = figures[1:].tolist()
         return Stats(
             self.words.size,
-            underflow=int(underflow),
-            subnormal=int(subnormal),
+            underflow=int(vanished - zeros),
+            subnormal=int(tiny - vanished),
             inexact=int(inexact),
             max_abs=peak,
             value_norm=Norm(peak, peak and values / (peak * unit) ** 2),
@@ -124,9 +123,9 @@ class ScalingKernel:
         peaks, errors, rounding = (
             compiled_loop(spec, backend, elements * _SECONDS_SAVED)
             for spec in (
-                LoopSpec("numba_scaled_write.peaks_loop", (natural,), 3),
-                LoopSpec("numba_scaled_write.errors_loop", (natural, element), 7),
-                LoopSpec("numba_scaled_write.round_loop", (natural, element, quotient), 6),
+                LoopSpec("numba_scaled_write.peaks_loop", (natural,), 3, 0.1),
+                LoopSpec("numba_scaled_write.errors_loop", (natural, element), 6, 0.1),
+                LoopSpec("numba_scaled_write.round_loop", (natural, element, quotient), 5, 0.1),
             )
         )
         self._loops = Loops(peaks, errors, rounding) if peaks and errors and rounding else None
