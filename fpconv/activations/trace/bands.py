@@ -1,22 +1,23 @@
-"""Fused weights: one matrix product whose columns go separate ways, such as gate and up.
+"""Fused weights, such as gate and up in one: the model cuts the weight, or its product's columns.
 
-Each band of columns then has a degree of its own, so a pinned gate does not pin the other.
+Each band then has a degree of its own, so a pinned gate does not pin the other.
 """
 
 from itertools import pairwise
+from math import prod
 
 from torch import Tensor
 
 from fpconv.activations.trace.tape import View
 
 FUSING = ("mm", "addmm", "_grouped_mm", "transformers::grouped_mm_fallback")
+_MOST_RUNS = 4  # more are the entries of a table, which other inputs may pick otherwise
 
 
 def columns(view: View, width: int) -> range:
     """The columns that a view touches, of a contiguous matrix that is `width` wide."""
     first = view.offset % width
-    steps = zip(view.shape, view.strides, strict=True)
-    last = first + sum(max(size - 1, 0) * stride for size, stride in steps if stride % width)
+    last = first + sum(max(size - 1, 0) * stride for size, stride in _axes(view) if stride % width)
     return range(first, last + 1) if last < width else range(width)
 
 
@@ -34,6 +35,32 @@ def edges_between(views: list[View], width: int) -> tuple[int, ...]:
 def axis_of_columns(view: View, weight: Tensor) -> int | None:
     """Which axis of a weight is the last axis of this view of it, if one is."""
     axes = list(zip(weight.shape, weight.stride(), strict=True))
-    last = (view.shape[-1], view.strides[-1]) if view.shape else None
-    is_aligned = last and (view.offset - weight.storage_offset()) // last[1] % last[0] == 0
-    return axes.index(last) if last in axes and last and is_aligned else None
+    if not view.shape or _axes(view)[-1] not in axes:
+        return None
+    size, stride = _axes(view)[-1]
+    is_aligned = stride and (view.offset - weight.storage_offset()) // stride % size == 0
+    return axes.index((size, stride)) if is_aligned else None
+
+
+def first_row(view: View, weight: Tensor) -> int:
+    return (view.offset - int(weight.storage_offset())) // weight.stride(0)
+
+
+def row_edges(views: list[View], weight: Tensor) -> tuple[int, ...]:
+    """Where a model cuts a weight into a few runs of whole rows, if it uses them all."""
+    if weight.ndim not in (1, 2) or not weight.numel() or not weight.is_contiguous():
+        return ()
+    runs = set()
+    for view in views:
+        rows, rest = divmod(prod(view.shape), weight.stride(0))
+        is_run = sorted(view.strides) == sorted(weight.stride()) and not rest
+        if not (is_run and (weight.ndim == 1 or (weight.shape[1], 1) in _axes(view))):
+            return ()
+        runs.add((first_row(view, weight), first_row(view, weight) + rows))
+    starts, stops = zip(*sorted(runs), strict=True)
+    is_cut = starts == (0, *stops[:-1]) and stops[-1] == len(weight) and len(runs) <= _MOST_RUNS
+    return starts[1:] if is_cut else ()
+
+
+def _axes(view: View) -> list[tuple[int, int]]:
+    return list(zip(view.shape, view.strides, strict=True))

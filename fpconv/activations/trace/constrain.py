@@ -32,6 +32,7 @@ class Reader:
         self._epsilons, self._uses = epsilons, uses_of(steps)
         self._degrees: dict[Node, AnyDegree] = {}
         self._bands: dict[Node, tuple[int, tuple[int, ...], list[AnyDegree]]] = {}
+        self._row_edges: dict[Node, tuple[int, ...]] = {}
         self._makers: dict[Node, tuple[str, ...]] = {}
         self._patched = {step.patched for step in steps}
         self._harmless = harmless(steps, self._uses)
@@ -47,7 +48,7 @@ class Reader:
             return None if is_scale_free(operand) else ZERO
         node = operand.node
         if node.weight:
-            return self.unknowns.degrees(self._step.site, node.weight, Layout())[0]
+            return self._weight_degree(operand)
         if node in self._bands:
             width, edges, degrees = self._bands[node]
             return degrees[bisect_right(edges, bands.columns(operand, width).start)]
@@ -80,6 +81,16 @@ class Reader:
 
     def with_offset(self, step: Step, weight: str, offset: float) -> Degree:
         return self.unknowns.degrees(step.site, weight, Layout(offset=float(offset)))[0]
+
+    def _weight_degree(self, view: View) -> Degree:
+        name, site = view.node.weight, self._step.site
+        weight = self.unknowns.weights.tensors[name]
+        if view.node not in self._row_edges:
+            views = [each for _, each in self._uses[view.node]]
+            self._row_edges[view.node] = bands.row_edges(views, weight)
+        edges = self._row_edges[view.node]
+        band = bisect_right(edges, bands.first_row(view, weight)) if edges else 0
+        return self.unknowns.degrees(site, name, Layout(edges))[band]
 
     def _read(self, step: Step) -> None:
         makers = self._makers_of(step)
@@ -131,8 +142,10 @@ class Reader:
         return True
 
     def _observe(self, step: Step, degree: Degree, size: Magnitudes) -> None:
-        makers = self._makers[step.results[0].node]
-        self.constraints.activation(degree, step.site, size.peak, size.typical, makers)
+        node = step.results[0].node
+        takers = (v.node.weight for user, _ in self._uses.get(node, ()) for v in user.operands)
+        weights = (*self._makers[node], *filter(None, takers))
+        self.constraints.activation(degree, step.site, size.peak, size.typical, weights)
 
     def _makers_of(self, step: Step) -> tuple[str, ...]:
         """The step's own weights, or else those that made its largest operand."""

@@ -1,7 +1,8 @@
 """Mixtures of experts, of which a sample reaches only some."""
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import accumulate
+from string import digits
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,15 +47,25 @@ class Routing:
 
 
 def counterparts(weights: Mapping[str, Tensor], used: Collection[str]) -> dict[str, list[str]]:
-    """For each unused weight, the used ones that differ from it only in their last number.
+    """For each unused weight, the same weight of other experts: it must shift as they do.
 
-    They are the same weight of other experts, so it must shift as they do.
+    Its expert is the largest module around it that went unused, if that one has a number.
     """
-
-    def role(name: str) -> tuple[object, ...]:
-        return re.sub(r"(^|[._])\d+(?=(\.\D\w*)*$)", r"\1#", name), weights[name].shape
-
+    reached = {path for name in used for path in _paths(name)}
     by_role: dict[tuple[object, ...], list[str]] = {}
+
+    def role(name: str, expert: str) -> tuple[object, ...]:
+        return expert.rstrip(digits), name.removeprefix(expert), weights[name].shape
+
     for name in used:
-        by_role.setdefault(role(name), []).append(name)
-    return {name: by_role.get(role(name), []) for name in weights if name not in used}
+        for path in _paths(name):
+            if path[-1] in digits:
+                by_role.setdefault(role(name, path), []).append(name)
+    unused = (name for name in weights if name not in used)
+    experts = {name: next(p for p in _paths(name) if p not in reached) for name in unused}
+    return {name: by_role.get(role(name, expert), []) for name, expert in experts.items()}
+
+
+def _paths(name: str) -> Iterator[str]:
+    """a, a.b, a.b.c"""
+    return accumulate(name.split("."), "{}.{}".format)

@@ -17,6 +17,7 @@ from fpconv.activations.trace.record import record
 from fpconv.activations.trace.weights import Weights
 from fpconv.formats import Format
 from fpconv.shifts.constraints import Constraints
+from fpconv.shifts.report import Cost
 from fpconv.shifts.solve import Solution, solve, uneven_norms
 from fpconv.shifts.tensors import Shift
 
@@ -31,18 +32,18 @@ class Repair:
 
 
 class Trace:
-    """What a module did with a sample. Making one leaves the module as it was."""
+    """What a module did with some samples. Making one leaves the module as it was."""
 
-    def __init__(self, module: nn.Module, sample: Sample) -> None:
+    def __init__(self, module: nn.Module, samples: list[Sample]) -> None:
         self.module, self.weights = module, Weights(module)
-        routing = Routing(module)
-        self._steps = record(module, sample, self.weights.first_names, routing)
+        routing, names = Routing(module), self.weights.first_names
+        self._steps = [step for s in samples for step in record(module, s, names, routing)]
         routing.is_steering = True
         # A choice that only looked like a router's may not bear being changed.
         with suppress(RuntimeError, LookupError, ValueError, AssertionError):
             for _ in range(MAX_PASSES):
                 if not routing.is_complete:
-                    self._steps += record(module, sample, self.weights.first_names, routing)
+                    self._steps += record(module, samples[0], names, routing)
 
     def repair(self, target: Format, may_edit: Callable[[Epsilon], bool]) -> Repair:
         """`may_edit` says which of the config's epsilons could be scaled."""
@@ -87,6 +88,23 @@ class Trace:
                 self.weights.tensors[name].copy_(values)
         for epsilon, value in repair.epsilons.items():
             epsilon.set(self.module, value)
+
+    def cost(self, repair: Repair, target: Format) -> Cost:
+        cost = Cost()
+        for name, values in self._shifted(repair):
+            offset, before = (
+                repair.shifts[name].offset,
+                read_all(self.weights.tensors[name].detach()),
+            )
+            if not offset:
+                was_normal = before.abs() >= target.smallest_normal
+                cost.subnormals += int((was_normal & (values.abs() < target.smallest_normal)).sum())
+            rounded = values.to(getattr(torch, target.name)).float()
+            error = float((rounded - values).norm() / (values.float() + offset).norm())
+            cost.values += values.numel()
+            if error > cost.worst_error:
+                cost.worst_error, cost.worst_tensor = error, name
+        return cost
 
     def _shifted(self, repair: Repair) -> Iterator[tuple[str, Tensor]]:
         for name, weight in self.weights.tensors.items():

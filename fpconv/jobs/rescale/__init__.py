@@ -1,0 +1,50 @@
+"""Finding the shifts that let a model run in float16."""
+
+from typing import Any
+
+from fpconv.errors import GateError, UsageError, needs_extra
+from fpconv.formats import BFLOAT16, FLOAT16, Format
+from fpconv.jobs.check.options import CheckOptions
+from fpconv.jobs.check.sources import runnable_models
+from fpconv.models.model import Model
+from fpconv.shifts.report import RescaleReport
+
+
+def find_shifts(
+    model: Model, label: str, target: Format, options: CheckOptions, *, edit_config: bool = True
+) -> RescaleReport:
+    """The shifts of a folder's tensors. Raises GateError where none can help.
+
+    Without `edit_config`, the output has no config in which to scale an epsilon.
+    """
+    _check_target(target)
+    saved = runnable_models(model.folder.root if model.folder else model.path, label)
+    options.say("importing torch")
+    with needs_extra("check", f"{label}: rescaling it"):
+        from fpconv.jobs.rescale.saved import shifts_of_saved
+
+    models = shifts_of_saved(model, saved, target, options, edit_config)
+    return _enforced(RescaleReport(label, target.name, models))
+
+
+def rescale_module(module: Any, target: Format, options: CheckOptions) -> RescaleReport:
+    """Shift an nn.Module in place. Raises GateError, and leaves it, if it would still fail."""
+    _check_target(target)
+    from fpconv.jobs.rescale.repair import rescale_in_place
+
+    model = rescale_in_place(module, target, options)
+    return _enforced(RescaleReport(type(module).__name__, target.name, [model]))
+
+
+def _check_target(target: Format) -> None:
+    if target not in (FLOAT16, BFLOAT16):
+        raise UsageError(
+            f"rescaling brings activations into the range of a 16-bit format, not {target}; "
+            "give --to fp16, or leave out --rescale"
+        )
+
+
+def _enforced(report: RescaleReport) -> RescaleReport:
+    if report.failure:
+        raise GateError(report.failure, report)
+    return report

@@ -1,0 +1,115 @@
+"""The shifts of the models in a folder, by the names that their tensors have there."""
+
+import gc
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from inspect import getmembers, isfunction, unwrap
+from typing import Any
+
+from torch import nn
+
+from fpconv.activations.judge import Judge
+from fpconv.activations.loading import load, quietly
+from fpconv.activations.samples.built_in import built_in_sample
+from fpconv.activations.samples.sample import Sample
+from fpconv.activations.saved import PIPELINE_INDEX, SavedModel
+from fpconv.activations.trace.epsilons import Epsilon
+from fpconv.activations.trace.stored import StoredNames
+from fpconv.errors import InputError, UsageError
+from fpconv.formats import Format
+from fpconv.jobs.check.options import CheckOptions
+from fpconv.jobs.check.torch_models import given_sample
+from fpconv.jobs.rescale.repair import described, is_in_doubt, traced, try_out
+from fpconv.models.jsonfile import read_json_object
+from fpconv.models.model import Model
+from fpconv.shifts.report import Rescaled
+
+
+def shifts_of_saved(
+    model: Model, saved: list[SavedModel], target: Format, options: CheckOptions, edit_config: bool
+) -> list[Rescaled]:
+    if options.inputs and len(saved) > 1:
+        raise UsageError(
+            f"{model.path}: each model of a pipeline takes other --inputs; "
+            f"rescale them one by one, such as {saved[0].label}"
+        )
+    results = []
+    for one in saved:
+        results.append(_shifts_of(model, one, target, options, edit_config))
+        gc.collect()  # modules hold cycles, and the next model needs the room
+    return results
+
+
+def _shifts_of(
+    model: Model, saved: SavedModel, target: Format, options: CheckOptions, edit_config: bool
+) -> Rescaled:
+    def say(stage: str) -> None:
+        options.say(f"{saved.name}: {stage}" if saved.name else stage)
+
+    say("loading")
+    module = load(saved)
+    samples = _samples(saved, module, options)
+    tensors = [
+        t for shard in model.shards if shard.path.parent == saved.folder for t in shard.tensors
+    ]
+    names = StoredNames(module, {tensor.local_name: tensor.shape for tensor in tensors})
+    say("tracing")
+    trace = traced(module, samples, saved.label)
+    say("finding shifts")
+    may_edit = partial(_is_in, saved.config) if edit_config else lambda epsilon: False
+    while True:
+        repair = trace.repair(target, may_edit)
+        shifts, unstored = names.shifts(repair.shifts)
+        if not unstored:
+            break
+        trace.weights.fixed |= {trace.weights.first_names[name] for name in unstored}
+    result = described(saved.name, samples, trace, repair, target)
+    if is_in_doubt(repair, target):
+        say("trying the shifts")
+        judges = [Judge(module, sample, saved.label) for sample in samples]
+        try_out(result, trace, repair, judges, target, options)
+
+    result.shifts = {t.name: shifts[t.local_name] for t in tensors if t.local_name in shifts}
+    full = {tensor.local_name: tensor.name for tensor in reversed(tensors)}
+    result.stuck = [
+        value._replace(
+            weights=tuple(full[s] for w in value.weights for s in names.sources.get(w, ()))
+        )
+        for value in result.stuck
+    ]
+    return result
+
+
+def _samples(saved: SavedModel, module: nn.Module, options: CheckOptions) -> list[Sample]:
+    """The user's, and a built-in one too, as a few words may reach no high peak."""
+    samples = [given_sample(inputs, module) for inputs in options.inputs]
+    if options.prompts:
+        samples.append(built_in_sample(saved, module, 0, options.prompts))
+    with suppress(*[InputError] * bool(samples)):
+        samples.append(built_in_sample(saved, module, 0))
+    if saved.name and saved.library == "transformers" and _gives_hidden_states(saved):
+        return [replace(s, kwargs=s.kwargs | {"output_hidden_states": True}) for s in samples]
+    return samples
+
+
+def _gives_hidden_states(saved: SavedModel) -> bool:
+    """Whether its pipeline takes the states of inner layers, which must then keep their scale."""
+    name = read_json_object(saved.folder.parent / PIPELINE_INDEX).get("_class_name")
+    diffusers = import_module("diffusers")
+    with quietly(diffusers):
+        pipeline = getattr(diffusers, str(name), None)
+    codes = [unwrap(method).__code__ for _, method in getmembers(pipeline, isfunction)]
+    return not codes or any(
+        saved.name in (*code.co_names, *code.co_varnames)
+        and "output_hidden_states" in repr(code.co_consts)
+        for code in codes
+    )
+
+
+def _is_in(config: Any, epsilon: Epsilon) -> bool:
+    """An older config may lack the section that the loaded one has."""
+    for section in epsilon.key[:-1]:
+        config = config.get(section) if isinstance(config, dict) else None
+    return isinstance(config, dict)

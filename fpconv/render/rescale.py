@@ -1,0 +1,61 @@
+"""The part of a cast's report that tells of its shifts."""
+
+from collections import Counter
+
+from rich.text import Text
+
+from fpconv.errors import counted, some_of
+from fpconv.render.sections import section
+from fpconv.render.text import share
+from fpconv.shifts.report import Rescaled, RescaleReport, why_stuck
+
+_MOST_STUCK = 3
+
+
+def rescale_lines(report: RescaleReport, width: int) -> list[Text]:
+    return [
+        line
+        for label, paragraphs in summary(report).items()
+        for line in section(label, paragraphs, width, alarm=label != "Rescaled")
+    ]
+
+
+def summary(report: RescaleReport) -> dict[str, list[str]]:
+    """Paragraphs by label."""
+    failed = [model for model in report.models if model.problem]
+    sections = {
+        "Rescaled": [text for m in report.models if report.ok for text in _done(m)],
+        "Overflow": [model.about(text) for model in failed for text in _stuck(model)],
+        "Keep": [f"in float32: {some_of(model.keep, 12)}" for model in failed if model.keep],
+    }
+    return {label: paragraphs for label, paragraphs in sections.items() if paragraphs}
+
+
+def _done(model: Rescaled) -> list[str]:
+    where = f" in {model.peak_site.place}" if model.peak_site and model.peak_site.place else ""
+    peak = f"{model.peak:,.0f}" if model.peak >= 100 else f"{model.peak:.3g}"
+    if not model.shifts:
+        return [model.about(f"nothing: the largest activation is {peak}{where}")]
+    kinds = Counter(map(str, model.shifts.values())).most_common()
+    factors = some_of(f"{count:,} by {shift}" for shift, count in kinds)
+    factors = f" by {kinds[0][0]}" if len(kinds) == 1 else f": {factors}"
+    lines = [
+        model.about(f"{counted(len(model.shifts), 'tensor')} multiplied{factors}"),
+        f"the largest activation was {peak}{where}, and is {model.shifted_peak:,.0f} now",
+    ]
+    if model.cost.subnormals:
+        lines.append(
+            f"{share(model.cost.subnormals, model.cost.values)} of their values became subnormal; "
+            f"no shifted tensor is off by more than {model.cost.worst_error:.1e}"
+        )
+    for key, (old, new) in model.epsilons.items():
+        lines.append(f"{'.'.join(key)} in the config went from {old:.3g} to {new:.3g}")
+    return lines
+
+
+def _stuck(model: Rescaled) -> list[str]:
+    """The first overflow behind each operator that pins one."""
+    firsts = {value.pinned_by: value for value in reversed(model.stuck)}
+    reasons = [why_stuck(value) for value in model.stuck if firsts[value.pinned_by] is value]
+    hidden = len(reasons) - _MOST_STUCK
+    return reasons[:_MOST_STUCK] + [f"and {hidden:,} more; --json lists all"] * (hidden > 0)

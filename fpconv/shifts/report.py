@@ -1,0 +1,143 @@
+"""What rescaling found and did, as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fpconv.errors import counted, some_of
+from fpconv.shifts.constraints import Site
+from fpconv.shifts.solve import Stuck
+from fpconv.shifts.tensors import Shift
+
+ConfigKey = tuple[str, ...]
+
+
+@dataclass
+class Cost:
+    """What the shifted weights lose in the target format."""
+
+    values: int = 0
+    subnormals: int = 0  # that were not so before
+    worst_tensor: str | None = None
+    worst_error: float = 0.0  # relative
+
+
+@dataclass
+class Rescaled:
+    """One model."""
+
+    name: str  # its subfolder in a pipeline, or else empty
+    samples: list[str]
+    shifts: dict[str, Shift] = field(default_factory=dict)
+    peak: float = 0.0  # the largest activation in 16 bits
+    peak_site: Site | None = None
+    shifted_peak: float = 0.0
+    cost: Cost = field(default_factory=Cost)
+    epsilons: dict[ConfigKey, tuple[float, float]] = field(default_factory=dict)  # old and new
+    drift: float | None = None  # the outputs' relative change in float32, if it was measured
+    error: float | None = None  # and their error in the target
+    stuck: list[Stuck] = field(default_factory=list)
+    problem: str | None = None  # how it fails in spite of the shifts
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def keep(self) -> list[str]:
+        """The tensors that make or take the values which still overflow."""
+        return list(dict.fromkeys(name for value in self.stuck for name in value.weights))
+
+    def about(self, text: str) -> str:
+        return f"{self.name}: {text}" if self.name else text
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "samples": self.samples,
+            "peak": self.peak,
+            "peak_in": self.peak_site and self.peak_site.place,
+            "shifted_peak": self.shifted_peak,
+            "cost": asdict(self.cost),
+            "epsilons": {
+                ".".join(key): {"from": old, "to": new} for key, (old, new) in self.epsilons.items()
+            },
+            "float32_change": self.drift,
+            "relative_error": self.error,
+            "stuck": [
+                {
+                    **value.site._asdict(),
+                    "peak": value.peak,
+                    "pinned_by": value.pinned_by and value.pinned_by._asdict(),
+                }
+                for value in self.stuck
+            ],
+            "keep_in_float32": self.keep,
+        }
+
+
+def why_stuck(value: Stuck) -> str:
+    reason = f"{value.pinned_by} needs it unscaled" if value.pinned_by else "no shift can lower it"
+    return f"{value.site} reaches {value.peak:,.0f}, and {reason}"
+
+
+@dataclass(repr=False)
+class RescaleReport:
+    """`models` has an entry for each model of the source."""
+
+    source: str
+    target: str
+    models: list[Rescaled]
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    @property
+    def failure(self) -> str | None:
+        """Why it failed, in one line."""
+        model = next((model for model in self.models if model.problem), None)
+        if model is None:
+            return None
+        cause = f"{model.problem}: {why_stuck(model.stuck[0])}" if model.stuck else model.problem
+        way_out = f"keep {some_of(model.keep, 4)} in float32, or use" if model.keep else "try"
+        return f"{self.source}: {model.about(str(cause))}; {way_out} bfloat16"
+
+    @property
+    def shifts(self) -> dict[str, Shift]:
+        """By tensor name."""
+        return {name: shift for model in self.models for name, shift in model.shifts.items()}
+
+    @property
+    def config_edits(self) -> dict[str, dict[ConfigKey, float]]:
+        """By the config's path within the source."""
+        return {
+            f"{model.name}/config.json".lstrip("/"): {k: new for k, (_, new) in edits.items()}
+            for model in self.models
+            if (edits := model.epsilons)
+        }
+
+    def edit_config(self, path: str, config: dict[str, Any]) -> None:
+        for (*parents, key), value in self.config_edits.get(path, {}).items():
+            section = config
+            for parent in parents:
+                section = section[parent]
+            section[key] = value
+
+    @property
+    def warnings(self) -> list[str]:
+        own = [model.about(text) for model in self.models for text in model.warnings]
+        scale = (
+            "hidden states and LoRAs of the original are on the old scale, and do not fit it now"
+        )
+        return [scale, *own] if self.shifts and self.ok else own
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "target": self.target,
+            "ok": self.ok,
+            "failure": self.failure,
+            "shifts": {name: shift.to_dict() for name, shift in self.shifts.items()},
+            "models": [model.to_dict() for model in self.models],
+            "warnings": self.warnings,
+        }
+
+    def __repr__(self) -> str:
+        shifted = f"{self.source}: {counted(len(self.shifts), 'tensor')} shifted"
+        return f"<RescaleReport: {self.failure or shifted}>"
