@@ -13,8 +13,8 @@ from fpconv.formats import Format, get_format
 from fpconv.render.json import print_json
 from fpconv.render.text import printable
 from fpconv.rounding import Rounding
-from fpconv.scalar.describe import MODES, Inspection, deterministic, inspect_text
-from fpconv.scalar.parse import MAX_LENGTH, USUAL_FORMATS, doubt, formats_for
+from fpconv.scalar.describe import MODES, Inspection, deterministic_rounding, inspect_text
+from fpconv.scalar.parse import MAX_LENGTH, USUAL_FORMATS, ambiguity, formats_for
 
 Results = dict[Format, Inspection]
 
@@ -70,7 +70,7 @@ def command(
     """
     names = [name for listed in format_names for name in listed.split(",")]
     formats = list(dict.fromkeys(map(get_format, names)))
-    rules = deterministic(rounding, saturate, flush_subnormals)
+    rules = deterministic_rounding(rounding, saturate, flush_subnormals)
     values = tuple(value.strip() for value in values)
     if len(values) == 1 and not interactive and _names_a_model(values[0]):
         if rules != Rounding():
@@ -137,7 +137,7 @@ def _inspect_all(
                 results = {fmt: inspect_text(text, fmt, rounding) for fmt in chosen}
             except Error as error:
                 raise type(error)(f"{place}{error}") from None
-            if warning := doubt(text):
+            if warning := ambiguity(text):
                 print(f"fpconv: warning: {place}{printable(warning)}", file=sys.stderr)
             yield results
 

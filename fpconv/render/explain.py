@@ -6,7 +6,7 @@ from fractions import Fraction
 from fpconv.formats import Format, Specials
 from fpconv.rounding import Rounding
 from fpconv.scalar.describe import Inspection, neighbour, ulp_exponent
-from fpconv.scalar.digits import hex_bits, in_full, to_digits
+from fpconv.scalar.digits import all_digits, hex_bits, to_digits
 from fpconv.scalar.encode import floor_log2
 
 
@@ -98,7 +98,7 @@ def _formula(found: Inspection, fmt: Format) -> str | None:
     if not fmt.mantissa_bits:
         return power
     formula = f"{power} × (1 + {fraction})"
-    significand = in_full(1 + Fraction(found.mantissa, 1 << fmt.mantissa_bits))
+    significand = all_digits(1 + Fraction(found.mantissa, 1 << fmt.mantissa_bits))
     worked = f"{formula} = {'-' * found.sign}2^{found.exponent - fmt.bias} × {significand}"
     return worked if len(significand) <= 12 else formula
 
@@ -152,7 +152,7 @@ def _gap(found: Inspection, fmt: Format) -> str:
 
 def _power_of_two(exponent: int) -> str:
     gap = Fraction(2) ** exponent
-    digits = in_full(gap)
+    digits = all_digits(gap)
     return (
         f"2^{exponent} = {digits}" if len(digits) <= 12 else f"2^{exponent} ≈ {to_digits(gap, 3)}"
     )

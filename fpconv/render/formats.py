@@ -7,7 +7,7 @@ from rich.text import Text
 
 from fpconv.formats import Format
 from fpconv.render.columns import table
-from fpconv.scalar.digits import in_full, to_digits
+from fpconv.scalar.digits import all_digits, to_digits
 from fpconv.scalar.limits import decimal_digits, exact_integers, named_values
 
 
@@ -54,5 +54,5 @@ def _large(integer: int) -> str:
 
 
 def _brief(limit: Fraction) -> str:
-    digits = in_full(limit)
+    digits = all_digits(limit)
     return digits if len(digits) <= 9 else to_digits(limit, 3)

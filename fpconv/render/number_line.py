@@ -8,7 +8,7 @@ from fpconv.formats import Format
 from fpconv.render.columns import LABEL
 from fpconv.render.explain import abridged
 from fpconv.scalar.describe import Inspection
-from fpconv.scalar.digits import wide
+from fpconv.scalar.digits import decimal_context
 
 _MARGIN = 3
 _INPUT = "bold magenta"
@@ -25,7 +25,7 @@ def number_line(found: Inspection, fmt: Format, width: int) -> list[Text]:
 
     def column(offset: Decimal) -> int:
         """A point beyond the ends of the axis goes in its margin."""
-        share = wide().divide(offset, longest)
+        share = decimal_context().divide(offset, longest)
         if share.copy_abs() > 1:
             return 0 if share < 0 else width - 1
         return middle + round(float(share) * reach)
@@ -48,7 +48,7 @@ def number_line(found: Inspection, fmt: Format, width: int) -> list[Text]:
     offset = Decimal(found.error or 0).copy_negate()
     if offset.is_infinite() and found.class_ == "infinity":
         # Anything that overflowed lies between the largest value and infinity.
-        offset = wide().divide(longest.copy_sign(offset), 2)
+        offset = decimal_context().divide(longest.copy_sign(offset), 2)
     return [_marker(column(offset), width), Text("".join(axis)), values]
 
 
@@ -63,7 +63,7 @@ def _labels(found: Inspection, fmt: Format, room: int) -> dict[str, str]:
 def _gap(neighbour: str | None, stored: str) -> Decimal | None:
     if neighbour is None:
         return None
-    gap = wide().subtract(Decimal(neighbour), Decimal(stored)).copy_abs()
+    gap = decimal_context().subtract(Decimal(neighbour), Decimal(stored)).copy_abs()
     return gap if gap.is_finite() else None
 
 

@@ -11,18 +11,18 @@ from fpconv.errors import UsageError
 from fpconv.formats import FLOAT64, Format, get_format
 from fpconv.rounding import Mode, Rounding, get_mode
 from fpconv.scalar.digits import (
-    ENDLESS_DIGITS,
+    ROUNDED_DIGITS,
+    all_digits,
+    decimal_context,
     exact,
     hex_bits,
     hex_float,
-    in_full,
     shortest,
     to_decimal,
     to_digits,
-    wide,
 )
 from fpconv.scalar.encode import Encoded, encode, floor_log2
-from fpconv.scalar.parse import Number, Pattern, naming, parse
+from fpconv.scalar.parse import Number, Pattern, errors_about, parse
 from fpconv.scalar.value import QUIET, Kind, Value, decode
 
 MODES = tuple(mode for mode in Mode if mode is not Mode.STOCHASTIC)
@@ -78,11 +78,13 @@ def inspect(
     Text is read as `fpconv inspect` reads it, so "0.1" is one tenth and "0x4049" is a bit
     pattern. A number is taken at its exact value, so 0.1 is the float64 nearest to one tenth.
     """
-    rules = deterministic(rounding, saturate, flush_subnormals)
+    rules = deterministic_rounding(rounding, saturate, flush_subnormals)
     return inspect_text(_as_text(value), get_format(format), rules)
 
 
-def deterministic(mode_name: str, saturate: bool | None, flush_subnormals: bool) -> Rounding:
+def deterministic_rounding(
+    mode_name: str, saturate: bool | None, flush_subnormals: bool
+) -> Rounding:
     mode = get_mode(mode_name)
     if mode not in MODES:
         raise UsageError(f"{mode} rounding has no single result; choose from {', '.join(MODES)}")
@@ -97,7 +99,7 @@ def describe(text: str, source: Number | Pattern, fmt: Format, rounding: Roundin
     if isinstance(source, Pattern):
         encoded, source = Encoded(source.bits), number_in(source.bits, fmt)
     else:
-        with naming(text):
+        with errors_about(text):
             encoded = _store(source.value, fmt, rounding)
     bits = encoded.bits
     stored = decode(bits, fmt)
@@ -120,8 +122,8 @@ def describe(text: str, source: Number | Pattern, fmt: Format, rounding: Roundin
         tie=_halfway(source, stored, below) or _halfway(source, stored, above),
         overflow=encoded.overflow,
         underflow=encoded.underflow,
-        **_miss(source, stored, ulp)._asdict(),
-        ulp=in_full(ulp) if stored.kind is Kind.FINITE else None,
+        **_error_figures(source, stored, ulp)._asdict(),
+        ulp=all_digits(ulp) if stored.kind is Kind.FINITE else None,
         previous=None if below is None else exact(below),
         next=None if above is None else exact(above),
         quiet=stored.magnitude >= QUIET if has_payload else None,
@@ -166,34 +168,34 @@ def _store(value: Value, fmt: Format, rounding: Rounding) -> Encoded:
     )
 
 
-class _Miss(NamedTuple):
+class _ErrorFigures(NamedTuple):
     rounded: str | None = None
     error: str | None = None
     relative_error: str | None = None
     ulp_error: str | None = None
 
 
-def _miss(source: Number, stored: Value, ulp: Fraction) -> _Miss:
+def _error_figures(source: Number, stored: Value, ulp: Fraction) -> _ErrorFigures:
     """How far the stored value is from the input."""
     if stored.kind is Kind.NAN:
-        return _Miss()
+        return _ErrorFigures()
     if stored == source.value or source.real == 0:
-        return _Miss("exact", "0", "0", "0")
+        return _ErrorFigures("exact", "0", "0", "0")
     if stored.kind is Kind.INFINITY or source.real is None:
         upward = stored.negative != (stored.kind is Kind.INFINITY)
-        return _Miss("up", "inf") if upward else _Miss("down", "-inf")
+        return _ErrorFigures("up", "inf") if upward else _ErrorFigures("down", "-inf")
     if isinstance(source.real, Decimal):
-        error = wide().subtract(to_decimal(_signed(stored)), source.real)
-        spelled = to_digits(error, ENDLESS_DIGITS)
+        error = decimal_context().subtract(to_decimal(_signed(stored)), source.real)
+        spelled = to_digits(error, ROUNDED_DIGITS)
     else:
         difference = _signed(stored) - source.real
         error = to_decimal(difference)
-        spelled = to_digits(error, ENDLESS_DIGITS) if source.irrational else in_full(difference)
+        spelled = to_digits(error, ROUNDED_DIGITS) if source.irrational else all_digits(difference)
     relative, in_ulps = (
-        to_digits(wide().divide(error, to_decimal(unit).copy_abs()), ENDLESS_DIGITS)
+        to_digits(decimal_context().divide(error, to_decimal(unit).copy_abs()), ROUNDED_DIGITS)
         for unit in (source.real, ulp)
     )
-    return _Miss("up" if error > 0 else "down", spelled, relative, in_ulps)
+    return _ErrorFigures("up" if error > 0 else "down", spelled, relative, in_ulps)
 
 
 def _halfway(source: Number, one: Value, other: Value | None) -> bool:
@@ -227,5 +229,5 @@ def _as_text(value: Any) -> str:
             f"cannot inspect a value of type {type(value).__name__}; give one number, or its text"
         ) from None
     if near == near and near != value and hasattr(value, "as_integer_ratio"):  # a long double
-        return in_full(Fraction(*value.as_integer_ratio()))
+        return all_digits(Fraction(*value.as_integer_ratio()))
     return exact(decode(int.from_bytes(pack(">d", near)), FLOAT64))

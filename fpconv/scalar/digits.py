@@ -11,36 +11,36 @@ from fpconv.scalar.value import Kind, Value, decode
 
 Real = Fraction | Decimal
 
-ENDLESS_DIGITS = 17  # how much is shown of a decimal that never ends
+ROUNDED_DIGITS = 17  # how much is shown of a decimal that never ends
 
 
-def wide(digits: int = 40, rounding: str = ROUND_HALF_EVEN) -> Context:
+def decimal_context(digits: int = 40, rounding: str = ROUND_HALF_EVEN) -> Context:
     """Decimal arithmetic with no practical limit on the exponent."""
     return Context(digits, rounding, MIN_EMIN, MAX_EMAX)
 
 
 def to_decimal(number: Real, digits: int = 40) -> Decimal:
     if isinstance(number, Decimal):
-        return wide(digits).plus(number)
-    return wide(digits).divide(number.numerator, number.denominator)
+        return decimal_context(digits).plus(number)
+    return decimal_context(digits).divide(number.numerator, number.denominator)
 
 
-def in_full(number: Fraction) -> str:
+def all_digits(number: Fraction) -> str:
     """Every digit, if the decimal ends."""
     places = number.denominator.bit_length()
     if pow(10, places, number.denominator):
-        return to_digits(number, ENDLESS_DIGITS)
-    return _spelled(to_decimal(number, number.numerator.bit_length() + places))
+        return to_digits(number, ROUNDED_DIGITS)
+    return _decimal_text(to_decimal(number, number.numerator.bit_length() + places))
 
 
 def to_digits(number: Real, digits: int) -> str:
-    return _spelled(to_decimal(number, digits), plain_below=min(max(digits, 6), 16))
+    return _decimal_text(to_decimal(number, digits), plain_below=min(max(digits, 6), 16))
 
 
 def exact(value: Value) -> str:
     sign = "-" if value.negative else ""
     words = {Kind.INFINITY: "inf", Kind.NAN: "nan"}
-    return sign + (words.get(value.kind) or in_full(value.magnitude))
+    return sign + (words.get(value.kind) or all_digits(value.magnitude))
 
 
 def shortest(bits: int, fmt: Format) -> str:
@@ -48,12 +48,13 @@ def shortest(bits: int, fmt: Format) -> str:
     value = decode(bits, fmt)
     if value.kind is not Kind.FINITE or not value.magnitude or not fmt.has_zero:
         return exact(value)
-    stored = Decimal(in_full(value.magnitude))
+    stored = Decimal(all_digits(value.magnitude))
 
-    def reading_back(digits: int) -> Decimal | None:
+    def round_trips(digits: int) -> Decimal | None:
         # Below a power of two the gap is narrower, so the nearest may miss where the other hits.
         nearest, *either_side = (
-            wide(digits, way).plus(stored) for way in (ROUND_HALF_EVEN, ROUND_DOWN, ROUND_UP)
+            decimal_context(digits, way).plus(stored)
+            for way in (ROUND_HALF_EVEN, ROUND_DOWN, ROUND_UP)
         )
         for candidate in dict.fromkeys([nearest, *either_side]):
             back = encode(Value(value.negative, Fraction(candidate)), fmt, Rounding())
@@ -62,8 +63,8 @@ def shortest(bits: int, fmt: Format) -> str:
         return None
 
     lengths = range(1, fmt.mantissa_bits // 3 + 4)  # a digit is worth more than three bits
-    fewest = lengths[bisect_left(lengths, True, key=lambda n: reading_back(n) is not None)]
-    return ("-" if value.negative else "") + _spelled(reading_back(fewest) or stored)
+    fewest = lengths[bisect_left(lengths, True, key=lambda n: round_trips(n) is not None)]
+    return ("-" if value.negative else "") + _decimal_text(round_trips(fewest) or stored)
 
 
 def hex_float(value: Value) -> str:
@@ -74,24 +75,24 @@ def hex_float(value: Value) -> str:
     significand = value.magnitude / Fraction(2) ** exponent
     places = (significand.denominator.bit_length() + 2) // 4
     digits = f"{int(significand * 16**places):x}"
-    return f"{'-' if value.negative else ''}0x{_pointed(digits)}p{exponent:+}"
+    return f"{'-' if value.negative else ''}0x{_with_point(digits)}p{exponent:+}"
 
 
 def hex_bits(bits: int, fmt: Format) -> str:
     return f"0x{bits:0{(fmt.bits + 3) // 4}x}"
 
 
-def _spelled(number: Decimal, plain_below: int = 16) -> str:
+def _decimal_text(number: Decimal, plain_below: int = 16) -> str:
     """Plain or with an exponent, where Python's floats would be."""
     if number.is_infinite():
         return "-inf" if number.is_signed() else "inf"
     if not number:
         return "0"
-    trimmed = number.normalize(wide(len(number.as_tuple().digits)))
+    trimmed = number.normalize(decimal_context(len(number.as_tuple().digits)))
     if -4 <= trimmed.adjusted() < plain_below:
         return f"{trimmed:f}"
     return f"{f'{trimmed:e}'.partition('e')[0]}e{trimmed.adjusted():+03}"
 
 
-def _pointed(digits: str) -> str:
+def _with_point(digits: str) -> str:
     return f"{digits[0]}.{digits[1:]}".rstrip(".")

@@ -29,7 +29,7 @@ def encode(value: Value, fmt: Format, rounding: Rounding, draw: Fraction = Fract
         return Encoded(sign | _nan(value.magnitude, fmt))
     if value.kind is Kind.INFINITY:
         saturated = rounding.saturates(fmt) and not fmt.has_infinity
-        return Encoded(sign | (fmt.max_code if saturated else _beyond_range(fmt)))
+        return Encoded(sign | (fmt.max_code if saturated else _overflow_code(fmt)))
 
     # 1. Find the code at or below the magnitude, as if the exponent had no upper limit.
     exponent = floor_log2(max(value.magnitude, fmt.magnitude(fmt.min_normal_code)))
@@ -38,14 +38,14 @@ def encode(value: Value, fmt: Format, rounding: Rounding, draw: Fraction = Fract
     remainder = steps - floor(steps)
 
     # 2. Choose between it and the next. A full mantissa carries into the exponent by itself.
-    if remainder and _takes_next(rounding.mode, remainder, code, value.negative, draw):
+    if remainder and _rounds_away(rounding.mode, remainder, code, value.negative, draw):
         code += 1
 
     # 3. Past the top: a mode that rounds toward zero stops at the largest value, as in IEEE 754.
     if code > fmt.max_code:
         inward = (Mode.TOWARD_ZERO, Mode.UP if value.negative else Mode.DOWN)
         stops = rounding.saturates(fmt) or rounding.mode in inward
-        code = fmt.max_code if stops else _beyond_range(fmt)
+        code = fmt.max_code if stops else _overflow_code(fmt)
         return Encoded(sign | code, inexact=True, overflow=True)
 
     # 4. Near the bottom: subnormals may be flushed, and zero may have no sign.
@@ -66,7 +66,9 @@ def floor_log2(positive: Fraction) -> int:
     return guess if positive >= Fraction(2) ** guess else guess - 1
 
 
-def _takes_next(mode: Mode, remainder: Fraction, code: int, negative: bool, draw: Fraction) -> bool:
+def _rounds_away(
+    mode: Mode, remainder: Fraction, code: int, negative: bool, draw: Fraction
+) -> bool:
     half = Fraction(1, 2)
     match mode:
         case Mode.NEAREST_EVEN:
@@ -83,7 +85,7 @@ def _takes_next(mode: Mode, remainder: Fraction, code: int, negative: bool, draw
             return remainder + draw >= 1
 
 
-def _beyond_range(fmt: Format) -> int:
+def _overflow_code(fmt: Format) -> int:
     return fmt.max_code + 1 if fmt.has_infinity else _nan(QUIET, fmt)
 
 

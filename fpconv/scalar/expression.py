@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 from fpconv.errors import UsageError, did_you_mean
 from fpconv.formats import Format
-from fpconv.scalar.digits import Real, to_decimal, wide
+from fpconv.scalar.digits import Real, decimal_context, to_decimal
 from fpconv.scalar.limits import named_values
 
-FAR = 6000  # no format reaches 10^FAR, or down to 10^-FAR
+MAX_DECIMAL_EXPONENT = (
+    6000  # no format reaches 10^MAX_DECIMAL_EXPONENT, or down to 10^-MAX_DECIMAL_EXPONENT
+)
 _MOST_BITS = 140_000
 _MOST_TOKENS = 100
 _CONSTANT_DIGITS = 200
@@ -45,7 +47,7 @@ class Result(NamedTuple):
 
 
 def evaluate(text: str, fmt: Format) -> Result:
-    """The value of tidied text. The format gives `max`, `min` and `eps` their meaning."""
+    """The value of normalised text. The format gives `max`, `min` and `eps` their meaning."""
     try:
         parser = _Parser(text, fmt)
         number = parser.sum()
@@ -77,7 +79,7 @@ class _Parser:
                 )
             if len(self.tokens) == _MOST_TOKENS:
                 raise UsageError(f"more than {_MOST_TOKENS} numbers and operators; shorten it")
-            self.tokens.insert(0, self._meaning(token))
+            self.tokens.insert(0, self._read_token(token))
             position = token.end()
 
     def sum(self) -> Real:
@@ -119,7 +121,7 @@ class _Parser:
             return top
         return None
 
-    def _meaning(self, token: re.Match[str]) -> Real | str:
+    def _read_token(self, token: re.Match[str]) -> Real | str:
         if token["operator"]:
             return _SPELLINGS.get(token["operator"], token["operator"])
         if token["name"]:
@@ -160,12 +162,12 @@ def _size(number: Fraction) -> int:
 
 
 def _bounded(number: Fraction) -> Real:
-    return number if _size(number) <= _MOST_BITS else _far(to_decimal(number))
+    return number if _size(number) <= _MOST_BITS else _check_out_of_range(to_decimal(number))
 
 
-def _far(number: Decimal) -> Decimal:
+def _check_out_of_range(number: Decimal) -> Decimal:
     """Accept a rounded result only where its digits cannot change what a format stores."""
-    if not number or abs(number.adjusted()) <= FAR:
+    if not number or abs(number.adjusted()) <= MAX_DECIMAL_EXPONENT:
         raise UsageError(_TOO_LONG)
     return number
 
@@ -175,7 +177,7 @@ def _times(left: Real, right: Real) -> Real:
         return Decimal("-0") if _is_negative(left) != _is_negative(right) else _ZERO
     if isinstance(left, Fraction) and isinstance(right, Fraction):
         return _bounded(left * right)
-    return _far(wide().multiply(to_decimal(left), to_decimal(right)))
+    return _check_out_of_range(decimal_context().multiply(to_decimal(left), to_decimal(right)))
 
 
 def _power(base: Real, exponent: Real, may_round: bool = False) -> Real:
@@ -189,15 +191,17 @@ def _power(base: Real, exponent: Real, may_round: bool = False) -> Real:
         base in (-1, 0, 1) or _size(base) * abs(count) <= _MOST_BITS
     ):
         return base**count
-    rounded = wide(_CONSTANT_DIGITS).power(to_decimal(base, _CONSTANT_DIGITS), count)
-    if may_round and abs(rounded.adjusted()) <= FAR:  # e^709 was never going to be exact
+    rounded = decimal_context(_CONSTANT_DIGITS).power(to_decimal(base, _CONSTANT_DIGITS), count)
+    if (
+        may_round and abs(rounded.adjusted()) <= MAX_DECIMAL_EXPONENT
+    ):  # e^709 was never going to be exact
         return Fraction(rounded)
-    return _far(rounded)
+    return _check_out_of_range(rounded)
 
 
 @cache
 def _e() -> Fraction:
-    return Fraction(wide(_CONSTANT_DIGITS).exp(1))
+    return Fraction(decimal_context(_CONSTANT_DIGITS).exp(1))
 
 
 @cache

@@ -5,7 +5,7 @@ from typing import Any
 
 from fpconv.formats import FLOAT64, Format
 from fpconv.rounding import Rounding
-from fpconv.scalar.digits import in_full
+from fpconv.scalar.digits import all_digits
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Value
 
@@ -60,4 +60,4 @@ def as_json(fmt: Format) -> dict[str, Any]:
 def _number_or_text(limit: Fraction) -> float | str:
     """JSON readers take numbers as float64, so a limit that float64 lacks goes as text."""
     lost = encode(Value(False, limit), FLOAT64, Rounding()).inexact
-    return in_full(limit) if lost else float(limit)
+    return all_digits(limit) if lost else float(limit)

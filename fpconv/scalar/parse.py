@@ -10,8 +10,8 @@ from fractions import Fraction
 from fpconv.errors import Error, UsageError
 from fpconv.formats import CATALOGUE, Format, get_format
 from fpconv.scalar.digits import Real
-from fpconv.scalar.expression import FAR, evaluate
-from fpconv.scalar.pasted import tidy, ungrouped
+from fpconv.scalar.expression import MAX_DECIMAL_EXPONENT, evaluate
+from fpconv.scalar.pasted import normalise, remove_separators
 from fpconv.scalar.value import QUIET, Kind, Value
 
 MAX_LENGTH = 20_000  # the longest exact value of any format has about 11,600 digits
@@ -47,7 +47,7 @@ class Pattern:
         whole = self.fields is None or self.digits == fmt.bits
         return whole and self.bits.bit_length() <= fmt.bits
 
-    def likeliest(self, formats: Iterable[Format]) -> list[Format]:
+    def matching_formats(self, formats: Iterable[Format]) -> list[Format]:
         """Those of the formats that are written with the fewest digits, but no fewer than typed."""
         lengths = {fmt: -(-fmt.bits // self.bits_per_digit) for fmt in formats if self.fits(fmt)}
         fewest = min((n for n in lengths.values() if n >= self.digits), default=None)
@@ -56,18 +56,18 @@ class Pattern:
 
 
 def parse(text: str, fmt: Format) -> Number | Pattern:
-    with naming(text):
+    with errors_about(text):
         if pattern := find_pattern(text):
             _check_width(pattern, fmt)
             return pattern
-        return _number(tidy(text), fmt)
+        return _number(normalise(text), fmt)
 
 
 def find_pattern(text: str) -> Pattern | None:
     """The bit pattern that the text spells, if it is one."""
     if len(text) > MAX_LENGTH:
         raise UsageError(f"longer than {MAX_LENGTH:,} characters; give fewer digits")
-    text = tidy(text)
+    text = normalise(text)
     if re.fullmatch(r"1 \d{3} \d{3}", text):  # 1 000 000 is a million
         return None
     found = _HEX.fullmatch(text) or _BINARY.fullmatch(text) or _FIELDS.fullmatch(text)
@@ -83,28 +83,28 @@ def find_pattern(text: str) -> Pattern | None:
 
 def formats_for(text: str) -> Sequence[Format]:
     """The formats to show when none is named: for a bit pattern, those of its width."""
-    with naming(text):
+    with errors_about(text):
         if not (pattern := find_pattern(text)):
             return USUAL_FORMATS
-        found = pattern.likeliest(CATALOGUE)
+        found = pattern.matching_formats(CATALOGUE)
         if pattern.fields and all(_fields(fmt) != pattern.fields for fmt in found):
             return [get_format("e{}m{}".format(*pattern.fields))]
     # With nothing found, the widest format either takes the pattern or says why not.
     return [fmt for fmt in found if fmt in USUAL_FORMATS] or found or USUAL_FORMATS[:1]
 
 
-def doubt(text: str) -> str | None:
+def ambiguity(text: str) -> str | None:
     """A warning for accepted text that has a second reading."""
     if find_pattern(text):
         return None
-    plain, guessed = ungrouped(tidy(text))
+    plain, guessed = remove_separators(normalise(text))
     if integer := re.search(r"0x[\da-f]++(?![.p])", plain):
         return f"read {integer[0]} as an integer: a bit pattern has no sign or arithmetic"
     return f"read {text!r} as {plain}, with a thousands separator" if guessed else None
 
 
 @contextmanager
-def naming(text: str) -> Iterator[None]:
+def errors_about(text: str) -> Iterator[None]:
     """Put the text at the front of any error about it."""
     try:
         yield
@@ -122,11 +122,11 @@ def _check_width(pattern: Pattern, fmt: Format) -> None:
         return
     width = pattern.digits if pattern.fields else pattern.bits.bit_length()
     cause = "too wide" if width > fmt.bits else "too narrow"
-    roomy = pattern.likeliest(CATALOGUE)
+    fitting = pattern.matching_formats(CATALOGUE)
     if pattern.fields:
         way_out = "its fields are those of e{}m{}".format(*pattern.fields)
     else:
-        way_out = f"it fits {roomy[0]}" if roomy else "check its digits, or name a wider eXmY"
+        way_out = f"it fits {fitting[0]}" if fitting else "check its digits, or name a wider eXmY"
     raise UsageError(
         f"a pattern of {width} bits is {cause} for {fmt}, which has {fmt.bits}; {way_out}"
     )
@@ -142,14 +142,16 @@ def _number(text: str, fmt: Format) -> Number:
     if re.fullmatch(r"\d{4}([-/])\d\d\1\d\d|\d\d?([-/])\d\d?\2(19|20)\d\d", text):
         raise UsageError("looks like a date; for arithmetic, put spaces around the operators")
     try:
-        real, negative, irrational = evaluate(ungrouped(text)[0], fmt)
+        real, negative, irrational = evaluate(remove_separators(text)[0], fmt)
     except UsageError:
         if re.fullmatch(r"(?=.*\d)(?=.*[a-f])(?:[\da-f]{4}){1,4}", text):
             raise UsageError(f"not a number; for a bit pattern, write 0x{text}") from None
         raise
     if isinstance(real, Decimal):
         # Every format rounds this stand-in just as it would the number itself.
-        magnitude = Fraction(10) ** (FAR if real.adjusted() > 0 else -FAR)
+        magnitude = Fraction(10) ** (
+            MAX_DECIMAL_EXPONENT if real.adjusted() > 0 else -MAX_DECIMAL_EXPONENT
+        )
     else:
         magnitude = abs(real)
     return Number(Value(negative, magnitude), real, irrational)

@@ -36,7 +36,7 @@ _GROUPED = re.compile(
 )
 
 
-def tidy(text: str) -> str:
+def normalise(text: str) -> str:
     """Lower case and plain symbols, without the quotes or call around the number."""
     text = text.strip()
     if not text.isascii():
@@ -53,7 +53,7 @@ def tidy(text: str) -> str:
     return text
 
 
-def ungrouped(text: str) -> tuple[str, bool]:
+def remove_separators(text: str) -> tuple[str, bool]:
     """Drop digit separators. Also say whether that took a guess, as 65,504 does."""
     if (found := _GROUPED.fullmatch(text)) and not re.fullmatch(r"[^.,]*\.[^.,]*", text):
         whole = re.sub(r"\D", "", found["whole"])

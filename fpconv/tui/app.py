@@ -10,7 +10,7 @@ from textual.widgets import Footer, Input
 
 from fpconv.formats import Format
 from fpconv.render.text import shortened
-from fpconv.scalar.parse import doubt
+from fpconv.scalar.parse import ambiguity
 from fpconv.tui.dialogs import CopyDialog, FormatsDialog
 from fpconv.tui.panels import BitsPanel, DetailsPanel
 from fpconv.tui.state import Converter
@@ -48,7 +48,7 @@ class ConverterScreen(Screen[None]):
         super().__init__()
         self.converter = converter
         self.entry = Input()
-        self._in_entry: str | None = None  # the last text that the box and the converter agreed on
+        self._last_text: str | None = None  # the last text that the box and the converter agreed on
         self.bits = BitsPanel(converter)
         self.details = DetailsPanel(converter)
 
@@ -57,11 +57,11 @@ class ConverterScreen(Screen[None]):
 
     def on_input_changed(self) -> None:
         # The box also reports the text that `_redraw` put there, which is not news.
-        if self.entry.value != self._in_entry:
+        if self.entry.value != self._last_text:
             self.on_input_submitted()
 
     def on_input_submitted(self) -> None:
-        self._in_entry = self.entry.value
+        self._last_text = self.entry.value
         self.converter.enter(self.entry.value)
         self._redraw()
 
@@ -119,8 +119,8 @@ class ConverterScreen(Screen[None]):
 
     def _redraw(self) -> None:
         state = self.converter
-        if state.text != self._in_entry:
-            self.entry.value = self._in_entry = state.text
+        if state.text != self._last_text:
+            self.entry.value = self._last_text = state.text
             self.entry.select_all()  # so that typing replaces it
         self.entry.border_title = Text(shortened(self._reading(), 70))
         self.entry.border_subtitle = self._settings()
@@ -131,10 +131,12 @@ class ConverterScreen(Screen[None]):
         state = self.converter
         if state.problem:
             return "value"
-        if not state.owner:
-            return doubt(state.text) or "value"
-        offer = state.owner != state.selected and self.focused is self.entry
-        return f"bits of {state.owner}" + f" (enter reads them as {state.selected})" * offer
+        if not state.pattern_format:
+            return ambiguity(state.text) or "value"
+        offer = state.pattern_format != state.selected and self.focused is self.entry
+        return (
+            f"bits of {state.pattern_format}" + f" (enter reads them as {state.selected})" * offer
+        )
 
     def _settings(self) -> str:
         rounding = self.converter.rounding

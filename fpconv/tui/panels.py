@@ -22,7 +22,7 @@ from fpconv.scalar.digits import hex_bits
 from fpconv.tui.state import Converter
 
 _OUTCOMES = {"up": "↑", "down": "↓", "exact": "=", "-": ""}
-_ELSEWHERE = ("hex", "hex float", "previous", "next")  # in the bits panel, or on the number line
+_SHOWN_ABOVE = ("hex", "hex float", "previous", "next")  # in the bits panel, or on the number line
 
 
 class _Panel(VerticalScroll, inherit_bindings=False):
@@ -31,17 +31,17 @@ class _Panel(VerticalScroll, inherit_bindings=False):
     def __init__(self, converter: Converter) -> None:
         super().__init__()
         self.converter = converter
-        self.sheet = Static()
+        self.body = Static()
 
     def compose(self) -> ComposeResult:
-        yield self.sheet
+        yield self.body
 
     def on_resize(self) -> None:
         self.redraw()
 
     def redraw(self) -> None:
         width = max(self.scrollable_content_region.width, 40)
-        self.sheet.update(Text("\n").join(self.lines(width)))
+        self.body.update(Text("\n").join(self.lines(width)))
 
     def lines(self, width: int) -> list[Text]:
         raise NotImplementedError
@@ -62,7 +62,7 @@ class BitsPanel(_Panel):
     def __init__(self, converter: Converter) -> None:
         super().__init__(converter)
         self.cells: dict[tuple[Format, int], tuple[int, int]] = {}  # column and line of each bit
-        self._owners: list[Format | None] = []  # of each line
+        self._line_formats: list[Format | None] = []  # of each line
 
     def redraw(self) -> None:
         super().redraw()
@@ -78,14 +78,14 @@ class BitsPanel(_Panel):
         focused = self.screen.focused is self
         if focused:
             lines[0].append(f"bit {state.bit}".rjust(width - len(lines[0])), LABEL)
-        self.cells, self._owners = {}, [None]
+        self.cells, self._line_formats = {}, [None]
         for fmt in state.formats:
             for bit in range(fmt.bits):
                 line, column = aligned.place(fmt, bit)
                 self.cells[fmt, bit] = column, len(lines) + line
             row = self._row(fmt, aligned)
             lines += row
-            self._owners += [fmt] * len(row)
+            self._line_formats += [fmt] * len(row)
         if focused:
             column, line = self.cells[state.selected, state.bit]
             lines[line].stylize("reverse bold", column, column + 1)
@@ -106,12 +106,12 @@ class BitsPanel(_Panel):
         return row
 
     def on_click(self, event: events.Click) -> None:
-        spot = event.screen_offset - self.sheet.region.offset
+        spot = event.screen_offset - self.body.region.offset
         under = [cell for cell, place in self.cells.items() if place == spot]
         if under:
             self.converter.select(*under[0])
             self.converter.flip()
-        elif 0 <= spot.y < len(self._owners) and (fmt := self._owners[spot.y]):
+        elif 0 <= spot.y < len(self._line_formats) and (fmt := self._line_formats[spot.y]):
             self.converter.select(fmt)
         self.post_message(self.Changed())
 
@@ -148,7 +148,7 @@ class DetailsPanel(_Panel, can_focus=False):
         if state.problem or not found:
             message = printable(state.problem or str(state.results[fmt]))
             return [Text(), *(Text(line, "yellow") for line in folded(message, width))]
-        rows = [row for row in facts(found, fmt, state.rounding) if row[0] not in _ELSEWHERE]
+        rows = [row for row in facts(found, fmt, state.rounding) if row[0] not in _SHOWN_ABOVE]
         rows.sort(key=lambda row: row[0] == "exact" and len(row[1]) > width)  # it can fill pages
         lines = [*number_line(found, fmt, width), *labelled(rows, width)]
         if len(lines) > self.size.height:

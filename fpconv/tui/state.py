@@ -22,7 +22,7 @@ class Converter:
         self.selected = self.formats[-1]
         self.bit = self.selected.mantissa_bits - 1 if self.selected.mantissa_bits else 0
         self.text = text
-        self.owner: Format | None = None  # whose bits the text is, if it is a pattern
+        self.pattern_format: Format | None = None  # whose bits the text is, if it is a pattern
         self.problem: str | None = None  # why the text cannot be read; `results` are then stale
         self.results: dict[Format, Inspection | Error] = {}
         self.enter(text)
@@ -39,9 +39,13 @@ class Converter:
             pattern = find_pattern(text)
         except UsageError:
             pattern = None  # `_update` meets the same error, and reports it
-        if pattern and not pattern.fits(self.selected) and (fit := pattern.likeliest(self.formats)):
+        if (
+            pattern
+            and not pattern.fits(self.selected)
+            and (fit := pattern.matching_formats(self.formats))
+        ):
             self.select(fit[-1])
-        self.owner = self.selected if pattern else None
+        self.pattern_format = self.selected if pattern else None
         self._update()
 
     def select(self, fmt: Format, bit: int | None = None) -> None:
@@ -95,7 +99,7 @@ class Converter:
 
     def _update(self) -> None:
         try:
-            source = parse(self.text, self.owner or self._roomiest())
+            source = parse(self.text, self.pattern_format or self._most_precise())
         except Error as error:
             self.problem = str(error) if self.text.strip() else _PROMPT
             return
@@ -103,13 +107,15 @@ class Converter:
         pattern = source if isinstance(source, Pattern) else None
         self.results = {fmt: self._inspect(fmt, pattern) for fmt in self.formats}
 
-    def _roomiest(self) -> Format:
+    def _most_precise(self) -> Format:
         return max(self.formats, key=lambda fmt: fmt.mantissa_bits)
 
     def _inspect(self, fmt: Format, pattern: Pattern | None) -> Inspection | Error:
         try:
-            if pattern and self.owner and fmt != self.owner:
-                return describe(self.text, number_in(pattern.bits, self.owner), fmt, self.rounding)
+            if pattern and self.pattern_format and fmt != self.pattern_format:
+                return describe(
+                    self.text, number_in(pattern.bits, self.pattern_format), fmt, self.rounding
+                )
             return inspect_text(self.text, fmt, self.rounding)
         except Error as error:
             return error

@@ -10,7 +10,7 @@ from fpconv.render.explain import facts
 from fpconv.render.inspection import report
 from fpconv.render.number_line import number_line
 from fpconv.rounding import Rounding
-from fpconv.scalar.describe import deterministic
+from fpconv.scalar.describe import deterministic_rounding
 
 FORMATS = [*CATALOGUE, *map(get_format, ("e6m9", "e2m70", "e15m112", "e15m1"))]
 
@@ -22,7 +22,7 @@ def drawn(text, formats, width=80):
 
 def explained(text, name, rounding="nearest-even", saturate=None, flush=False):
     found = inspect(text, name, rounding=rounding, saturate=saturate, flush_subnormals=flush)
-    return dict(facts(found, get_format(name), deterministic(rounding, saturate, flush)))
+    return dict(facts(found, get_format(name), deterministic_rounding(rounding, saturate, flush)))
 
 
 def test_the_ruler_numbers_the_bits_under_it():

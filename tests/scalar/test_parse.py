@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fpconv
 from fpconv.formats import BFLOAT16, CATALOGUE, FLOAT16
-from fpconv.scalar.parse import MAX_LENGTH, doubt, formats_for, parse
+from fpconv.scalar.parse import MAX_LENGTH, ambiguity, formats_for, parse
 
 SPELLINGS = {
     "3.14": [
@@ -110,12 +110,12 @@ def test_bad_input_names_its_cause(text, cause):
     assert len(str(refusal.value)) < 200
 
 
-def test_only_text_with_a_second_reading_is_doubted():
-    assert "0x4049 as an integer" in doubt("-0x4049")
-    assert not any(map(doubt, ["0x4049", "-0x1.8", "-0x18p1"]))
-    assert "65504" in doubt("65,504")
-    assert "100200" in doubt("100 200")
-    assert not any(map(doubt, ["1,000,000", "1,000.5", "1.000", "65504", "0b1,0"]))
+def test_only_text_with_a_second_reading_gets_a_warning():
+    assert "0x4049 as an integer" in ambiguity("-0x4049")
+    assert not any(map(ambiguity, ["0x4049", "-0x1.8", "-0x18p1"]))
+    assert "65504" in ambiguity("65,504")
+    assert "100200" in ambiguity("100 200")
+    assert not any(map(ambiguity, ["1,000,000", "1,000.5", "1.000", "65504", "0b1,0"]))
 
 
 @pytest.mark.parametrize(
