@@ -40,7 +40,8 @@ def main(task="", *rest):
         run("fpconv", "cast", "fixtures/tiny.safetensors", "--to", "fp16", "--force")
     elif task == "test":
         install(".[dev]")
-        run("pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *rest)
+        workers = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
+        run("pytest", "-q", "-rfEs", *workers, *rest)  # the summary says what was skipped, and why
     elif task == "lint":
         install(".[dev]")
         run("ruff", "check")

@@ -215,7 +215,7 @@ def test_refusals(arguments, options, cause):
 
 def vectors(name):
     if not (folder := os.environ.get("FPCONV_VECTORS")):
-        pytest.skip("set FPCONV_VECTORS to a folder of public test vectors")
+        pytest.skip("needs public test vectors: set FPCONV_VECTORS to their folder")
     return [line.split() for line in Path(folder, name).read_text().splitlines()]
 
 
