@@ -4,19 +4,16 @@ import click
 
 from fpconv.cli.options import completing, json_option
 from fpconv.formats import BY_NAME, CATALOGUE, get_format
+from fpconv.models.scaled.schemes import SCHEMES
 
 
 @click.command("formats", short_help="List the float formats and their limits.")
-@click.argument("names", metavar="[FMT]...", nargs=-1, shell_complete=completing(*BY_NAME))
+@click.argument(
+    "names", metavar="[FMT]...", nargs=-1, shell_complete=completing(*BY_NAME, *SCHEMES)
+)
 @json_option
 def command(names: tuple[str, ...], as_json: bool) -> None:
-    """List the float formats and their limits, or just those named.
-
-    \b
-    s/e/m        sign, exponent and mantissa bits
-    eps          the gap between 1 and the next value
-    digits       significant decimal digits that always survive
-    integers to  every integer up to this one is exact
+    """List the float formats with their limits, and the scaled schemes, or just those named.
 
     e4m3 means float8_e4m3fn. Any other eXmY is an IEEE-style format with X exponent bits and Y
     mantissa bits.
@@ -25,16 +22,20 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
     Examples:
       fpconv formats
       fpconv formats fp16 bf16 e6m9
+      fpconv formats nvfp4 --json
     """
-    formats = [get_format(name) for name in names] or list(CATALOGUE)
+    from fpconv.render.columns import Page
+    from fpconv.render.formats import report, scheme_as_json
+    from fpconv.render.json import print_json
+    from fpconv.scalar import limits
+
+    schemes = [SCHEMES[name.lower()] for name in names if name.lower() in SCHEMES]
+    formats = [get_format(name) for name in names if name.lower() not in SCHEMES]
+    if not names:
+        # Readers of the JSON list expect a format's keys in every object.
+        formats, schemes = list(CATALOGUE), [] if as_json else list(SCHEMES.values())
     if as_json:
-        from fpconv.render.json import print_json
-        from fpconv.scalar import limits
-
-        print_json([limits.as_json(fmt) for fmt in formats])
+        print_json([*map(limits.as_json, formats), *map(scheme_as_json, schemes)])
     else:
-        from fpconv.render.columns import Page
-        from fpconv.render.formats import report
-
         page = Page()
-        page.show(report(formats, page.width))
+        page.show(report(formats, schemes, page.width))

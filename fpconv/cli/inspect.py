@@ -4,19 +4,25 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import click
 
 from fpconv.cli.options import format_option, json_option, rounding_options
 from fpconv.errors import Error, UsageError
-from fpconv.formats import Format, get_format
+from fpconv.formats import get_format
+from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.render.json import print_json
+from fpconv.render.notes import Note, other_readings, refusal
 from fpconv.render.text import printable
 from fpconv.rounding import Rounding
-from fpconv.scalar.describe import MODES, Inspection, deterministic_rounding, inspect_text
-from fpconv.scalar.parse import MAX_LENGTH, USUAL_FORMATS, ambiguity, formats_for
+from fpconv.scalar.describe import MODES, Inspector, Result, deterministic_rounding
+from fpconv.scalar.digits import hex_bits
+from fpconv.scalar.dumps import Source, find_bytes, get_source
+from fpconv.scalar.inspection import format_of
+from fpconv.scalar.parse import MAX_LENGTH, USUAL_FORMATS, ambiguity
 
-Results = dict[Format, Inspection]
+Answer = tuple[list[Result], list[Note]]  # to one value that was given
 
 _NO_VALUE = "no value to inspect; give one, as in `fpconv inspect 3.14`, or pipe some in"
 
@@ -36,10 +42,21 @@ class _TakesNegativeNumbers(click.Command):
 @format_option(
     "--format",
     "-f",
+    "--to",
     "format_names",
     multiple=True,
     help="Repeat it to compare formats. Default: fp64, fp32, tf32, fp16 and bf16. "
-    "eXmY is a custom shape, but e4m3 means e4m3fn.",
+    "`fpconv formats` lists them.",
+)
+@format_option(
+    "--from",
+    "from_",
+    help="Read the value in this format, then convert it. It may be a packed type, such as half2.",
+)
+@click.option("--big-endian", is_flag=True, help="A byte dump starts with its highest byte.")
+@click.option("--steps", is_flag=True, help="Round each step of an expression, as hardware does.")
+@click.option(
+    "--list", "listing", is_flag=True, help="List every value of a format of 8 bits or fewer."
 )
 @rounding_options(*MODES)
 @json_option
@@ -47,6 +64,10 @@ class _TakesNegativeNumbers(click.Command):
 def command(
     values: tuple[str, ...],
     format_names: tuple[str, ...],
+    from_: str | None,
+    big_endian: bool,
+    steps: bool,
+    listing: bool,
     rounding: str,
     saturate: bool | None,
     flush_subnormals: bool,
@@ -56,63 +77,118 @@ def command(
     """Show what a number becomes: its bits, the value stored, and the error.
 
     A VALUE is read exactly. It is a number (-1.5e-7, 1/3, 2^-24, 0x1.8p3, pi, inf, nan), a limit
-    of the format (max, min, eps) or a bit pattern (0x4049, 0b0_10000000_1001001).
+    of the format (max, min, eps) or a bit pattern (0x4049, 0b0_10000000_1001001). With --from,
+    bits need no 0x or 0b, and may be a byte dump or several packed values.
 
     With no VALUE, a terminal gets the interactive converter, and a pipe is read one value a line.
-    Given a file or a folder, this is `fpconv stats`.
+    After a file or a folder, a VALUE is an element of a tensor; with none, this is `fpconv stats`.
 
     \b
     Examples:
       fpconv inspect 3.14 --format bfloat16
-      fpconv inspect 0.1
-      fpconv inspect 0x7e -f e4m3 -f e5m2
-      fpconv inspect 70000 -f fp16 --saturate --json
+      fpconv inspect 0x3fc00000 --from fp32 --to fp16
+      fpconv inspect '00 00 c0 3f' --from fp32
+      fpconv inspect 3c004000 --from half2
+      fpconv inspect '2048 + 1 + 1' -f fp16 --steps
+      fpconv inspect --list -f fp4
+      fpconv inspect model.safetensors 'embed.weight[3, 7]' --to bf16
     """
     names = [name for listed in format_names for name in listed.split(",")]
-    formats = list(dict.fromkeys(map(get_format, names)))
     rules = deterministic_rounding(rounding, saturate, flush_subnormals)
+    _refuse_schemes([from_ or ""])
+    source = get_source(from_, big_endian) if from_ else None
     values = tuple(value.strip() for value in values)
-    if len(values) == 1 and not interactive and _names_a_model(values[0]):
-        if rules != Rounding():
-            raise UsageError(
-                f"{values[0]}: to try a rounding on a file, use `fpconv cast --dry-run`"
-            )
-        from fpconv.cli import stats
-
-        targets = {"to": tuple(names)} if names else {}
-        click.get_current_context().invoke(stats.command, src=values[0], as_json=as_json, **targets)
+    in_a_file = bool(values) and _names_a_model(values[0], source)
+    if big_endian and (in_a_file or listing or not source):
+        raise UsageError("--big-endian is for a byte dump, such as '3f c0 00 00' --from fp32")
+    if listing and (values or interactive or steps):
+        raise UsageError("--list takes only formats, as in `fpconv inspect --list -f e4m3`")
+    if in_a_file and steps:
+        raise UsageError("--steps is for an expression, such as '2048 + 1'; leave it out")
+    if in_a_file and len(values) == 1 and not interactive:
+        _stats(values[0], names, from_, rules, as_json)
         return
-    if interactive or (not values and not as_json and _on_terminal()):
-        _converter(values, formats, rules, as_json)
-        return
-    if not values and sys.stdin and sys.stdin.isatty():
+    _refuse_schemes(names)
+    inspector = Inspector(list(dict.fromkeys(map(get_format, names))), rules, source, steps)
+    if listing:
+        _list(inspector, as_json)
+    elif interactive or (not values and not as_json and _on_terminal()):
+        if in_a_file:
+            found = _elements(values, inspector)[0][0][0]
+            inspector = replace(inspector, source=Source(format_of(found)))
+            values = (hex_bits(found.bits, format_of(found)), *values[2:])
+        _converter(values, inspector, as_json)
+    elif not values and sys.stdin and sys.stdin.isatty():
         raise UsageError(_NO_VALUE)
-    results = _inspect_all(values or ("-",), formats, rules)
-    if as_json:
-        print_json([found.to_dict() for result in results for found in result.values()])
+    elif in_a_file:
+        _print(((results, []) for results in _elements(values, inspector)), rules, as_json)
     else:
-        _show(results, rules)
+        _print(_inspect_all(_join_bytes(values, source) or ("-",), inspector), rules, as_json)
 
 
-def _names_a_model(value: str) -> bool:
+def _refuse_schemes(names: Iterable[str]) -> None:
+    for scheme in filter(None, (SCHEMES.get(name.strip().lower()) for name in names)):
+        raise UsageError(
+            f"{scheme} scales whole blocks of values, so one number has no form in it; "
+            f"inspect the format of its values, {scheme.element.short_name}"
+        )
+
+
+def _names_a_model(value: str, source: Source | None) -> bool:
     """A number wins over a file of the same name, which `./` in front reaches."""
     if value == "-":
         return False
     try:
-        inspect_text(value, formats_for(value)[0], Rounding())
+        Inspector(source=source).inspect(value)
     except Error:
         looks_like_one = re.search(r"^hf://|\.(safetensors|pth?|bin|ckpt|np[yz]|onnx)$", value)
         return bool(looks_like_one) or os.path.lexists(value)
     return False
 
 
+def _stats(path: str, names: list[str], from_: str | None, rules: Rounding, as_json: bool) -> None:
+    if rules != Rounding():
+        raise UsageError(f"{path}: to try a rounding on a file, use `fpconv cast --dry-run`")
+    from fpconv.cli import stats
+
+    # As a command line, so that this needs no knowledge of its parameters.
+    options = [*(f"--to={name}" for name in names), *[f"--from={from_}"] * bool(from_)]
+    arguments = [*options, *["--json"] * as_json, "--", path]
+    with stats.command.make_context("stats", arguments, click.get_current_context().parent) as ctx:
+        stats.command.invoke(ctx)
+
+
+def _elements(values: Sequence[str], inspector: Inspector) -> list[list[Result]]:
+    from fpconv.jobs.element import read_elements
+
+    raw_format = inspector.source.format if inspector.source else None
+    elements = read_elements(values[0], values[1:] or [""], raw_format)
+    return [[inspector.with_conversions(found)] for found in elements]
+
+
+def _list(inspector: Inspector, as_json: bool) -> None:
+    if inspector.source:
+        tables = [inspector.every_value(inspector.source.format)]
+    elif inspector.formats:
+        tables = [Inspector().every_value(fmt) for fmt in inspector.formats]
+    else:
+        raise UsageError("--list needs a format, as in `fpconv inspect --list -f e4m3`")
+    _print(((results, []) for results in tables), inspector.rounding, as_json)
+
+
+def _join_bytes(values: Sequence[str], source: Source | None) -> Sequence[str]:
+    """A dump that was pasted without quotes. Plain numbers, such as 10 20, stay apart."""
+    dump = " ".join(values)
+    if source and source.format.bits > 8 and all(len(value) == 2 for value in values):
+        return [dump] if find_bytes(dump) and re.search(r"(?i)[a-f]|\b0", dump) else values
+    return values
+
+
 def _on_terminal() -> bool:
     return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
 
 
-def _converter(
-    values: Sequence[str], formats: Sequence[Format], rounding: Rounding, as_json: bool
-) -> None:
+def _converter(values: Sequence[str], inspector: Inspector, as_json: bool) -> None:
     if as_json:
         raise UsageError("--interactive prints no JSON; leave out one of the two")
     if len(values) > 1:
@@ -122,24 +198,33 @@ def _converter(
     from fpconv.tui.app import ConverterApp
     from fpconv.tui.state import Converter
 
-    app = ConverterApp(Converter(formats or USUAL_FORMATS, rounding, *map(printable, values)))
+    formats, source = inspector.formats or USUAL_FORMATS, inspector.source
+    converter = Converter(
+        formats, inspector.rounding, *map(printable, values), source=source, steps=inspector.steps
+    )
+    app = ConverterApp(converter)
     app.run()
     sys.exit(app.return_code)
 
 
-def _inspect_all(
-    values: Iterable[str], formats: Sequence[Format], rounding: Rounding
-) -> Iterator[Results]:
+def _inspect_all(values: Iterable[str], inspector: Inspector) -> Iterator[Answer]:
+    has_dump = False
     for value in values:
         for place, text in _standard_input() if value == "-" else [("", value)]:
             try:
-                chosen = formats or formats_for(text)
-                results = {fmt: inspect_text(text, fmt, rounding) for fmt in chosen}
+                results = inspector.inspect(text)
             except Error as error:
-                raise type(error)(f"{place}{error}") from None
-            if warning := ambiguity(text):
-                print(f"fpconv: warning: {place}{printable(warning)}", file=sys.stderr)
-            yield results
+                raise type(error)(place + refusal(text, inspector, error)) from None
+            if warning := not results[0][0].reading and ambiguity(text):
+                _warn(place + warning)
+            has_dump |= find_bytes(text) is not None
+            yield results, list(other_readings(text, results[0], inspector))
+    if inspector.source and inspector.source.big_endian and not has_dump:
+        _warn("--big-endian did nothing: it is for a byte dump, such as '3f c0 00 00'")
+
+
+def _warn(message: str) -> None:
+    print(f"fpconv: warning: {printable(message)}", file=sys.stderr)
 
 
 def _standard_input() -> Iterator[tuple[str, str]]:
@@ -158,12 +243,29 @@ def _standard_input() -> Iterator[tuple[str, str]]:
         raise UsageError(_NO_VALUE)
 
 
-def _show(results: Iterable[Results], rounding: Rounding) -> None:
-    from fpconv.render.columns import Page
+def _print(answers: Iterable[Answer], rounding: Rounding, as_json: bool) -> None:
+    if as_json:
+        rows = []
+        for results, notes in answers:
+            rows += [found.to_dict() for result in results for found in result]
+            for note in notes:
+                if note.doubtful:
+                    _warn(f"{note.text} {note.command}")
+        print_json(rows)
+        return
+    from rich.text import Text
+
+    from fpconv.render.columns import Page, folded
     from fpconv.render.inspection import report
+    from fpconv.render.values import value_table
 
     page = Page()
-    for count, result in enumerate(results):
-        if count:
-            print()
-        page.show(report(result, rounding, page.width))
+    for count, (results, notes) in enumerate(answers):
+        if len(results) == 1:
+            lines = report(results[0], rounding, page.width)
+        else:
+            lines = value_table(results, page.width)
+        for note in notes:
+            words = (Text(line, "yellow") for line in folded(printable(note.text), page.width))
+            lines += [Text(), *words, Text(f"  {printable(note.command)}", "bold")]
+        page.show([Text()] * bool(count) + lines)

@@ -4,10 +4,15 @@ from decimal import Decimal
 from fractions import Fraction
 
 from fpconv.formats import Format, Specials
-from fpconv.rounding import Rounding
-from fpconv.scalar.describe import Inspection, neighbour, ulp_exponent
+from fpconv.rounding import Mode, Rounding
 from fpconv.scalar.digits import all_digits, hex_bits, to_digits
 from fpconv.scalar.encode import floor_log2
+from fpconv.scalar.inspection import Inspection, format_of, neighbour, ulp_exponent
+
+_TIE_RULES = {
+    Mode.NEAREST_EVEN: "the one whose last bit is 0",
+    Mode.NEAREST_AWAY: "the one farther from zero",
+}
 
 
 def facts(found: Inspection, fmt: Format, rounding: Rounding) -> list[tuple[str, str]]:
@@ -20,7 +25,7 @@ def facts(found: Inspection, fmt: Format, rounding: Rounding) -> list[tuple[str,
         "exact": found.exact,
         "shortest": is_number and found.shortest,
         "hex float": is_number and found.hex_float,
-        "rounded": _rounded(found, fmt, rounding),
+        "rounded": not found.steps and what_rounding_did(found, rounding),
         "error": _error(found),
         "previous": _neighbour(found.previous, neighbour(found.bits, fmt, -1), fmt),
         "next": _neighbour(found.next, neighbour(found.bits, fmt, 1), fmt),
@@ -34,6 +39,10 @@ def outcome(found: Inspection) -> str:
     if found.overflow or found.underflow:
         return "overflow" if found.overflow else "underflow"
     return found.rounded or "-"
+
+
+def class_name(found: Inspection) -> str:
+    return {None: found.class_, True: "quiet nan", False: "signalling nan"}[found.quiet]
 
 
 def signed_figure(number: str | None) -> str:
@@ -103,13 +112,15 @@ def _formula(found: Inspection, fmt: Format) -> str | None:
     return worked if len(significand) <= 12 else formula
 
 
-def _rounded(found: Inspection, fmt: Format, rounding: Rounding) -> str | None:
+def what_rounding_did(found: Inspection, rounding: Rounding, verb: bool = False) -> str | None:
+    """`verb`: no label says "rounded" in front of it."""
+    fmt, start = format_of(found), "rounded " * verb
     if found.overflow:
         largest = to_digits(fmt.magnitude(fmt.max_code), 6)
         if found.ulp is None:
             became = f"it became {found.exact}"
         elif rounding.saturates(fmt):
-            became = "it saturated"
+            became = "it saturated (stopped at that value)"
         else:
             became = f"rounding {rounding.mode} stopped there"
         return f"overflow: past the largest value, {largest}, so {became}"
@@ -119,10 +130,17 @@ def _rounded(found: Inspection, fmt: Format, rounding: Rounding) -> str | None:
     if found.rounded == "exact":
         return "no: the format holds it exactly"
     if found.error in ("inf", "-inf"):
-        return f"{found.rounded}: the format has no infinity, so it saturated"
+        return f"{start}{found.rounded}: the format has no infinity, so it got its largest value"
     if found.rounded is None:
         return None
-    return f"{found.rounded}{', from a tie' * found.tie} ({rounding.mode})"
+    if not found.tie:
+        return f"{start}{found.rounded} ({rounding.mode})"
+    pair = (found.previous, found.exact) if found.rounded == "up" else (found.exact, found.next)
+    below, above = (abridged(value or "", fmt, 24) for value in pair)
+    return (
+        f"{start}{found.rounded}, from a tie: it is halfway between {below} and {above}, "
+        f"and {rounding.mode} takes {_TIE_RULES.get(rounding.mode, 'the one on that side')}"
+    )
 
 
 def _error(found: Inspection) -> str | None:

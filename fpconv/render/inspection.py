@@ -1,66 +1,91 @@
 """What `fpconv inspect` prints: one format in full, or several side by side."""
 
-from collections.abc import Mapping
-
 from rich.text import Text
 
 from fpconv.formats import Format
 from fpconv.render.bits import Aligned, under_ruler
 from fpconv.render.columns import GAP, LABEL, folded, labelled, table
-from fpconv.render.explain import facts, outcome, signed_figure
+from fpconv.render.explain import class_name, facts, outcome, signed_figure
+from fpconv.render.steps import step_lines
 from fpconv.render.text import shortened
 from fpconv.rounding import Rounding
-from fpconv.scalar.describe import Inspection
+from fpconv.scalar.describe import Result
 from fpconv.scalar.digits import hex_bits
+from fpconv.scalar.inspection import Inspection, format_of
 
 
-def report(results: Mapping[Format, Inspection], rounding: Rounding, width: int) -> list[Text]:
-    fmt, found = next(iter(results.items()))
-    if len(results) > 1:
-        title = Text(shortened(found.input, width), "bold")
-        return [title, *_side_by_side(results, width)]
-    suffix = f" in {fmt}"
+def report(result: Result, rounding: Rounding, width: int) -> list[Text]:
+    first, last = result[0], result[-1]
+    fmt = format_of(last)
+    if len(result) == 1:
+        where, bits, rows = f" in {fmt}", under_ruler(last.bits, fmt, width), []
+    elif len(result) == 2 and last.from_:
+        where, bits = f" from {first.format} to {fmt}", _aligned(result, width)
+        rounded = ", the input rounded" * (first.rounded in ("up", "down") and not first.steps)
+        source = f"{first.exact}  ({hex_bits(first.bits, format_of(first))} in {first.format}"
+        rows = [("from", f"{source}{rounded})")]
+    else:
+        where = f" from {first.format}" if last.from_ else ""
+        steps = _steps(result, rounding, width)
+        return [*title(first, where, width), *steps, *_side_by_side(result, width)]
     return [
-        Text(shortened(found.input, width - len(suffix)) + suffix, "bold"),
+        *title(first, where, width),
+        *(_steps(result, rounding, width) or [Text()]),
+        *bits,
         Text(),
-        *under_ruler(found.bits, fmt, width),
-        Text(),
-        *labelled(facts(found, fmt, rounding), width),
+        *labelled(rows + facts(last, fmt, rounding), width),
     ]
 
 
-def _side_by_side(results: Mapping[Format, Inspection], width: int) -> list[Text]:
-    aligned = Aligned(list(results), width)
-    patterns = [line for fmt, found in results.items() for line in aligned.row(found.bits, fmt)]
+def title(found: Inspection, where: str, width: int) -> list[Text]:
+    reading = f" ({found.reading})" if found.reading else ""
+    name = shortened(found.input, max(width - len(where + reading), width // 2))
+    return [Text(line, "bold") for line in folded(name + reading + where, width)]
+
+
+def _steps(result: Result, rounding: Rounding, width: int) -> list[Text]:
+    rules = Rounding() if result[-1].from_ else rounding  # the options are the conversion's
+    lines = []
+    for found in result:
+        if found.steps:
+            lines += [Text(), Text(f"Each step, rounded to {found.format}:", LABEL)]
+            lines += step_lines(found.steps, rules, width)
+    return [*lines, Text()] if lines else []
+
+
+def _aligned(result: Result, width: int) -> list[Text]:
+    aligned = Aligned(list(map(format_of, result)), width)
+    rows = (aligned.row(found.bits, format_of(found)) for found in result)
+    return [aligned.heading(), *(line for row in rows for line in row)]
+
+
+def _side_by_side(result: Result, width: int) -> list[Text]:
+    results = [(format_of(found), found) for found in result]
     errors = [
         (
             fmt.short_name,
             hex_bits(found.bits, fmt),
-            _class(found),
+            class_name(found),
             outcome(found),
             *map(signed_figure, (found.error, found.relative_error, found.ulp_error)),
         )
-        for fmt, found in results.items()
+        for fmt, found in results
     ]
     headings = ("", "hex", "class", "rounded", "error", "relative", "ULP")
     return [
-        aligned.heading(),
-        *patterns,
+        *_aligned(result, width),
         Text(),
-        *_values(results, aligned.name_width, width),
+        *_values(results, width),
         Text(),
         *table(headings, errors, width),
     ]
 
 
-def _class(found: Inspection) -> str:
-    return {None: found.class_, True: "quiet nan", False: "signalling nan"}[found.quiet]
-
-
-def _values(results: Mapping[Format, Inspection], name_width: int, width: int) -> list[Text]:
+def _values(results: list[tuple[Format, Inspection]], width: int) -> list[Text]:
     """Exact values are never cut, so they wrap in their column."""
     # A shortest form that would squeeze that column takes a line of its own.
-    lengths = [len(found.shortest) for found in results.values()]
+    name_width = max(len(fmt.short_name) for fmt, _ in results)
+    lengths = [len(found.shortest) for _, found in results]
     short_width = max([len("shortest"), *(n for n in lengths if n <= width // 3)])
     indent = name_width + short_width + 2 * len(GAP)
 
@@ -68,7 +93,7 @@ def _values(results: Mapping[Format, Inspection], name_width: int, width: int) -
         return f"{name:{name_width}}{GAP}{short}".ljust(indent)
 
     lines = [Text(left("", "shortest") + "exact", LABEL)]
-    for fmt, found in results.items():
+    for fmt, found in results:
         start = left(fmt.short_name, found.shortest)
         if len(found.shortest) > short_width:
             lines += labelled([(fmt.short_name, found.shortest)], width, name_width)

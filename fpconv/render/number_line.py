@@ -7,8 +7,8 @@ from rich.text import Text
 from fpconv.formats import Format
 from fpconv.render.columns import LABEL
 from fpconv.render.explain import abridged
-from fpconv.scalar.describe import Inspection
 from fpconv.scalar.digits import decimal_context
+from fpconv.scalar.inspection import Inspection
 
 _MARGIN = 3
 _INPUT = "bold magenta"
@@ -38,10 +38,12 @@ def number_line(found: Inspection, fmt: Format, width: int) -> list[Text]:
 
     axis = ["─"] * width
     values = Text()
-    for name, label in _labels(found, fmt, room=width // 3 - 1).items():
+    labels = _labels(found, fmt, room=width // 3 - 1)
+    for name, label in labels.items():
         place = places[name]
         axis[place] = "●" if place == middle else "┼"
-        start = min(max(place - len(label) // 2, len(values) + bool(values)), width - len(label))
+        end = middle - len(labels["stored"]) // 2 - 1 if name == "previous" else width
+        start = min(max(place - len(label) // 2, len(values) + bool(values)), end - len(label))
         values.pad_right(start - len(values))
         values.append(label, "bold" if place == middle else LABEL)
 

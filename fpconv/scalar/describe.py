@@ -1,85 +1,137 @@
-"""What a number becomes in a format: the facts behind `fpconv inspect`."""
+"""From a value to its inspections: the body of `fpconv inspect` and `fpconv.inspect`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Rational
 from struct import pack
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, SupportsFloat
 
-from fpconv.errors import UsageError
+from fpconv.errors import UsageError, counted
 from fpconv.formats import FLOAT64, Format, get_format
 from fpconv.rounding import Mode, Rounding, get_mode
-from fpconv.scalar.digits import (
-    ROUNDED_DIGITS,
-    all_digits,
-    decimal_context,
-    exact,
-    hex_bits,
-    hex_float,
-    shortest,
-    to_decimal,
-    to_digits,
+from fpconv.scalar.digits import all_digits, exact, hex_bits
+from fpconv.scalar.dumps import Source, get_source, read_words
+from fpconv.scalar.inspection import (
+    Inspection,
+    format_of,
+    inspect_bits,
+    inspect_number,
+    inspect_text,
+    number_in,
 )
-from fpconv.scalar.encode import Encoded, encode, floor_log2
-from fpconv.scalar.parse import Number, Pattern, errors_about, parse
-from fpconv.scalar.value import QUIET, Kind, Value, decode
+from fpconv.scalar.parse import errors_about, formats_for
+from fpconv.scalar.steps import inspect_steps
+from fpconv.scalar.value import decode
+
+__all__ = ["MODES", "Inspection", "Inspector", "Result", "deterministic_rounding", "inspect"]
 
 MODES = tuple(mode for mode in Mode if mode is not Mode.STOCHASTIC)
+MAX_LISTED_BITS = 8
+
+Result = list[Inspection]  # one value in each format; the source's comes first
 
 
-@dataclass(frozen=True, kw_only=True)
-class Inspection:
-    """One value in one format. Numbers are strings, since a float could not hold them all.
+@dataclass(frozen=True)
+class Inspector:
+    """With a `source`, a value is read in that format and then converted to the `formats`."""
 
-    A fact that does not apply, such as the error of a NaN, is None.
-    """
+    formats: Sequence[Format] = ()
+    rounding: Rounding = field(default_factory=Rounding)
+    source: Source | None = None
+    steps: bool = False
 
-    input: str
-    format: str
-    bits: int
-    class_: str  # zero, subnormal, normal, infinity or nan
-    sign: int
-    exponent: int  # the field as stored, with its bias
-    mantissa: int
-    exact: str
-    shortest: str
-    hex_float: str
-    rounded: str | None  # exact, up or down, along the number line
-    tie: bool  # the input lay halfway between two values
-    overflow: bool
-    underflow: bool
-    error: str | None  # stored minus input
-    relative_error: str | None
-    ulp_error: str | None
-    ulp: str | None  # what the last mantissa bit is worth
-    previous: str | None
-    next: str | None
-    quiet: bool | None
-    payload: int | None
-    _format: Format = field(repr=False)
+    def inspect(self, text: str) -> list[Result]:
+        """A result for each value that the text holds."""
+        if not self.source:
+            return [[self.in_format(text, fmt) for fmt in self.formats or formats_for(text)]]
+        return [self.with_conversions(found) for found in self.in_source(text, self.source)]
 
-    def to_dict(self) -> dict[str, Any]:
-        """The object that `fpconv inspect --json` prints."""
-        facts = {name.rstrip("_"): fact for name, fact in vars(self).items() if name[0] != "_"}
-        return facts | {"bits": hex_bits(self.bits, self._format)}
+    def in_format(self, text: str, fmt: Format) -> Inspection:
+        return (inspect_steps if self.steps else inspect_text)(text, fmt, self.rounding)
+
+    def in_source(self, text: str, source: Source) -> list[Inspection]:
+        with errors_about(text):
+            words = read_words(text, source)
+        if words:
+            return [
+                replace(inspect_bits(text, word.bits, source.format), reading=word.reading)
+                for word in words
+            ]
+        # The rounding options are those of the conversion, if there is one.
+        reader = replace(self, rounding=Rounding()) if self.formats else self
+        return [reader.in_format(text, source.format)]
+
+    def with_conversions(self, found: Inspection) -> Result:
+        return [found, *(self.converted(found, fmt) for fmt in self.formats)]
+
+    def converted(self, found: Inspection, fmt: Format) -> Inspection:
+        number = number_in(found.bits, format_of(found))
+        with errors_about(found.input):
+            result = inspect_number(found.input, number, fmt, self.rounding)
+        return replace(result, from_=found.format, reading=found.reading)
+
+    def every_value(self, fmt: Format) -> list[Result]:
+        """In the order of their patterns. A NaN has no conversion to a format without one."""
+        if fmt.bits > MAX_LISTED_BITS:
+            raise UsageError(
+                f"{fmt} has {fmt.bits} bits, too many to list its values; "
+                f"name a format of {MAX_LISTED_BITS} bits or fewer, such as e4m3 or fp4"
+            )
+        with_nan = replace(self, formats=[other for other in self.formats if other.has_nan])
+        every = (inspect_bits(hex_bits(bits, fmt), bits, fmt) for bits in range(1 << fmt.bits))
+        return [(with_nan if one.class_ == "nan" else self).with_conversions(one) for one in every]
 
 
 def inspect(
-    value: str | SupportsFloat,
+    value: str | bytes | SupportsFloat,
     format: object,
     *,
     rounding: str = "nearest-even",
     saturate: bool | None = None,
     flush_subnormals: bool = False,
+    from_: object = None,
+    big_endian: bool = False,
+    index: int | None = None,
+    steps: bool = False,
 ) -> Inspection:
     """See what `value` becomes in `format`.
 
-    Text is read as `fpconv inspect` reads it, so "0.1" is one tenth and "0x4049" is a bit
-    pattern. A number is taken at its exact value, so 0.1 is the float64 nearest to one tenth.
+    Args:
+        value: Text is read as `fpconv inspect` reads it, so "0.1" is one tenth and "0x4049" is a
+            bit pattern. A number is taken at its exact value, so 0.1 is the float64 nearest to
+            one tenth. Bytes are those of a value in `from_`, or else in `format`.
+        format: A name such as "bf16", a dtype or a `Format`.
+        rounding, saturate, flush_subnormals: As for `cast`, but for stochastic rounding.
+        from_: Read the value in this format, then convert it. Text may then be bare hex, a bit
+            string, a byte dump or a packed word, as of "half2".
+        big_endian: The bytes start with the most significant.
+        index: Which value to take, where the bits hold several. 0 is the lowest, or the first.
+        steps: Round each step of an expression, and list those in the result's `steps`.
+
+    Raises:
+        UsageError: The value, a format or an option cannot be understood.
+        InputError: The value is NaN, and the format has none.
     """
-    rules = deterministic_rounding(rounding, saturate, flush_subnormals)
-    return inspect_text(_as_text(value), get_format(format), rules)
+    fmt, rules = get_format(format), deterministic_rounding(rounding, saturate, flush_subnormals)
+    is_bytes = isinstance(value, bytes | bytearray | memoryview)
+    if from_ is not None:
+        inspector = Inspector([fmt], rules, get_source(from_, big_endian), steps)
+    elif is_bytes:
+        inspector = Inspector([], rules, Source(fmt, big_endian=big_endian))
+    elif big_endian:
+        raise UsageError("big_endian is for bytes; give bytes, or name their format with from_")
+    else:
+        inspector = Inspector([fmt], rules, None, steps)
+    text = _as_text(value)
+    if from_ is not None and not (is_bytes or isinstance(value, str)) and text.isalnum():
+        text = f"+{text}"  # or its digits could be read as hex
+    results = inspector.inspect(text)
+    count = len(results)
+    if (count > 1) if index is None else not -count <= index < count:
+        raise UsageError(f"{text!r} holds {counted(count, 'value')}; give an index below {count}")
+    return results[index or 0][-1]
 
 
 def deterministic_rounding(
@@ -91,134 +143,11 @@ def deterministic_rounding(
     return Rounding(mode, saturate, flush_subnormals)
 
 
-def inspect_text(text: str, fmt: Format, rounding: Rounding) -> Inspection:
-    return describe(text, parse(text, fmt), fmt, rounding)
-
-
-def describe(text: str, source: Number | Pattern, fmt: Format, rounding: Rounding) -> Inspection:
-    if isinstance(source, Pattern):
-        encoded, source = Encoded(source.bits), number_in(source.bits, fmt)
-    else:
-        with errors_about(text):
-            encoded = _store(source.value, fmt, rounding)
-    bits = encoded.bits
-    stored = decode(bits, fmt)
-    exponent, mantissa = divmod(bits & fmt.code_mask, 1 << fmt.mantissa_bits)
-    ulp = Fraction(2) ** ulp_exponent(exponent, fmt)
-    adjacent = (neighbour(bits, fmt, step) for step in (-1, 1))
-    below, above = (None if near is None else decode(near, fmt) for near in adjacent)
-    has_payload = stored.kind is Kind.NAN and fmt.has_infinity
-    return Inspection(
-        input=text,
-        format=fmt.name,
-        bits=bits,
-        class_=_class_of(stored, fmt),
-        sign=int(bool(bits & fmt.sign_mask)),
-        exponent=exponent,
-        mantissa=mantissa,
-        exact=exact(stored),
-        shortest=shortest(bits, fmt),
-        hex_float=hex_float(stored),
-        tie=_halfway(source, stored, below) or _halfway(source, stored, above),
-        overflow=encoded.overflow,
-        underflow=encoded.underflow,
-        **_error_figures(source, stored, ulp)._asdict(),
-        ulp=all_digits(ulp) if stored.kind is Kind.FINITE else None,
-        previous=None if below is None else exact(below),
-        next=None if above is None else exact(above),
-        quiet=stored.magnitude >= QUIET if has_payload else None,
-        payload=mantissa % (1 << fmt.mantissa_bits - 1) if has_payload else None,
-        _format=fmt,
-    )
-
-
-def number_in(bits: int, fmt: Format) -> Number:
-    value = decode(bits, fmt)
-    return Number(value, _signed(value) if value.kind is Kind.FINITE else None)
-
-
-def ulp_exponent(exponent_field: int, fmt: Format) -> int:
-    return max(exponent_field - fmt.bias, fmt.min_exponent) - fmt.mantissa_bits
-
-
-def neighbour(bits: int, fmt: Format, step: int) -> int | None:
-    """The pattern one step up (1) or down (-1) the number line. Both zeros are one stop."""
-    value = decode(bits, fmt)
-    code = bits & fmt.code_mask
-    place = (-code if value.negative else code) + step
-    last = fmt.max_code + fmt.has_infinity
-    if value.kind is Kind.NAN or not (-last if fmt.signed else 0) <= place <= last:
-        return None
-    negative = place < 0 or (place == 0 and value.negative and fmt.has_negative_zero)
-    return abs(place) | (fmt.sign_mask if negative else 0)
-
-
-def _store(value: Value, fmt: Format, rounding: Rounding) -> Encoded:
-    if fmt.has_zero:
-        return encode(value, fmt, rounding)
-    # Nothing is rounded to a format of pure powers of two, but its own values can be looked up.
-    if value.kind is Kind.NAN:
-        return Encoded(fmt.nan_bits)
-    code = floor_log2(value.magnitude) + fmt.bias if value.magnitude else -1
-    if 0 <= code <= fmt.max_code and decode(code, fmt) == value:
-        return Encoded(code)
-    raise UsageError(
-        f"{fmt} is decoded only, as libraries disagree on rounding to it; give a bit pattern, "
-        f"or a power of two from 2^{fmt.min_exponent} to 2^{fmt.max_exponent}"
-    )
-
-
-class _ErrorFigures(NamedTuple):
-    rounded: str | None = None
-    error: str | None = None
-    relative_error: str | None = None
-    ulp_error: str | None = None
-
-
-def _error_figures(source: Number, stored: Value, ulp: Fraction) -> _ErrorFigures:
-    """How far the stored value is from the input."""
-    if stored.kind is Kind.NAN:
-        return _ErrorFigures()
-    if stored == source.value or source.real == 0:
-        return _ErrorFigures("exact", "0", "0", "0")
-    if stored.kind is Kind.INFINITY or source.real is None:
-        upward = stored.negative != (stored.kind is Kind.INFINITY)
-        return _ErrorFigures("up", "inf") if upward else _ErrorFigures("down", "-inf")
-    if isinstance(source.real, Decimal):
-        error = decimal_context().subtract(to_decimal(_signed(stored)), source.real)
-        spelled = to_digits(error, ROUNDED_DIGITS)
-    else:
-        difference = _signed(stored) - source.real
-        error = to_decimal(difference)
-        spelled = to_digits(error, ROUNDED_DIGITS) if source.irrational else all_digits(difference)
-    relative, in_ulps = (
-        to_digits(decimal_context().divide(error, to_decimal(unit).copy_abs()), ROUNDED_DIGITS)
-        for unit in (source.real, ulp)
-    )
-    return _ErrorFigures("up" if error > 0 else "down", spelled, relative, in_ulps)
-
-
-def _halfway(source: Number, one: Value, other: Value | None) -> bool:
-    if other is None or not (one.kind is other.kind is Kind.FINITE):
-        return False
-    return isinstance(source.real, Fraction) and 2 * source.real == _signed(one) + _signed(other)
-
-
-def _signed(value: Value) -> Fraction:
-    return -value.magnitude if value.negative else value.magnitude
-
-
-def _class_of(value: Value, fmt: Format) -> str:
-    if value.kind is not Kind.FINITE:
-        return value.kind.value
-    if not value.magnitude:
-        return "zero"
-    return "subnormal" if value.magnitude < fmt.magnitude(fmt.min_normal_code) else "normal"
-
-
 def _as_text(value: Any) -> str:
     if isinstance(value, str | Decimal):
         return str(value).strip()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return repr(bytes(value))
     if isinstance(value, Rational):
         top, bottom = Decimal(int(value.numerator)), Decimal(int(value.denominator))
         return f"{top}" if bottom == 1 else f"{top}/{bottom}"

@@ -1,28 +1,20 @@
-"""Exact arithmetic on typed numbers: 0.1, 1/3, 2^-24, 0x1.8p3, 1 + eps, or a whole formula.
-
-A result is a Fraction. Only one that is far outside every format, such as 1e999999999, is a
-rounded Decimal, since its digits would not fit in memory. Along the way -0 is a Decimal too, as
-a Fraction cannot say it.
-"""
+"""Typed numbers and formulas, such as 0.1, 2^-24, 0x1.8p3 or 1 + eps, and their exact values."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal, DecimalException
 from fractions import Fraction
-from functools import cache
 from typing import NamedTuple
 
 from fpconv.errors import UsageError, did_you_mean
 from fpconv.formats import Format
-from fpconv.scalar.digits import Real, decimal_context, to_decimal
+from fpconv.scalar.arithmetic import TOO_LONG, euler, pi, plus, power, times
+from fpconv.scalar.digits import Real
 from fpconv.scalar.limits import named_values
 
-MAX_DECIMAL_EXPONENT = (
-    6000  # no format reaches 10^MAX_DECIMAL_EXPONENT, or down to 10^-MAX_DECIMAL_EXPONENT
-)
-_MOST_BITS = 140_000
 _MOST_TOKENS = 100
-_CONSTANT_DIGITS = 200
-_ZERO = Fraction(0)
+_MINUS_ONE = Fraction(-1)
 
 _TOKEN = re.compile(
     r"""\s*(?:
@@ -37,28 +29,77 @@ _TOKEN = re.compile(
 )
 _SPELLINGS = {"**": "^", "x": "*", "·": "*"}
 _NOT_A_NUMBER = "not a number; write one like 3.14, 1e-5, 1/3, 2^-24, max or 0x4049"
-_TOO_LONG = "too many digits to work out exactly; use smaller exponents"
 
 
-class Result(NamedTuple):
-    number: Real
-    negative: bool  # apart from the number, for -0
-    irrational: bool  # pi or e took part, so only the leading digits are right
+class Operand(NamedTuple):
+    text: str
+    number: Real | None  # None for inf and nan
+    irrational: bool = False  # only its leading digits are right
 
 
-def evaluate(text: str, fmt: Format) -> Result:
-    """The value of normalised text. The format gives `max`, `min` and `eps` their meaning."""
-    try:
-        parser = _Parser(text, fmt)
-        number = parser.sum()
-    except ZeroDivisionError:
-        raise UsageError("division by zero; write inf or nan if you mean one of them") from None
-    except DecimalException:
-        raise UsageError(_TOO_LONG) from None
+class Negation(NamedTuple):
+    operand: "Expression"
+
+
+class Operation(NamedTuple):
+    operator: str  # + - * / or ^
+    left: "Expression"
+    right: "Expression"
+
+
+Expression = Operand | Negation | Operation
+
+
+def parse_expression(text: str, fmt: Format) -> Expression:
+    """The text is normalised. The format gives `max`, `min` and `eps` their meaning."""
+    parser = _Parser(text, fmt)
+    expression = parser.sum()
     if parser.tokens:
         several = not isinstance(parser.tokens[-1], str) and len(text.split()) > 1
         raise UsageError("several values; give them one at a time" if several else _NOT_A_NUMBER)
-    return Result(number or _ZERO, _is_negative(number), parser.irrational)
+    return expression
+
+
+def evaluate(expression: Expression) -> Real:
+    if isinstance(expression, Operand):
+        if expression.number is None:
+            raise UsageError(
+                f"{expression.text} takes no arithmetic unless each step is rounded; "
+                "give it alone, or add --steps"
+            )
+        return expression.number
+    with _checked():
+        if isinstance(expression, Negation):
+            return times(_MINUS_ONE, evaluate(expression.operand))
+        left, right = evaluate(expression.left), evaluate(expression.right)
+        match expression.operator:
+            case "+":
+                return plus(left, right)
+            case "-":
+                return plus(left, times(_MINUS_ONE, right))
+            case "*":
+                return times(left, right)
+            case "/":
+                return times(left, power(right, _MINUS_ONE))
+        return power(left, right, may_round=is_irrational(expression))
+
+
+def is_irrational(expression: Expression) -> bool:
+    if isinstance(expression, Operand):
+        return expression.irrational
+    return any(is_irrational(part) for part in expression if not isinstance(part, str))
+
+
+@contextmanager
+def _checked() -> Iterator[None]:
+    try:
+        yield
+    except ZeroDivisionError:
+        raise UsageError(
+            "division by zero; write inf or nan, or add --steps to divide as hardware does"
+        ) from None
+    except DecimalException:
+        raise UsageError(TOO_LONG) from None
 
 
 class _Parser:
@@ -66,8 +107,7 @@ class _Parser:
 
     def __init__(self, text: str, fmt: Format) -> None:
         self.fmt = fmt
-        self.irrational = False
-        self.tokens: list[Real | str] = []  # last first
+        self.tokens: list[Operand | str] = []  # last first
         position = 0
         while position < len(text):
             if not (token := _TOKEN.match(text, position)):
@@ -79,34 +119,29 @@ class _Parser:
                 )
             if len(self.tokens) == _MOST_TOKENS:
                 raise UsageError(f"more than {_MOST_TOKENS} numbers and operators; shorten it")
-            self.tokens.insert(0, self._read_token(token))
+            with _checked():
+                self.tokens.insert(0, self._read_token(token))
             position = token.end()
 
-    def sum(self) -> Real:
+    def sum(self) -> Expression:
         total = self._product()
-        while sign := self._take("+", "-"):
-            total, term = total or _ZERO, self._product() or _ZERO
-            if isinstance(total, Decimal) or isinstance(term, Decimal):
-                raise UsageError(_TOO_LONG)
-            total = _bounded(total + term if sign == "+" else total - term)
+        while operator := self._take("+", "-"):
+            total = Operation(operator, total, self._product())
         return total
 
-    def _product(self) -> Real:
+    def _product(self) -> Expression:
         product = self._signed()
-        while sign := self._take("*", "/"):
-            factor = self._signed()
-            product = _times(product, factor if sign == "*" else _power(factor, Fraction(-1)))
+        while operator := self._take("*", "/"):
+            product = Operation(operator, product, self._signed())
         return product
 
-    def _signed(self) -> Real:
+    def _signed(self) -> Expression:
         if sign := self._take("+", "-"):
-            return _times(Fraction(f"{sign}1"), self._signed())
+            return Negation(self._signed()) if sign == "-" else self._signed()
         base = self._atom()
-        if not self._take("^"):
-            return base
-        return _power(base, self._signed(), may_round=self.irrational)
+        return Operation("^", base, self._signed()) if self._take("^") else base
 
-    def _atom(self) -> Real:
+    def _atom(self) -> Expression:
         if self._take("("):
             inner = self.sum()
             if self._take(")"):
@@ -121,93 +156,32 @@ class _Parser:
             return top
         return None
 
-    def _read_token(self, token: re.Match[str]) -> Real | str:
+    def _read_token(self, token: re.Match[str]) -> Operand | str:
         if token["operator"]:
             return _SPELLINGS.get(token["operator"], token["operator"])
         if token["name"]:
             return self._named(token["name"])
         if token["decimal"]:
             tens = _literal(token["tens"] or "0") - (2 if token["percent"] else 0)
-            return _times(_literal(token["decimal"]), _power(Fraction(10), tens))
-        radix = 16 if token["hex"] else 2
-        whole, _, places = (token["hex"] or token["binary"]).partition(".")
-        significand = Fraction(int(whole + places, radix), radix ** len(places))
-        return _times(significand, _power(Fraction(2), _literal(token["twos"] or "0")))
+            significand, scale = _literal(token["decimal"]), power(Fraction(10), tens)
+        else:
+            radix = 16 if token["hex"] else 2
+            whole, _, places = (token["hex"] or token["binary"]).partition(".")
+            significand = Fraction(int(whole + places, radix), radix ** len(places))
+            scale = power(Fraction(2), _literal(token["twos"] or "0"))
+        return Operand(token[0].strip(), times(significand, scale))
 
-    def _named(self, name: str) -> Fraction:
-        constants = {"pi": _pi, "e": _e}
+    def _named(self, name: str) -> Operand:
+        constants = {"pi": pi, "e": euler}
         if name in constants:
-            self.irrational = True
-            return constants[name]()
+            return Operand(name, constants[name](), irrational=True)
         limits = named_values(self.fmt)
-        limits["min"] = limits["smallest_normal"]
-        if name in limits:
-            return limits[name]
-        if name in ("inf", "nan"):
-            raise UsageError(f"{name} takes no arithmetic; give it alone")
-        near = [known for known in (*limits, "inf", "nan") if known[0] == name[0]]
+        known = {**limits, "min": limits["smallest_normal"], "inf": None, "nan": None}
+        if name in known:
+            return Operand(name, known[name])
+        near = [other for other in known if other[0] == name[0]]
         raise UsageError(_NOT_A_NUMBER.replace(";", did_you_mean(name, near) + ";"))
 
 
 def _literal(digits: str) -> Fraction:
     return Fraction(Decimal(digits))  # int() and Fraction() stop at 4,300 digits
-
-
-def _is_negative(number: Real) -> bool:
-    return number.is_signed() if isinstance(number, Decimal) else number < 0
-
-
-def _size(number: Fraction) -> int:
-    return max(number.numerator.bit_length(), number.denominator.bit_length())
-
-
-def _bounded(number: Fraction) -> Real:
-    return number if _size(number) <= _MOST_BITS else _check_out_of_range(to_decimal(number))
-
-
-def _check_out_of_range(number: Decimal) -> Decimal:
-    """Accept a rounded result only where its digits cannot change what a format stores."""
-    if not number or abs(number.adjusted()) <= MAX_DECIMAL_EXPONENT:
-        raise UsageError(_TOO_LONG)
-    return number
-
-
-def _times(left: Real, right: Real) -> Real:
-    if not (left and right):
-        return Decimal("-0") if _is_negative(left) != _is_negative(right) else _ZERO
-    if isinstance(left, Fraction) and isinstance(right, Fraction):
-        return _bounded(left * right)
-    return _check_out_of_range(decimal_context().multiply(to_decimal(left), to_decimal(right)))
-
-
-def _power(base: Real, exponent: Real, may_round: bool = False) -> Real:
-    base, exponent = base or _ZERO, exponent or _ZERO
-    if isinstance(exponent, Decimal) or abs(exponent) >= 10**17:
-        raise UsageError("the exponent has more than 17 digits; use a smaller one")
-    if exponent.denominator != 1:
-        raise UsageError("the power is not a whole number, so it has no exact value; use one")
-    count = exponent.numerator
-    if isinstance(base, Fraction) and (
-        base in (-1, 0, 1) or _size(base) * abs(count) <= _MOST_BITS
-    ):
-        return base**count
-    rounded = decimal_context(_CONSTANT_DIGITS).power(to_decimal(base, _CONSTANT_DIGITS), count)
-    if (
-        may_round and abs(rounded.adjusted()) <= MAX_DECIMAL_EXPONENT
-    ):  # e^709 was never going to be exact
-        return Fraction(rounded)
-    return _check_out_of_range(rounded)
-
-
-@cache
-def _e() -> Fraction:
-    return Fraction(decimal_context(_CONSTANT_DIGITS).exp(1))
-
-
-@cache
-def _pi() -> Fraction:
-    """Euler's series, pi = 2 + 1/3 (2 + 2/5 (2 + 3/7 (...))), which gains a bit a term."""
-    unit = total = 10**_CONSTANT_DIGITS
-    for n in range(4 * _CONSTANT_DIGITS, 0, -1):
-        total = 2 * unit + total * n // (2 * n + 1)
-    return Fraction(total, unit)

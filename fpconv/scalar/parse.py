@@ -9,8 +9,9 @@ from fractions import Fraction
 
 from fpconv.errors import Error, UsageError
 from fpconv.formats import CATALOGUE, Format, get_format
+from fpconv.scalar.arithmetic import MAX_DECIMAL_EXPONENT, ZERO, is_negative
 from fpconv.scalar.digits import Real
-from fpconv.scalar.expression import MAX_DECIMAL_EXPONENT, evaluate
+from fpconv.scalar.expression import Expression, evaluate, is_irrational, parse_expression
 from fpconv.scalar.pasted import normalise, remove_separators
 from fpconv.scalar.value import QUIET, Kind, Value
 
@@ -60,7 +61,8 @@ def parse(text: str, fmt: Format) -> Number | Pattern:
         if pattern := find_pattern(text):
             _check_width(pattern, fmt)
             return pattern
-        return _number(normalise(text), fmt)
+        plain = normalise(text)
+        return _special(plain, fmt) or value_of(_expression(plain, fmt))
 
 
 def find_pattern(text: str) -> Pattern | None:
@@ -124,37 +126,65 @@ def _check_width(pattern: Pattern, fmt: Format) -> None:
     cause = "too wide" if width > fmt.bits else "too narrow"
     fitting = pattern.matching_formats(CATALOGUE)
     if pattern.fields:
-        way_out = "its fields are those of e{}m{}".format(*pattern.fields)
+        way_out = "its fields fit the format e{}m{}".format(*pattern.fields)
     else:
-        way_out = f"it fits {fitting[0]}" if fitting else "check its digits, or name a wider eXmY"
+        way_out = (
+            f"it fits {fitting[0]}"
+            if fitting
+            else "check its digits, or name a wider format, such as e15m112"
+        )
     raise UsageError(
         f"a pattern of {width} bits is {cause} for {fmt}, which has {fmt.bits}; {way_out}"
     )
 
 
-def _number(text: str, fmt: Format) -> Number:
+def find_expression(text: str, fmt: Format) -> Expression | None:
+    """None for a bit pattern, an infinity or a NaN."""
+    if find_pattern(text) or _special(normalise(text), fmt):
+        return None
+    return _expression(normalise(text), fmt)
+
+
+def is_number(text: str, fmt: Format) -> bool:
+    """Whether the text reads as one, and not as a bit pattern."""
+    try:
+        return isinstance(parse(text, fmt), Number)
+    except Error:
+        return False
+
+
+def value_of(expression: Expression) -> Number:
+    return as_number(evaluate(expression), is_irrational(expression))
+
+
+def as_number(real: Real, irrational: bool = False) -> Number:
+    if real and isinstance(real, Decimal):
+        # Every format rounds this stand-in just as it would the number itself.
+        magnitude = Fraction(10) ** (MAX_DECIMAL_EXPONENT * (1 if real.adjusted() > 0 else -1))
+    else:
+        magnitude = abs(Fraction(real))
+    return Number(Value(is_negative(real), magnitude), real or ZERO, irrational)
+
+
+def _special(text: str, fmt: Format) -> Number | None:
     if found := _INFINITY.fullmatch(text):
         return Number(Value(found["sign"] == "-", kind=Kind.INFINITY))
     if found := _NAN.fullmatch(text):
         return Number(Value(found["sign"] == "-", _nan_mantissa(found, fmt), Kind.NAN))
+    return None
+
+
+def _expression(text: str, fmt: Format) -> Expression:
     if re.search(r"[\x00\ufffd]", text):
         raise UsageError("not UTF-8 text; save it as UTF-8")
     if re.fullmatch(r"\d{4}([-/])\d\d\1\d\d|\d\d?([-/])\d\d?\2(19|20)\d\d", text):
         raise UsageError("looks like a date; for arithmetic, put spaces around the operators")
     try:
-        real, negative, irrational = evaluate(remove_separators(text)[0], fmt)
+        return parse_expression(remove_separators(text)[0], fmt)
     except UsageError:
         if re.fullmatch(r"(?=.*\d)(?=.*[a-f])(?:[\da-f]{4}){1,4}", text):
             raise UsageError(f"not a number; for a bit pattern, write 0x{text}") from None
         raise
-    if isinstance(real, Decimal):
-        # Every format rounds this stand-in just as it would the number itself.
-        magnitude = Fraction(10) ** (
-            MAX_DECIMAL_EXPONENT if real.adjusted() > 0 else -MAX_DECIMAL_EXPONENT
-        )
-    else:
-        magnitude = abs(real)
-    return Number(Value(negative, magnitude), real, irrational)
 
 
 def _nan_mantissa(found: re.Match[str], fmt: Format) -> Fraction:

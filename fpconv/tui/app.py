@@ -8,11 +8,12 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Footer, Input
 
+from fpconv.errors import Error
 from fpconv.formats import Format
 from fpconv.render.text import shortened
-from fpconv.scalar.parse import ambiguity
-from fpconv.tui.dialogs import CopyDialog, FormatsDialog
+from fpconv.tui.dialogs import CopyDialog, FormatsDialog, ValuesDialog
 from fpconv.tui.panels import BitsPanel, DetailsPanel
+from fpconv.tui.reading import has_byte_order, reading
 from fpconv.tui.state import Converter
 
 
@@ -20,8 +21,9 @@ class _TwoRowFooter(Footer):
     """Keeps every key in view at 80 columns."""
 
     def compose(self) -> ComposeResult:
-        yield from super().compose()
-        self.styles.grid_size_columns = 6
+        keys = list(super().compose())
+        self.styles.grid_size_columns = max(-(-len(keys) // 2), 1)
+        yield from keys
 
 
 class ConverterScreen(Screen[None]):
@@ -33,14 +35,21 @@ class ConverterScreen(Screen[None]):
         Binding("down,j", "select(1)", show=False, priority=True),
         Binding("pageup", "page(-1)", show=False, priority=True),
         Binding("pagedown", "page(1)", show=False, priority=True),
-        Binding("ctrl+n,n,plus", "step(1)", "Next"),
-        Binding("ctrl+p,p,minus", "step(-1)", "Previous"),
+        Binding("ctrl+o,o", "source", "From"),
         Binding("ctrl+r,r", "rounding", "Rounding"),
         Binding("ctrl+s,s", "saturation", "Saturate"),
         Binding("ctrl+z,z", "flushing", "Flush"),
+        Binding("ctrl+n,n,plus", "step(1)", "Next/Previous", key_display="^n^p"),
+        Binding("ctrl+p,p,minus", "step(-1)", show=False),
         Binding("ctrl+f", "formats", "Formats", priority=True),
         Binding("f", "formats", show=False),
         Binding("ctrl+y,y,c", "copy", "Copy"),
+        # The screen offers each of these where it applies.
+        Binding("ctrl+t,t", "steps", show=False),
+        Binding("ctrl+e", "byte_order", show=False, priority=True),
+        Binding("e", "byte_order", show=False),
+        Binding("ctrl+g,g", "next_packed", show=False),
+        Binding("ctrl+l,v", "values", show=False),
         Binding("escape,q", "app.quit", "Quit"),
     ]
 
@@ -97,6 +106,35 @@ class ConverterScreen(Screen[None]):
         self.converter.toggle_flushing()
         self._redraw()
 
+    def action_source(self) -> None:
+        self.converter.toggle_source()
+        self._redraw()
+
+    def action_steps(self) -> None:
+        self.converter.toggle_steps()
+        self._redraw()
+
+    def action_byte_order(self) -> None:
+        self.converter.toggle_byte_order()
+        self._redraw()
+
+    def action_next_packed(self) -> None:
+        self.converter.next_packed()
+        self._redraw()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        # Otherwise Ctrl-E goes to the end of the value, as in a shell.
+        return action != "byte_order" or has_byte_order(self.converter)
+
+    def action_values(self) -> None:
+        state = self.converter
+        try:
+            dialog = ValuesDialog(state.selected, state.current.bits if state.current else 0)
+        except Error as error:
+            self.notify(str(error), severity="warning")
+        else:
+            self.app.push_screen(dialog, self._set_bits)
+
     def action_formats(self) -> None:
         self.app.push_screen(FormatsDialog(self.converter.formats), self._show)
 
@@ -112,6 +150,11 @@ class ConverterScreen(Screen[None]):
             self.converter.show(formats)
             self._redraw()
 
+    def _set_bits(self, bits: int | None) -> None:
+        if bits is not None:
+            self.converter.set_bits(bits)
+            self._redraw()
+
     def _copy(self, text: str | None) -> None:
         if text:
             self.app.copy_to_clipboard(text)
@@ -122,27 +165,17 @@ class ConverterScreen(Screen[None]):
         if state.text != self._last_text:
             self.entry.value = self._last_text = state.text
             self.entry.select_all()  # so that typing replaces it
-        self.entry.border_title = Text(shortened(self._reading(), 70))
+        self.entry.border_title = Text(shortened(reading(state, self.focused is self.entry), 72))
         self.entry.border_subtitle = self._settings()
         self.bits.redraw()
         self.details.redraw()
-
-    def _reading(self) -> str:
-        state = self.converter
-        if state.problem:
-            return "value"
-        if not state.pattern_format:
-            return ambiguity(state.text) or "value"
-        offer = state.pattern_format != state.selected and self.focused is self.entry
-        return (
-            f"bits of {state.pattern_format}" + f" (enter reads them as {state.selected})" * offer
-        )
 
     def _settings(self) -> str:
         rounding = self.converter.rounding
         saturation = {None: [], True: ["saturate"], False: ["no saturate"]}[rounding.saturate]
         flushing = ["flush subnormals"] * rounding.flush_subnormals
-        return ", ".join([rounding.mode, *saturation, *flushing])
+        steps = ["each step"] * self.converter.steps
+        return ", ".join([rounding.mode, *saturation, *flushing, *steps])
 
 
 class ConverterApp(App[None]):

@@ -1,4 +1,4 @@
-"""The converter's pop-ups: choosing formats, and choosing what to copy."""
+"""The converter's pop-ups: choosing formats, a value from a list, and what to copy."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -14,8 +14,10 @@ from fpconv.errors import Error
 from fpconv.formats import CATALOGUE, Format, get_format
 from fpconv.render.bits import binary
 from fpconv.render.text import printable, shortened
-from fpconv.scalar.describe import Inspection
+from fpconv.render.values import value_table
+from fpconv.scalar.describe import Inspector
 from fpconv.scalar.digits import hex_bits
+from fpconv.scalar.inspection import Inspection
 
 
 class FormatsDialog(ModalScreen[list[Format]]):
@@ -59,6 +61,31 @@ class FormatsDialog(ModalScreen[list[Format]]):
 
 def _label(fmt: Format) -> str:
     return f"{fmt.name:<17}{fmt.exponent_bits:>2} exponent, {fmt.mantissa_bits:>2} mantissa bits"
+
+
+class ValuesDialog(ModalScreen[int]):
+    """Every value of a small format. It answers with the bits of the one chosen."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Cancel")]
+
+    def __init__(self, fmt: Format, bits: int) -> None:
+        super().__init__()
+        self._title = f"Every value of {fmt}"
+        self._heading, *rows = value_table(Inspector().every_value(fmt), 56)
+        self._list = OptionList(*(row.plain.rstrip() for row in rows))
+        self._list.highlighted = bits
+
+    def compose(self) -> ComposeResult:
+        with Vertical() as box:
+            box.border_title = self._title
+            yield from (Static(self._heading), self._list)
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self.call_after_refresh(self._list.scroll_to_highlight)
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss(event.option_index)
 
 
 class CopyDialog(ModalScreen[str]):

@@ -16,9 +16,12 @@ from fpconv.render.bits import Aligned
 from fpconv.render.columns import GAP, LABEL, folded, labelled
 from fpconv.render.explain import abridged, facts, outcome
 from fpconv.render.number_line import number_line
+from fpconv.render.steps import step_lines
 from fpconv.render.text import printable
-from fpconv.scalar.describe import Inspection
+from fpconv.rounding import Rounding
+from fpconv.scalar.describe import MAX_LISTED_BITS
 from fpconv.scalar.digits import hex_bits
+from fpconv.scalar.inspection import Inspection
 from fpconv.tui.state import Converter
 
 _OUTCOMES = {"up": "↑", "down": "↓", "exact": "=", "-": ""}
@@ -144,13 +147,17 @@ class DetailsPanel(_Panel, can_focus=False):
     def lines(self, width: int) -> list[Text]:
         state = self.converter
         fmt, found = state.selected, state.current
-        self.border_title = fmt.name
+        self.border_title = fmt.name + " (^l lists its values)" * (fmt.bits <= MAX_LISTED_BITS)
         if state.problem or not found:
             message = printable(state.problem or str(state.results[fmt]))
             return [Text(), *(Text(line, "yellow") for line in folded(message, width))]
         rows = [row for row in facts(found, fmt, state.rounding) if row[0] not in _SHOWN_ABOVE]
         rows.sort(key=lambda row: row[0] == "exact" and len(row[1]) > width)  # it can fill pages
-        lines = [*number_line(found, fmt, width), *labelled(rows, width)]
+        if found.steps:  # the input may then lie far from the line's three values
+            rules = Rounding() if state.source else state.rounding
+            lines = [*step_lines(found.steps, rules, width), *labelled(rows, width)]
+        else:
+            lines = [*number_line(found, fmt, width), *labelled(rows, width)]
         if len(lines) > self.size.height:
             self.border_title = f"{fmt} (page down for more)"
         return lines

@@ -6,23 +6,39 @@ from dataclasses import replace
 from fpconv.errors import Error, UsageError
 from fpconv.formats import Format
 from fpconv.rounding import Rounding
-from fpconv.scalar.describe import MODES, Inspection, describe, inspect_text, neighbour, number_in
+from fpconv.scalar.describe import MODES, Inspector
 from fpconv.scalar.digits import hex_bits
-from fpconv.scalar.parse import Pattern, find_pattern, parse
+from fpconv.scalar.dumps import Source
+from fpconv.scalar.inspection import Inspection, inspect_text, neighbour
+from fpconv.scalar.parse import find_pattern
 
 _PROMPT = "Type a number such as 3.14, 1/3 or 2^-24, or a bit pattern such as 0x4049."
 
 
 class Converter:
-    """A number goes to every format. A pattern belongs to one, and its value goes to the rest."""
+    """A number goes to every format. A pattern belongs to one, and its value goes to the rest.
 
-    def __init__(self, formats: Sequence[Format], rounding: Rounding, text: str = "3.14") -> None:
-        self.formats = list(formats)
-        self.rounding = rounding
+    With a `source`, as with --from, any text is read in that format first.
+    """
+
+    def __init__(
+        self,
+        formats: Sequence[Format],
+        rounding: Rounding,
+        text: str = "3.14",
+        *,
+        source: Source | None = None,
+        steps: bool = False,
+    ) -> None:
+        self.formats = [source.format] if source and source.format not in formats else []
+        self.formats += formats
+        self.rounding, self.source, self.steps = rounding, source, steps
         self.selected = self.formats[-1]
         self.bit = self.selected.mantissa_bits - 1 if self.selected.mantissa_bits else 0
         self.text = text
-        self.pattern_format: Format | None = None  # whose bits the text is, if it is a pattern
+        self.pattern_format: Format | None = None  # of text that is a pattern, with no source
+        self.values: list[Inspection] = []  # what the text holds in the source or that format
+        self.index = 0  # which of those is shown
         self.problem: str | None = None  # why the text cannot be read; `results` are then stale
         self.results: dict[Format, Inspection | Error] = {}
         self.enter(text)
@@ -34,17 +50,13 @@ class Converter:
 
     def enter(self, text: str) -> None:
         """Take typed text. A pattern that outgrows the selected format moves to one it fits."""
-        self.text = text
+        self.text, self.index = text, 0
         try:
-            pattern = find_pattern(text)
+            pattern = None if self.source else find_pattern(text)
         except UsageError:
             pattern = None  # `_update` meets the same error, and reports it
-        if (
-            pattern
-            and not pattern.fits(self.selected)
-            and (fit := pattern.matching_formats(self.formats))
-        ):
-            self.select(fit[-1])
+        if pattern and not pattern.fits(self.selected):
+            self.select((pattern.matching_formats(self.formats) or [self.selected])[-1])
         self.pattern_format = self.selected if pattern else None
         self._update()
 
@@ -61,13 +73,13 @@ class Converter:
         self.select(self.formats[(self.formats.index(self.selected) + step) % len(self.formats)])
 
     def flip(self) -> None:
-        self._set_bits((self.current.bits if self.current else 0) ^ 1 << self.bit)
+        self.set_bits((self.current.bits if self.current else 0) ^ 1 << self.bit)
 
     def step(self, direction: int) -> None:
         if self.current:
             bits = neighbour(self.current.bits, self.selected, direction)
             if bits is not None:
-                self._set_bits(bits)
+                self.set_bits(bits)
 
     def next_mode(self) -> None:
         following = MODES[(MODES.index(self.rounding.mode) + 1) % len(MODES)]
@@ -80,6 +92,25 @@ class Converter:
     def toggle_flushing(self) -> None:
         self._round(replace(self.rounding, flush_subnormals=not self.rounding.flush_subnormals))
 
+    def toggle_source(self) -> None:
+        """Read the text in the selected format, or stop doing so."""
+        is_on = self.source and self.source.format == self.selected
+        self.source = None if is_on else Source(self.selected)
+        self.enter(self.text)
+
+    def toggle_byte_order(self) -> None:
+        if self.source:
+            self.source = self.source._replace(big_endian=not self.source.big_endian)
+            self._update()
+
+    def toggle_steps(self) -> None:
+        self.steps = not self.steps
+        self._update()
+
+    def next_packed(self) -> None:
+        self.index = (self.index + 1) % max(len(self.values), 1)
+        self._update()
+
     def show(self, formats: Sequence[Format]) -> None:
         added = [fmt for fmt in formats if fmt not in self.formats]
         self.formats = list(formats)
@@ -90,32 +121,39 @@ class Converter:
         else:
             self._update()
 
+    def set_bits(self, bits: int) -> None:
+        """Those of the selected format, which so becomes the source if there is one."""
+        self.source = self.source and Source(self.selected, big_endian=self.source.big_endian)
+        self.enter(hex_bits(bits, self.selected))
+
     def _round(self, rounding: Rounding) -> None:
         self.rounding = rounding
         self._update()
 
-    def _set_bits(self, bits: int) -> None:
-        self.enter(hex_bits(bits, self.selected))
-
     def _update(self) -> None:
+        inspector = Inspector(self.formats, self.rounding, self.source, self.steps)
         try:
-            source = parse(self.text, self.pattern_format or self._most_precise())
+            self.values = self._read(inspector)
         except Error as error:
-            self.problem = str(error) if self.text.strip() else _PROMPT
+            self.values, self.problem = [], str(error) if self.text.strip() else _PROMPT
             return
-        self.problem = None
-        pattern = source if isinstance(source, Pattern) else None
-        self.results = {fmt: self._inspect(fmt, pattern) for fmt in self.formats}
+        results = {fmt: self._inspect(inspector, fmt) for fmt in self.formats}
+        if self.values or any(isinstance(found, Inspection) for found in results.values()):
+            self.results, self.problem = results, None
+        else:
+            self.problem = str(results[self.selected]) if self.text.strip() else _PROMPT
 
-    def _most_precise(self) -> Format:
-        return max(self.formats, key=lambda fmt: fmt.mantissa_bits)
+    def _read(self, inspector: Inspector) -> list[Inspection]:
+        if self.source:
+            return inspector.in_source(self.text, self.source)
+        fmt = self.pattern_format
+        return [inspect_text(self.text, fmt, self.rounding)] if fmt else []
 
-    def _inspect(self, fmt: Format, pattern: Pattern | None) -> Inspection | Error:
+    def _inspect(self, inspector: Inspector, fmt: Format) -> Inspection | Error:
         try:
-            if pattern and self.pattern_format and fmt != self.pattern_format:
-                return describe(
-                    self.text, number_in(pattern.bits, self.pattern_format), fmt, self.rounding
-                )
-            return inspect_text(self.text, fmt, self.rounding)
+            if not self.values:
+                return inspector.in_format(self.text, fmt)
+            found = self.values[self.index]
+            return found if found.format == fmt.name else inspector.converted(found, fmt)
         except Error as error:
             return error

@@ -64,3 +64,11 @@ def test_limits_beyond_float64_are_exact_text(run):
 
 def test_an_unknown_name_is_refused(run):
     run("formats", "bf17").refused("did you mean bf16", code=2)
+
+
+def test_scaled_schemes_are_listed_after_the_formats(run):
+    rows = [" ".join(line.split()) for line in run("formats").out.splitlines()]
+    assert "mxfp4 e2m1 32 values e8m0 4.25" in rows
+    (row,) = run("formats", "NVFP4", "--json").json
+    assert (row["element"], row["block"], row["bits"]) == ("float4_e2m1fn", [1, 16], 4.5)
+    assert "compressed-tensors" in row["layouts"]

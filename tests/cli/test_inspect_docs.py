@@ -43,4 +43,12 @@ def test_every_listed_spelling_is_accepted():
 
 def test_every_json_key_is_described():
     page = read("inspect.md")
-    assert [key for key in inspect("1", "fp16").to_dict() if f"`{key}`" not in page] == []
+    found = inspect("1", "fp16", steps=True), inspect("00 3c", "fp32", from_="fp16")
+    assert [key for one in found for key in one.to_dict() if f"`{key}`" not in page] == []
+
+
+def test_every_listed_way_to_write_bits_starts_with_the_same_value(run):
+    rows = re.findall(r"\| `(.*?)` \| `(--from .*?)` \|", read("inspect.md"))
+    assert len(rows) > 5
+    for text, options in rows:
+        assert run("inspect", text, *options.split(), "--json").json[0]["exact"] == "1.5", text

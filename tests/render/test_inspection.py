@@ -16,7 +16,7 @@ FORMATS = [*CATALOGUE, *map(get_format, ("e6m9", "e2m70", "e15m112", "e15m1"))]
 
 
 def drawn(text, formats, width=80):
-    results = {get_format(fmt): inspect(text, fmt) for fmt in formats}
+    results = [inspect(text, fmt) for fmt in formats]
     return [line.plain.rstrip() for line in report(results, Rounding(), width)]
 
 

@@ -7,17 +7,19 @@ from textual import events
 from fpconv import get_format
 from fpconv.formats import BFLOAT16, CATALOGUE, FLOAT16, FLOAT32
 from fpconv.rounding import Rounding
+from fpconv.scalar.dumps import get_source
 from fpconv.scalar.parse import USUAL_FORMATS
 from fpconv.tui.app import ConverterApp
+from fpconv.tui.reading import reading
 from fpconv.tui.state import Converter
 
 
-def driven(formats=USUAL_FORMATS, text="3.14"):
+def driven(formats=USUAL_FORMATS, text="3.14", **settings):
     """Run a coroutine as a test, with a pilot of the converter at 80x24."""
 
     def decorate(script):
         async def session():
-            app = ConverterApp(Converter(formats, Rounding(), text))
+            app = ConverterApp(Converter(formats, Rounding(), text, **settings))
             app.animation_level = "none"
             async with app.run_test(size=(80, 24)) as pilot:
                 await script(pilot)
@@ -154,14 +156,58 @@ async def test_no_half_typed_value_or_action_breaks_it(pilot):
     screen, state = pilot.app.screen, pilot.app.converter
     draw = random.Random(0)
     actions = [state.flip, state.next_mode, state.next_saturation, state.toggle_flushing]
+    actions += [state.toggle_source, state.toggle_steps, state.toggle_byte_order, state.next_packed]
     actions += [lambda: state.step(-1), lambda: state.step(1)]
-    for text in ("-1.5e-999999999", "0x1.8p+3", "0b1_01_1", "(2^-24)/0", "-snan(0x1)", "1,000.5"):
+    numbers = ("-1.5e-999999999", "0x1.8p+3", "(2^-24)/0", "-snan(0x1)", "1,000.5")
+    for text in (*numbers, "0b1_01_1", "ff ff c0 7f", "7e00fc00"):
         for end in range(len(text) + 1):
             state.select_next(1)
             for action in (functools.partial(state.enter, text[:end]), draw.choice(actions)):
                 action()
+                assert reading(state, is_typing=True)
                 for panel in (screen.bits, screen.details):
-                    assert max(len(line) for line in panel.lines(78)) <= 78
+                    assert not [line.plain for line in panel.lines(78) if len(line) > 78]
     await pilot.resize_terminal(30, 8)
     await pilot.press("tab", "space")
     assert pilot.app.is_running
+
+
+@driven()
+async def test_a_byte_dump_is_read_in_the_format_that_is_chosen(pilot):
+    assert "select fp32 and press ^o" in await paste(pilot, "00 00 c0 3f")
+    await pilot.press("up", "up", "up", "ctrl+o")
+    screen = await seen(pilot)
+    assert "from fp32, little-endian" in screen and "0x3fc00000" in screen and "0x3e00" in screen
+    await pilot.press("ctrl+e")
+    assert "0x0000c03f" in await seen(pilot)
+    await pilot.press("ctrl+o")
+    assert "press ^o" in await seen(pilot)
+
+
+@driven([FLOAT32], "3c004000", source=get_source("half2"))
+async def test_packed_values_take_turns(pilot):
+    screen = await seen(pilot)
+    assert "low half, 1 of 2" in screen and "0x40000000" in screen
+    await pilot.press("ctrl+g")
+    assert "0x3f800000" in await seen(pilot)
+    await pilot.press("tab", "space")
+    screen = await seen(pilot)
+    assert "from fp32" in screen and "0x3e00" in screen
+
+
+@driven([FLOAT16], "2048 + 1 + 1")
+async def test_each_step_can_be_rounded(pilot):
+    assert "exact     2050" in await seen(pilot)
+    await pilot.press("ctrl+t")
+    screen = await seen(pilot)
+    assert "exact     2048" in screen and "2.  2048 + 1 = 2049, stored as 2048" in screen
+
+
+@driven([FLOAT16, get_format("e4m3")], "448")
+async def test_a_value_is_picked_from_the_list(pilot):
+    await pilot.press("ctrl+l")
+    assert "0 1111 101  416" in await seen(pilot)
+    await pilot.press("up", "enter")
+    assert "0x5e80" in await seen(pilot)
+    await pilot.press("up", "ctrl+l")
+    assert "Every value" not in await seen(pilot)
