@@ -56,8 +56,8 @@ def refusal(text: str, inspector: Inspector, error: Error) -> str:
     if (pattern := find_pattern(text)) and not all(map(pattern.fits, inspector.formats)):
         sources = pattern.matching_formats(CATALOGUE)
         if sources and pattern.fields is None:
-            found = inspect_bits(text, pattern.bits, sources[0])
-            return f"{error}: to convert it, run `{_from(found, inspector)}`"
+            command = _from(inspect_bits(text, pattern.bits, sources[0]), inspector)
+            return f"{error}: to convert it, run `{command}`"
     if not (found := as_bits(text, inspector.formats)):
         return str(error)
     return (

@@ -16,7 +16,8 @@ _MOST_BITS = 16
 
 
 def value_table(results: Sequence[Result], width: int) -> list[Text]:
-    fmt, *targets = map(format_of, max(results, key=len))
+    fullest = max(results, key=len)  # a NaN may lack a conversion
+    fmt, *targets = map(format_of, fullest)
     headings = ["hex", *["bits"] * (fmt.bits <= _MOST_BITS), f"{fmt.short_name} value", "class"]
     headings += [title for to in targets for title in (to.short_name, "value", "rounded")]
     rows = []

@@ -101,7 +101,7 @@ def _from_bytes(data: bytes, source: Source) -> list[Word]:
         bits = int.from_bytes(data[start : start + size], "big" if source.big_endian else "little")
         place = f"bytes {start}-{start + size - 1}" if size > 1 else f"byte {start}"
         for part in _unpack(bits, 8 * size, Source(fmt)):
-            reading = filter(None, (len(data) > size and place, *order, part.reading))
+            reading = filter(None, (place * (len(data) > size), *order, part.reading))
             words.append(Word(part.bits, ", ".join(reading) or None))
     return words
 
@@ -118,10 +118,11 @@ def _unpack(bits: int, typed_width: int, source: Source) -> list[Word]:
             "check its digits and the format"
         )
     starts = range(0, count * fmt.bits, fmt.bits)
-    places = {1: [None], 2: ["low half", "high half"]}.get(count)
-    return [
-        Word((bits >> start) % (1 << fmt.bits), place)
-        for start, place in zip(
-            starts, places or [f"bits {s}-{s + fmt.bits - 1}" for s in starts], strict=True
-        )
-    ]
+    if count == 1:
+        return [Word(bits)]
+    places = (
+        ["low half", "high half"]
+        if count == 2
+        else [f"bits {s}-{s + fmt.bits - 1}" for s in starts]
+    )
+    return [Word((bits >> s) % (1 << fmt.bits), p) for s, p in zip(starts, places, strict=True)]
