@@ -1,13 +1,19 @@
 """Ranges of an array's values in C order, whatever its strides and byte order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpconv.kernels.conversion import Words
+
+Box = tuple[slice, ...]  # one slice for each axis
+Move = Callable[[Words, int], object]  # a run of values, and the index of its first in the storage
+
+_WINDOW = 1 << 19  # the most values of a storage that are held at once
+_GAP = 2048  # reading this many values for nothing costs about as much as another call
 
 
 def as_words(array: NDArray[Any]) -> Words:
@@ -38,22 +44,114 @@ def write_range(array: Words, start: int, words: Words) -> None:
 
 
 def _paired(array: Words, start: int, flat: Words) -> Iterator[tuple[Words, Words]]:
+    array = np.atleast_1d(array)
+    return ((array[box], part) for box, part in boxes(array.shape, start, flat))
+
+
+def boxes(shape: tuple[int, ...], start: int, flat: Words) -> Iterator[tuple[Box, Words]]:
+    """The range that `flat` covers as boxes, each with its part of `flat` in the box's shape."""
     done = 0
-    for block in _blocks(np.atleast_1d(array), start, start + flat.size):
-        yield block, flat[done : done + block.size].reshape(block.shape)
-        done += block.size
+    for box in _boxes(shape, start, start + flat.size):
+        sides = [side.stop - side.start for side in box]
+        yield box, flat[done : done + prod(sides)].reshape(sides)
+        done += prod(sides)
 
 
-def _blocks(array: Words, start: int, stop: int) -> Iterator[Words]:
-    """The range as slices: the rest of one row, some whole rows, and the start of another."""
+def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
+    """The rest of one row, some whole rows, and the start of another."""
     if start >= stop:
         return
-    row_size = prod(array.shape[1:])
+    row_size = prod(shape[1:])
     first_whole, last = -(-start // row_size), stop // row_size
     if start % row_size:
         row = start // row_size
-        yield from _blocks(array[row], start % row_size, min(stop - row * row_size, row_size))
+        for box in _boxes(shape[1:], start % row_size, min(stop - row * row_size, row_size)):
+            yield slice(row, row + 1), *box
     if first_whole < last:
-        yield array[first_whole:last]
+        yield slice(first_whole, last), *(slice(0, size) for size in shape[1:])
     if stop % row_size and first_whole <= last:
-        yield from _blocks(array[last], 0, stop % row_size)
+        for box in _boxes(shape[1:], 0, stop % row_size):
+            yield slice(last, last + 1), *box
+
+
+class Strided(NamedTuple):
+    """Where an array lies in a storage that is not in memory. All are counted in values."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def dense(shape: tuple[int, ...]) -> "Strided":
+        sizes = [max(size, 1) for size in shape]
+        return Strided(0, shape, tuple(prod(sizes[axis + 1 :]) for axis in range(len(shape))))
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return prod(self.shape)
+
+    @property
+    def end(self) -> int:
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
+
+    @property
+    def in_c_order(self) -> bool:
+        expected = 1
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if size > 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
+
+def gather(fetch: Move, place: Strided, start: int, buffer: Words) -> Words:
+    """`read_range` for an array on disk."""
+    for _, _, stored, part in _fetched(fetch, place, start, buffer):
+        part[...] = stored
+    return buffer
+
+
+def scatter(fetch: Move, store: Move, place: Strided, start: int, words: Words) -> None:
+    """`write_range` for an array on disk. What lies between its values is written back."""
+    for firsts, runs, stored, part in _fetched(fetch, place, start, words):
+        stored[...] = part
+        for run, first in zip(runs, firsts, strict=True):
+            store(run, first)
+
+
+def _fetched(
+    fetch: Move, place: Strided, start: int, flat: Words
+) -> Iterator[tuple[range, Words, Words, Words]]:
+    """Where runs of the storage start, those runs, the array's values in them, and in `flat`."""
+    axes = [axis for axis in zip(place.shape, place.strides, strict=True) if axis[0] > 1]
+    shape, strides = zip(*axes or [(1, 1)], strict=True)
+    for box, whole in boxes(shape, start, flat):
+        offset = place.offset + sum(s.start * step for s, step in zip(box, strides, strict=True))
+        for firsts, length, steps, part in _windows(offset, strides, whole):
+            runs = np.empty((len(firsts), length), flat.dtype)
+            for run, first in zip(runs, firsts, strict=True):
+                fetch(run, first)
+            in_bytes = [step * flat.itemsize for step in steps]
+            yield firsts, runs, np.ndarray(part.shape, flat.dtype, runs, 0, in_bytes), part
+
+
+def _windows(
+    offset: int, strides: tuple[int, ...], part: Words
+) -> Iterator[tuple[range, int, tuple[int, ...], Words]]:
+    """Halves `part` until it lies in one run of the storage, or in one for each of its rows."""
+    axis = max(range(part.ndim), key=lambda axis: (part.shape[axis] > 1, strides[axis]))
+    rows, step = part.shape[axis], strides[axis]
+    extent = Strided(0, part.shape, strides).end
+    row = extent - (rows - 1) * step
+    if row <= 4 * part.size // rows + _GAP:
+        if step <= row + _GAP and extent <= _WINDOW:
+            yield range(offset, offset + 1), extent, strides, part
+            return
+        if step > row + _GAP and rows * row <= _WINDOW:
+            packed = (*strides[:axis], row, *strides[axis + 1 :])
+            yield range(offset, offset + rows * step, step), row, packed, part
+            return
+    first, second = np.split(part, [rows // 2], axis)
+    yield from _windows(offset, strides, first)
+    yield from _windows(offset + rows // 2 * step, strides, second)

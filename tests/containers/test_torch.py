@@ -2,6 +2,7 @@ import argparse
 import collections
 import enum
 import pathlib
+import subprocess
 import sys
 import types
 import zipfile
@@ -94,9 +95,9 @@ def test_shared_and_strided_tensors(run, here, zipped):
     assert all(result[name].stride() == source[name].stride() for name in source)
     assert report.bytes_out < 0.51 * report.bytes_in and report.totals.overflow == 0
 
-    flat = run("cast", "m.pt", "--to", "fp16", "-o", "m.safetensors", "--rounding", "stochastic")
+    flat = run("cast", "m.pt", "--to", "fp16", "-o", "m.npz", "--rounding", "stochastic")
     assert "tied = a" in flat.err
-    assert_equal(*map(load_file("m.safetensors").get, ("a", "tied")))
+    assert np.array_equal(*map(np.load("m.npz").get, ("a", "tied")))
 
 
 def test_one_tensor_under_two_names_cannot_have_two_formats(run, here):
@@ -175,7 +176,7 @@ def test_no_code_runs(run, here):
         assert "trap" in run("cast", "a.pt", "--to", "bf16", "-o", "a.safetensors").err
         assert exec in torch.serialization.get_safe_globals()
     saved(here / "b.pt", {"trap": Trap(os.mkdir, ("ran",))})
-    run("cast", "b.pt", "--to", "bf16").refused("b.pt", "mkdir")
+    assert "mkdir" in run("cast", "b.pt", "--to", "bf16").err
     assert not (here / "ran").exists()
 
 
@@ -229,7 +230,6 @@ def test_refusals(run, here):
     torch.jit.save(torch.jit.trace(torch.nn.Linear(2, 2), weights(2)), "script.pt")
     torch.save({"w": weights(999)}, "cut.pt", _use_new_zipfile_serialization=False)
     (here / "cut.pt").write_bytes((here / "cut.pt").read_bytes()[:-99])
-    torch.save({}, "new.pt", pickle_protocol=5)
     deep = [weights(1)]
     for _ in range(120):
         deep = [deep]
@@ -237,27 +237,29 @@ def test_refusals(run, here):
     before = contents(here)
     for name, words in (
         ("script", "TorchScript"),
-        ("cut", "download it again"),
-        ("new", "protocol"),
+        ("cut", "download or save it again"),
         ("deep", "100 levels"),
     ):
         run("cast", f"{name}.pt", "--to", "bf16").refused(f"{name}.pt", words)
     assert contents(here) == before
 
 
-def test_a_missing_extra(run, here, monkeypatch):
-    saved(here / "m.pt", {})
-    for name in [name for name in sys.modules if name.startswith("fpconv.containers.torch")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "torch", None)
-    run("cast", "m.pt", "--to", "bf16").refused("m.pt", "pip install 'fpconv[torch]'")
+def test_torch_is_not_imported(here):
+    saved(here / "m.pt", training_checkpoint())
+    script = """
+import sys, fpconv
+fpconv.cast_file("m.pt", to="bf16")
+fpconv.cast_file("m.pt", "w.safetensors", to="fp16")
+fpconv.cast_file("w.safetensors", "w.pt", to="e4m3")
+fpconv.stats("m.pt"), fpconv.diff("m.pt", "m.bf16.pt")
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_nothing_outside_the_weights_goes_unnoticed(run, here):
-    saved(here / "arrays.pt", {"model": {"w": np.ones(3)}})
-    run("cast", "arrays.pt", "--to", "fp16", "-o", "a.safetensors").refused(
-        "no torch tensors", "numpy"
-    )
+    saved(here / "text.pt", {"model": {"w": "text"}})
+    run("cast", "text.pt", "--to", "fp16", "-o", "a.safetensors").refused("no torch tensors")
     tree = {
         "net": {"w": weights(2)},
         "head": weights(2),

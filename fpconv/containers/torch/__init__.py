@@ -1,4 +1,4 @@
-"""PyTorch's .pt, .pth, .bin and .ckpt, read through torch's restricted loader."""
+"""PyTorch's .pt, .pth, .bin and .ckpt, read and written without torch."""
 
 from fpconv.containers.torch.reader import read
 from fpconv.containers.torch.writer import Output

@@ -1,91 +1,236 @@
-"""Finding the tensors in a nested checkpoint, and the subtree that holds the weights."""
+"""Finding the tensors in a nested checkpoint, and their names."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any, NamedTuple
 
-import torch
-
-from fpconv.containers.torch.stand_ins import ForeignClass, Recipes
-from fpconv.errors import InputError, UsageError, some_of
-
-MAX_DEPTH = 100
-MAX_TENSORS = 1_000_000
+from fpconv.containers.torch.archive import Storage
+from fpconv.containers.torch.leaves import Leaf, Opaque, as_tensor
+from fpconv.containers.torch.limits import (
+    MAX_DEPTH,
+    MAX_NAME_CHARACTERS,
+    MAX_TENSORS,
+    LimitError,
+)
+from fpconv.containers.torch.ndarrays import as_array
+from fpconv.containers.torch.pickles import Global, Node, is_dict
 
 Keys = tuple[str, ...]
-_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "params")
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # a state_dict's names skip these
+
+
+class Role(Flag):
+    """What a value is to the objects above it."""
+
+    PLAIN = 0
+    IN_MODULE = auto()
+    FOLLOWS = auto()  # its module only runs if this has the type of the other weights
+    ASIDE = auto()  # `state_dict()` would not list it
+    ATTACHED = auto()  # an attribute or a part of another tensor
+
+
+class Place(NamedTuple):
+    """Where a container has a value."""
+
+    container: Node | tuple[Any, ...]
+    position: int
+    is_pair: bool = False
+
+    @property
+    def identity(self) -> tuple[int, int, bool]:
+        return id(self.container), self.position, self.is_pair
+
+
+class Edge(NamedTuple):
+    key: str | None  # None adds nothing to a name
+    value: Any
+    role: Role = Role.PLAIN
+    place: Place | None = None
+
+
+class Found(NamedTuple):
+    keys: Keys
+    leaf: Leaf | Opaque
+    role: Role
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """An object that holds tensors. It is looked into once, however many names it has."""
+
+    value: Any
+    leaf: Leaf | Opaque | None = None
+    edges: list[Edge] = field(default_factory=list)  # to branches
+    others: list[Edge] = field(default_factory=list)  # to values that hold no tensor
+    count: int = 0
+    height: int = 0
+
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_WRAPPERS = ("builtins.", "collections.", "torch.jit._pickle.")  # of the container that they get
+_SCRIPTED = "__torch__"
+_NESTED = (Node, tuple, Storage, Leaf, Opaque)
+
+
+def is_module(value: Any) -> bool:
+    if not isinstance(value, Node) or value.state is None:
+        return False
+    attributes = value.attributes()
+    is_script = value.name.startswith(_SCRIPTED)
+    return is_script or all(is_dict(attributes.get(table)) for table in _MODULE_TABLES)
 
 
 class Tree:
-    def __init__(self, path: Path, root: Any, recipes: Recipes) -> None:
-        self.path, self.root, self.recipes = path, root, recipes
-        self.tensors: list[tuple[Keys, torch.Tensor]] = []
-        self.others: list[Keys] = []  # the largest branches that hold no tensor
-        self.foreign = {str(recipe.foreign.named) for recipe in recipes.values()}
-        self._walk(root, (), 0, set())
+    """`script` has the parameters and buffers of TorchScript's classes."""
 
-    def children(self, node: Any) -> Iterator[tuple[Keys, Any]]:
-        if isinstance(node, dict):
-            for key, child in node.items():
-                yield () if key in _MODULE_TABLES else (self._spelled(key),), child
-        elif isinstance(node, list | tuple | set):
-            yield from (((str(index),), child) for index, child in enumerate(node))
-        if recipe := self.recipes.get(id(node)):
-            yield from (((), part) for part in (recipe.args, *recipe.states))
+    def __init__(self, script: Mapping[Global, frozenset[str]]) -> None:
+        self._script = script
+        self._branches: dict[int, Branch | None] = {}  # by id; None while it is being walked
+        self.pruned: dict[object, Place] = {}
 
-    def _spelled(self, key: Any) -> str:
-        recipe = self.recipes.get(id(key))
-        return recipe.foreign.named.name if recipe else str(key)
+    def prune(self, places: list[Place]) -> None:
+        self.pruned.update((place.identity, place) for place in places)
+        self._branches.clear()
 
-    def _walk(self, node: Any, keys: Keys, depth: int, closed: set[int]) -> None:
-        """`closed` holds the nodes above this one, and those known to hold no tensor."""
-        if isinstance(node, torch.Tensor):
-            self.tensors.append((keys, node))
-            return
-        if depth > MAX_DEPTH or len(self.tensors) > MAX_TENSORS:
-            raise InputError(
-                f"{self.path}: it is past the limits of {MAX_DEPTH} levels of nesting and "
-                f"{MAX_TENSORS:,} tensors; save a plain state_dict"
-            )
-        if isinstance(node, ForeignClass):
-            self.foreign.add(str(node.named))
-        tensors_before, others_before = len(self.tensors), len(self.others)
-        if id(node) not in closed and not isinstance(node, str | int | float):
-            closed.add(id(node))
-            for key, child in self.children(node):
-                self._walk(child, keys + key, depth + 1, closed)
-        if len(self.tensors) > tensors_before:
-            closed.discard(id(node))
+    def branch(self, value: Any, depth: int = 0) -> Branch | None:
+        if not isinstance(value, _NESTED):
+            return None
+        if id(value) not in self._branches:
+            self._branches[id(value)] = None
+            self._branches[id(value)] = self._grow(value, depth)
+        branch = self._branches[id(value)]
+        if branch and depth + branch.height > MAX_DEPTH:
+            raise LimitError(MAX_DEPTH, "levels of nesting")
+        return branch
+
+    def _grow(self, value: Any, depth: int) -> Branch | None:
+        leaf = value if isinstance(value, Leaf | Opaque) else as_tensor(value) or as_array(value)
+        branch = Branch(value, leaf, count=bool(leaf))
+        if isinstance(leaf, Leaf):
+            edges = [Edge(key, part, Role.ASIDE | Role.ATTACHED) for key, part in leaf.attached]
+        elif leaf:
+            edges = []
+        elif depth >= MAX_DEPTH:
+            raise LimitError(MAX_DEPTH, "levels of nesting")
         else:
-            self.others[others_before:] = [keys]
+            edges = self.edges(value)
+        for edge in edges:
+            if below := self.branch(edge.value, depth + (not leaf)):
+                branch.edges.append(Edge(edge.key, below, edge.role, edge.place))
+                branch.count += below.count
+                branch.height = max(branch.height, below.height + (not leaf))
+            else:
+                branch.others.append(edge)
+        if branch.count > MAX_TENSORS:
+            raise LimitError(MAX_TENSORS, "tensors")
+        return branch if branch.count else None
 
-    def weights(self) -> Keys:
-        """Where a training checkpoint keeps the model. The root, for anything else."""
-        if isinstance(self.root, dict):
-            branches = {keys[0] for keys, _ in self.tensors if len(keys) > 1}
-            for key in _WEIGHT_KEYS:
-                if key in branches:
-                    return (key,)
-        return ()
+    def edges(self, value: Any) -> list[Edge]:
+        edges = self._all_edges(value)
+        if self.pruned:
+            return [e for e in edges if not (e.place and e.place.identity in self.pruned)]
+        return edges
 
-    def subtree(self, key: str) -> Any:
-        node, rest = self.root, key
-        while rest:
-            branches = dict(self._named_children(node))
-            matching = [name for name in branches if f"{rest}.".startswith(f"{name}.")]
-            if not matching:
-                raise UsageError(
-                    f"{self.path}: it has no subtree {key!r}; "
-                    f"give --key one of: {some_of(branches, 8) or 'none'}"
-                )
-            name = max(matching, key=len)
-            node, rest = branches[name], rest[len(name) + 1 :]
-        return node
+    def _all_edges(self, value: Any) -> list[Edge]:
+        if isinstance(value, tuple):
+            return _numbered(value, value)
+        if not isinstance(value, Node):
+            return []
+        edges = _numbered(value.items, value) + _keyed(value)
+        if value.name.startswith(_WRAPPERS):
+            edges += (Edge(None, arg) for arg in value.args)
+        elif value.args:
+            edges += _numbered(value.args, value.args)
+        if value.state is None:
+            return edges
+        attributes = [edge for table in value.tables() for edge in _keyed(table)]
+        if value.name.startswith(_SCRIPTED):
+            return edges + list(self._script_edges(value, attributes or [Edge(None, value.state)]))
+        if is_module(value):
+            return edges + list(_module_edges(value, attributes))
+        if is_dict(value):  # a state dict keeps its modules' version numbers there
+            return edges + [edge for edge in attributes if edge.key != "_metadata"]
+        return edges + (attributes or [Edge(None, value.state)])
 
-    def _named_children(self, node: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-        for keys, child in self.children(node):
-            if keys:
-                yield keys[0], child
-            elif depth < 2:  # an object's state, then a module's tables
-                yield from self._named_children(child, depth + 1)
+    def _script_edges(self, module: Node, attributes: list[Edge]) -> Iterator[Edge]:
+        listed = self._script.get(module.maker)
+        for edge in attributes:
+            counts = listed is None or edge.key in (None, *listed) or is_module(edge.value)
+            yield edge._replace(role=Role.IN_MODULE if counts else Role.IN_MODULE | Role.ASIDE)
+
+
+def _module_edges(module: Node, attributes: list[Edge]) -> Iterator[Edge]:
+    """In the order of `state_dict()`, whose names skip the tables."""
+    named = module.attributes()
+    transient = _strings_in(named.get("_non_persistent_buffers_set"))
+    for table in _MODULE_TABLES:
+        for edge in _keyed(named[table]):
+            role = Role.IN_MODULE | (Role.ASIDE if edge.key in transient else Role.PLAIN)
+            # A class of the user's own may well compute with a float32 buffer.
+            is_torchs = module.name.startswith("torch.") or str(edge.key).startswith("running_")
+            if table == "_parameters" or (table == "_buffers" and is_torchs):
+                role |= Role.FOLLOWS
+            yield edge._replace(role=role)
+    for edge in attributes:
+        if edge.key not in _MODULE_TABLES:
+            yield edge._replace(role=Role.IN_MODULE | Role.ASIDE)
+
+
+def _numbered(values: tuple[Any, ...] | list[Any], container: Any) -> list[Edge]:
+    return [
+        Edge(str(index), value, Role.PLAIN, Place(container, index))
+        for index, value in enumerate(values)
+        if isinstance(value, _NESTED)
+    ]
+
+
+def _keyed(node: Node) -> list[Edge]:
+    return [
+        Edge(_spelled(key, index), value, Role.PLAIN, Place(node, index, True))
+        for index, (key, value) in enumerate(node.pairs)
+    ]
+
+
+def _spelled(key: Any, index: int) -> str:
+    """An object that serves as a key goes by its place."""
+    if isinstance(key, str):
+        return key
+    parts = key if isinstance(key, tuple) else (key,)
+    is_plain = len(parts) <= 16 and all(
+        isinstance(part, int | float | Global | None)
+        or (isinstance(part, str | bytes) and len(part) <= 1000)
+        for part in parts
+    )
+    return str(key if is_plain else index)
+
+
+def _strings_in(members: Any) -> set[str]:
+    match members:
+        case Node(args=(Node(items=items),)) | Node(items=items):
+            return {item for item in items if isinstance(item, str)}
+    return set()
+
+
+def flattened(root: Branch | None) -> tuple[list[Found], list[Keys]]:
+    """Each tensor under each of its names, and the largest branches that hold none."""
+    found: list[Found] = []
+    others: list[Keys] = []
+    seen: set[Branch] = set()
+    characters = 0
+
+    def visit(branch: Branch, keys: Keys, length: int, role: Role) -> None:
+        nonlocal characters
+        if branch.leaf:
+            found.append(Found(keys, branch.leaf, role))
+            if (characters := characters + length) > MAX_NAME_CHARACTERS:
+                raise LimitError(MAX_NAME_CHARACTERS, "characters in the names of its tensors")
+        if branch.others and branch not in seen:
+            seen.add(branch)
+            others.extend((*keys, e.key) for e in branch.others if e.key is not None and not e.role)
+        for key, below, own, _ in branch.edges:
+            longer = keys if key is None else (*keys, key)
+            visit(below, longer, length + len(key or "") + 1, role | own if own else role)
+
+    if root:
+        visit(root, (), 0, Role.PLAIN)
+    return found, others

@@ -1,132 +1,195 @@
-"""Writing a PyTorch file: the source's own tree if it had one, or else a flat dict.
+"""Writing a PyTorch file: the source's own tree if it had one, or else a flat dict."""
 
-`torch.save` takes whole storages, so the converted values are gathered in memory first.
-"""
-
-import pickle
+import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
+from zlib_ng.zlib_ng import crc32
 
-from fpconv.arrays.strided import write_range
-from fpconv.arrays.tensors import stored_values, torch_dtype, view_key, with_values, words_of
+from fpconv.arrays.strided import Strided
 from fpconv.containers.base import Checkpoint, DType, Entry, Write, Writer
+from fpconv.containers.positional import OutputFile
+from fpconv.containers.torch.archive import Storage
+from fpconv.containers.torch.dtypes import DTYPES, STORAGE_CLASSES, UNTYPED_STORAGE, element_of
+from fpconv.containers.torch.filling import Filler, NewStorage
+from fpconv.containers.torch.leaves import Call
+from fpconv.containers.torch.limits import explained
+from fpconv.containers.torch.pickles import DICT, ORDERED_DICT, Global, Node, Pickle, Span
 from fpconv.containers.torch.reader import Origin
-from fpconv.containers.torch.stand_ins import pickle_module
-from fpconv.errors import OutputError, UsageError, first_line, some_of
+from fpconv.containers.torch.records import Record
+from fpconv.containers.torch.splice import REMOVED, Splicer
+from fpconv.containers.torch.zip_layout import ZipLayout
+from fpconv.errors import InputError, UsageError, some_of
 
-
-def _zeros(count: int, dtype: DType) -> torch.Tensor:
-    # NumPy's zeros cost nothing until they are written, and come in huge pages.
-    memory = torch.from_numpy(
-        np.zeros(max(dtype.size_of(count), 16), np.uint8)[: dtype.size_of(count)]
-    )
-    kind: Any = torch_dtype(dtype.name)
-    return memory.view(kind) if count else torch.empty(0, dtype=kind)
-
-
-def _swap_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """Give the tensor other data, and return what it had."""
-    if tensor.layout == torch.strided:
-        old, tensor.data = tensor.data, data
-        return old
-    # Setting `data` does nothing to a compressed sparse tensor.
-    if isinstance(tensor, torch.nn.Parameter):
-        data = torch.nn.Parameter(data.detach(), tensor.requires_grad)
-    vars(data).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, data.requires_grad_(tensor.requires_grad))
-    return data
+# What `torch.load` accepts with weights_only=True.
+_PLAIN = re.compile(
+    r"torch\.\w+|torch\._(utils|tensor)\._rebuild\w+|torch\.nn\.parameter\.Parameter"
+    r"|torch\.(cuda|sparse|storage)\.\w+(Tensor|Storage)|torch\.serialization\._get_layout"
+    r"|collections\.(OrderedDict|Counter)|_codecs\.encode|builtins\.(bytearray|set|complex)"
+)
 
 
 class Output(Writer):
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
-        self._origin = source.origin if isinstance(source.origin, Origin) else None
-        self.holds_sparse = self.keeps_ties = self._origin is not None
-        self._results: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._flat: dict[str, torch.Tensor] = {}
-        if self._origin:
-            self._check_sharing(self._origin)
-            if foreign := sorted(self._origin.tree.foreign):
-                self.warnings.append(f"objects of {some_of(foreign, 6)} were carried over unopened")
+        origin = source.origin if isinstance(source.origin, Origin) else None
+        self.holds_sparse = self.keeps_ties = origin is not None
+        self._keys: dict[NewStorage, str] = {}  # those that the pickle mentions, in its order
+        self._copies: dict[Record, NewStorage] = {}
+        splicer = Splicer(self._persistent_id)
+        with explained(source.path):
+            pickle = self._edited(origin, splicer) if origin else self._flat(splicer)
+        if foreign := sorted(n for n in map(str, splicer.globals) if not _PLAIN.fullmatch(n)):
+            self.warnings.append(
+                f"objects that are not tensors were copied as they are ({some_of(foreign, 6)}), "
+                "so the output needs weights_only=False to load, as the source does"
+            )
+        for storage in self._keys:
+            storage.settle()
+            # Stochastic rounding must not depend on who writes last.
+            self.in_order |= storage.views_overlap
+        self._small = {"data.pkl": pickle, "byteorder": b"little", "version": b"3\n"}
+        sizes = {name: len(data) for name, data in self._small.items()}
+        sizes |= {f"data/{key}": storage.size for storage, key in self._keys.items()}
+        self._layout = ZipLayout({f"archive/{name}": size for name, size in sizes.items()})
+        for storage, member in zip(self._keys, self._layout.members[3:], strict=True):
+            storage.start = member.start
+        self.size = self._layout.size
 
     @staticmethod
     def stores(dtype: DType) -> bool:
-        return dtype.numpy is None and torch_dtype(dtype.name) is not None
+        return dtype.numpy is None and dtype.name in DTYPES
+
+    def _flat(self, splicer: Splicer) -> bytes:
+        pairs = []
+        for index, (tensor, dtype, _) in enumerate(self.entries):
+            storage = _new_storage(dtype, tensor.count)
+            view = Strided.dense(tensor.shape)
+            storage.views[view] = index
+            pairs.append((tensor.local_name, Node(*_rebuilding(storage, view, False))))
+        return splicer.new(Node(DICT, pairs=pairs))
+
+    def _edited(self, origin: Origin, splicer: Splicer) -> bytes:
+        archive, contents = origin
+        if archive.constants:
+            raise InputError(
+                f"{self.source.path}: this is a TorchScript archive, whose code may depend on its "
+                "types; write its weights with -o weights.safetensors, or cast the module in torch"
+            )
+        self._check_sharing(origin)
+        pickle = archive.pickle
+        storages: dict[object, NewStorage] = {}
+        edits: dict[Span, Any] = {}
+        for index, (tensor, dtype, changed) in enumerate(self.entries):
+            leaf = contents.leaves[tensor]
+            if not (view := leaf.view):
+                continue
+            if changed and leaf.call:
+                # A negated view is written with its signs, so it cannot share the plain values.
+                key = view.record, view.dtype, dtype, view.negated
+                count = view.record.size * 8 // view.dtype.bits
+                storage = storages.setdefault(key, _new_storage(dtype, count))
+                function, args = _rebuilding(storage, view.place, leaf.call.requires_grad)
+                edits.update(zip(_spans_of(leaf.call, pickle), (function, args), strict=True))
+                for mention in leaf.dtype_mentions:
+                    edits[pickle.span_of_item(*mention)] = Global("torch", dtype.name)
+            else:
+                storage = self._copy_of(view.record, view.dtype)
+                if view.negated or view.conjugated:
+                    continue
+            if view.place.count:
+                storage.views.setdefault(view.place, index)
+        for container, position, is_pair in contents.pruned:
+            if isinstance(container, tuple):
+                edits[pickle.span_of_item(container, position)] = None
+            elif is_pair:
+                edits[container.pair_spans[position]] = REMOVED
+            else:  # the later items keep their places
+                edits[container.item_spans[position]] = None
+        return splicer.edited(pickle, archive.data, contents.root, edits)
 
     def _check_sharing(self, origin: Origin) -> None:
-        sharers: dict[int, list[Entry]] = defaultdict(list)
+        leaves = origin.contents.leaves
+        sharers: dict[Record, list[Entry]] = defaultdict(list)
         for entry in self.entries:
-            if entry.tensor.count:
-                values = stored_values(origin.natives[entry.tensor])
-                sharers[values.untyped_storage().data_ptr()].append(entry)
+            if view := leaves[entry.tensor].view:
+                sharers[view.record].append(entry)
         for group in sharers.values():
-            # Views may overlap, and stochastic rounding must not depend on who writes last.
-            self.in_order |= len({view_key(origin.natives[entry.tensor]) for entry in group}) > 1
-            if len({(entry.dtype, entry.changed) for entry in group}) == 1:
+            if len(group) == 1 or len({(entry.dtype, entry.changed) for entry in group}) == 1:
                 continue
-            names = some_of(entry.tensor.name for entry in group)
-            if len({id(origin.natives[entry.tensor]) for entry in group}) < len(group):
-                raise UsageError(
-                    f"{self.source.path}: {names} are one tensor, and cannot have two formats; "
-                    "match all of its names with --keep or --rule"
+            names: dict[object, list[Entry]] = defaultdict(list)
+            for entry in group:
+                names[leaves[entry.tensor].call].append(entry)
+            for same in names.values():
+                if len({(entry.dtype, entry.changed) for entry in same}) > 1:
+                    raise UsageError(
+                        f"{self.source.path}: {some_of(entry.tensor.name for entry in same)} are "
+                        "one tensor, and cannot have two formats; "
+                        "match all of its names with --keep or --rule"
+                    )
+            if shared := some_of(entry.tensor.name for entry in group if entry.tensor.count):
+                self.warnings.append(
+                    f"{shared} shared memory, and no longer do as their formats differ"
                 )
-            self.warnings.append(f"{names} shared memory, and no longer do as their formats differ")
-        self.size -= sum(entry.size for entry in self.entries if entry.tensor.tied_to)
+
+    def _copy_of(self, record: Record, dtype: DType) -> NewStorage:
+        if record not in self._copies:
+            self._copies[record] = NewStorage(dtype, record.size, record)
+        return self._copies[record]
+
+    def _persistent_id(self, value: Storage | NewStorage) -> tuple[Any, ...]:
+        if isinstance(value, Storage):
+            storage = self._copy_of(value.record, element_of(value.cls) or DTYPES["uint8"])
+            cls, count = value.cls, value.count
+        else:
+            storage, cls = value, STORAGE_CLASSES.get(value.dtype.name, UNTYPED_STORAGE)
+            count = value.size if cls is UNTYPED_STORAGE else value.size * 8 // value.dtype.bits
+        return "storage", cls, self._keys.setdefault(storage, str(len(self._keys))), "cpu", count
 
     def open(self, path: Path) -> list[Write]:
-        self._path = path
-        self.resources.callback(self._results.clear)  # or a folder's shards would pile up in memory
-        self.resources.callback(self._flat.clear)
-        storages: dict[tuple[int, DType], torch.Tensor] = {}
-        writes: list[Write] = []
-        for tensor, dtype, changed in self.entries:
-            if self._origin is None:
-                result = self._flat[tensor.local_name] = _zeros(tensor.count, dtype).view(
-                    tensor.shape
-                )
-            elif changed:
-                native = self._origin.natives[tensor]
-                result = self._same_view(stored_values(native), dtype, storages)
-                self._results[id(native)] = native, result
-            else:
-                writes.append(lambda start, words: None)
-                continue
-            writes.append(partial(write_range, words_of(result)))
-        return writes
-
-    @staticmethod
-    def _same_view(
-        view: torch.Tensor, dtype: DType, storages: dict[tuple[int, DType], torch.Tensor]
-    ) -> torch.Tensor:
-        """The same strides and offset, in the one new storage that stands for the view's."""
-        old = view.untyped_storage()
-        if (key := (old.data_ptr(), dtype)) not in storages:
-            storages[key] = _zeros(old.nbytes() // view.itemsize, dtype)
-        return storages[key].as_strided(view.shape, view.stride(), view.storage_offset())
+        self._file = OutputFile(path, self.size)
+        self.resources.callback(self._file.close)
+        self._file.write(b"\0", self.size - 1)  # what no view shows then reads back as zeros
+        patched = self.resources.enter_context(path.open("r+b", buffering=0))
+        self._filler = Filler(self._file, patched)
+        writes = dict(write for storage in self._keys for write in self._filler.writes(storage))
+        return [writes.get(index, _skip) for index in range(len(self.entries))]
 
     def finish(self) -> None:
-        # Swapping the data leaves the tree, its Parameters and their attributes as they were.
-        for native, result in self._results.values():
-            self.resources.callback(
-                _swap_data, native, _swap_data(native, with_values(native, result))
-            )
-        tree = self._origin.tree if self._origin else None
-        pickler = pickle_module(tree.recipes) if tree and tree.foreign else pickle
-        try:
-            with self._path.open("xb") as file:
-                torch.save(tree.root if tree else self._flat, file, pickle_module=pickler)
-        except OSError:
-            raise
-        except Exception as error:  # what a damaged pickle left in the tree can raise anything
-            if isinstance(error.__context__, OSError | KeyboardInterrupt):
-                raise error.__context__ from None
-            raise OutputError(
-                f"{self.source.path}: torch cannot save it again ({first_line(error)}); "
-                "write .safetensors instead"
-            ) from error
+        crcs = [*map(crc32, self._small.values()), *map(self._filler.finish, self._keys)]
+        self.source.verify()  # of the storages that were only copied
+        for data, member in zip(self._small.values(), self._layout.members, strict=False):
+            self._file.write(data, member.start)
+        for data, offset in self._layout.framing(crcs):
+            self._file.write(data, offset)
+
+
+def _skip(start: int, words: object) -> None:
+    """For an entry whose values get into the file another way."""
+
+
+def _spans_of(call: Call, pickle: Pickle) -> tuple[Span, Span]:
+    """Where the pickle has the function, and its arguments."""
+    node = call.node
+    if call.is_wrapped:
+        return pickle.span_of_item(node.args, 0), pickle.span_of_item(node.args, 2)
+    return Span(pickle.slot_of(node).start, node.args_span.start), node.args_span
+
+
+def _new_storage(dtype: DType, count: int) -> NewStorage:
+    return NewStorage(dtype, dtype.size_of(count))
+
+
+def _rebuilding(
+    storage: NewStorage, view: Strided, requires_grad: bool
+) -> tuple[Global, tuple[Any, ...]]:
+    """The call that `torch.save` would write. Newer types have no storage class of their own."""
+    args = (storage, view.offset, view.shape, view.strides, requires_grad, Node(ORDERED_DICT))
+    if storage.dtype.name in STORAGE_CLASSES:
+        return Global("torch._utils", "_rebuild_tensor_v2"), args
+    return Global("torch._utils", "_rebuild_tensor_v3"), (
+        *args,
+        Global("torch", storage.dtype.name),
+    )

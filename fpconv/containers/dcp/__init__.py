@@ -1,0 +1,1 @@
+"""Folders that torch.distributed.checkpoint wrote, and other checkpoints of many ranks."""

@@ -1,0 +1,136 @@
+"""Which part of a training checkpoint is the model."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from fpconv.containers.torch.pickles import Node, is_dict
+from fpconv.containers.torch.tree import Branch, Edge, Keys, Place, Tree, is_module
+from fpconv.errors import UsageError, some_of
+
+WHOLE_TREE = "."
+
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "params")
+_TRAINER_STATE = re.compile(
+    r"(?i)(\w+_)?(optim(i[sz]er)?s?|(lr_)?schedulers?|(grad_)?scaler|rng)(_\w+|\d)?|opt(_\w|_state)?"
+    r"|callbacks|loops|dataloader|train(er)?_state|random_states?"
+    r"|(global_)?step|epoch|iter(ation)?|(best_|val_|train_)?(loss|acc|score)"
+)
+
+
+class Weights(NamedTuple):
+    keys: Keys = ()
+    without: frozenset[str] = frozenset()  # a trainer's subtrees that lie right beside them
+    rivals: Keys = ()  # if they are several subtrees, of which none is plainly the model
+
+    def hold(self, keys: Keys) -> bool:
+        depth = len(self.keys)
+        return keys[:depth] == self.keys and self.without.isdisjoint(keys[depth : depth + 1])
+
+
+def find_weights(branch: Branch | None) -> Weights:
+    """Goes down through dicts for as long as one entry is plainly the model."""
+    keys: Keys = ()
+    while branch and _is_table(branch) and not is_module(branch.value):
+        entries: dict[str, Branch] = dict(_entries(branch))
+        subtrees = [key for key, below in entries.items() if not below.leaf]
+        candidates = [key for key in entries if not _TRAINER_STATE.fullmatch(key[:200])]
+        usual = [key for key in _WEIGHT_KEYS if key in subtrees]
+        # Further down, `net` may be one part of a model, but `state_dict` never is.
+        if usual and (not keys or "state" in usual[0]):
+            chosen = usual[0]
+        elif len(candidates) == 1 and _is_table(entries[candidates[0]]):
+            chosen = candidates[0]
+        else:
+            without = frozenset(subtrees).difference(candidates) if candidates else frozenset()
+            are_tables = all(_is_table(entries[key]) for key in candidates)
+            return Weights(keys, without, tuple(candidates) if are_tables else ())
+        keys, branch = (*keys, chosen), entries[chosen]
+    return Weights(keys)
+
+
+def _is_table(branch: Branch) -> bool:
+    value = branch.value
+    if branch.leaf or not isinstance(value, Node):
+        return False
+    return bool(value.pairs) or is_module(value) or any(map(is_dict, value.args))
+
+
+def _entries(branch: Branch) -> Iterator[tuple[str, Branch]]:
+    for key, below, _, _ in branch.edges:
+        if key is None:
+            yield from _entries(below)
+        else:
+            yield key, below
+
+
+def subtree(tree: Tree, root: Any, key: str, where: object) -> Any:
+    """What `--key` names. A key of the file's own may hold dots."""
+    value, rest = root, key
+    while rest:
+        children = dict(_children(tree, value))
+        matching = [name for name in children if f"{rest}.".startswith(f"{name}.")]
+        if not matching:
+            raise UsageError(
+                f"{where}: it has no subtree {key!r}; "
+                f"give --key one of: {some_of(children, 8) or 'none'}"
+            )
+        name = max(matching, key=len)
+        value, rest = children[name], rest[len(name) + 1 :]
+    return value
+
+
+def _children(tree: Tree, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    for key, child, _, _ in tree.edges(value):
+        if key is not None:
+            yield key, child
+        elif not depth:
+            yield from _children(tree, child, 1)
+
+
+def drop(tree: Tree, root: Any, drops: Callable[..., bool]) -> list[str]:
+    """Prunes what `--drop` names, with or without the weights' wrapper, and returns the names."""
+    names: list[str] = []
+    places: list[Place] = []
+    seen: set[int] = set()
+
+    def visit(edges: Iterable[Edge], keys: Keys, wrapper: Keys) -> None:
+        for key, value, _, place in edges:
+            path = keys if key is None else (*keys, key)
+            local = path[len(wrapper) :] if path[: len(wrapper)] == wrapper else path
+            if place and drops(".".join(path), ".".join(local or path)):
+                names.append(".".join(path))
+                places.append(place)
+            elif isinstance(value, Branch):
+                visit((*value.edges, *value.others), path, wrapper)
+            elif id(value) not in seen and not tree.branch(value):
+                seen.add(id(value))
+                visit(tree.edges(value), path, wrapper)
+
+    wrappers: set[Keys] = set()
+    # Once `model` is gone, the weights may be those under `ema`.
+    while (wrapper := find_weights(branch := tree.branch(root)).keys) not in wrappers:
+        wrappers.add(wrapper)
+        visit([Edge(None, branch or root)], (), wrapper)
+        tree.prune(places)
+    return names
+
+
+def left_out_warning(chosen: str, tensors: Iterable[Keys], others: Iterable[Keys]) -> list[str]:
+    """Names each thing that was not read by the largest branch that is not `chosen`'s own."""
+    own = chosen.split(".") if chosen else []
+
+    def shortened(keys: Keys) -> str:
+        for depth in range(1, len(keys)):
+            parts = ".".join(keys[:depth]).split(".")
+            if parts != own[: len(parts)]:
+                return ".".join(keys[:depth])
+        return ".".join(keys)
+
+    branches = dict.fromkeys(map(shortened, tensors))
+    names = branches | dict.fromkeys(map(shortened, others))
+    if not names:
+        return []
+    what = f"the tensors under {chosen}" if chosen else "the weights" if branches else "tensors"
+    way_out = "; --key picks another subtree, and --key . takes all" if branches else ""
+    return [f"only {what} were read, leaving out {some_of(names, 12)}{way_out}"]

@@ -1,0 +1,89 @@
+"""NumPy arrays, whose values lie inside the pickle."""
+
+import re
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fpconv.arrays.strided import read_range
+from fpconv.containers.base import DType
+from fpconv.containers.torch.dtypes import DTYPES, part_size
+from fpconv.containers.torch.leaves import Leaf, Opaque, sizes
+from fpconv.containers.torch.pickles import Global, Node
+from fpconv.kernels.conversion import Words
+
+_UNKNOWN = Opaque("it is a NumPy array of a type that fpconv does not read")
+
+
+def as_array(value: Any) -> Leaf | Opaque | None:
+    """None for arrays of text or objects too: the walk goes on into those."""
+    if not isinstance(value, Node) or not value.name.startswith(("numpy.", "dill._dill.")):
+        return None
+    match value.maker.name, value.args, value.state:
+        case "_reconstruct" | "_mareconstruct", _, (_, shape, dtype, fortran, data, *_):
+            return _array(shape, dtype, bool(fortran), data)
+        case "_create_array", (_, _, (_, shape, dtype, fortran, data, *_), *_), _:
+            return _array(shape, dtype, bool(fortran), data)
+        case "_frombuffer", (data, dtype, shape, "C" | "F" as order, *_), _:
+            return _array(shape, dtype, order == "F", data)
+        case "_frombuffer", (data, dtype, shape, "K", axes), _:
+            return _array(shape, dtype, False, data, sizes(axes))
+        case "_reconstruct" | "_mareconstruct" | "_frombuffer", _, _:
+            return _UNKNOWN
+    return None
+
+
+def _array(
+    size: Any, described: Any, fortran: bool, data: Any, axes: tuple[int, ...] | None = None
+) -> Leaf | Opaque | None:
+    match described:
+        case Node(args=(str(code), *_)) if re.fullmatch(r"[OSUMm]\d*", code):
+            return None
+        case Node(args=(str(code), *_), state=(_, order, *_)) if re.fullmatch(
+            r"b1|[iu][1248]|f[248]|c8|c16", code
+        ):
+            dtype = DTYPES[np.dtype(code).name]
+        case Node(args=(Global("ml_dtypes", name), *_), state=(_, order, *_)) if name in DTYPES:
+            dtype = DTYPES[name]
+        case _:
+            return _UNKNOWN
+    shape, content = sizes(size), _content(data)
+    if content is None:
+        return _UNKNOWN
+    if len(content) != dtype.size_of(prod(shape)):
+        raise ValueError("a NumPy array has the wrong length")
+    stored = np.broadcast_to(0, shape)  # lets NumPy check the shape and the axes
+    shown = stored.transpose(axes).shape if axes else shape
+
+    @cache
+    def words() -> Words:
+        array = _words(content, dtype, order == ">").reshape(shape, order="F" if fortran else "C")
+        return array.transpose(axes) if axes else array
+
+    return Leaf(
+        shown,
+        dtype,
+        read=lambda start, buffer: read_range(words(), start, buffer),
+        fixed="a NumPy array, which is copied as it is",
+        is_array=True,
+    )
+
+
+def _content(data: Any) -> bytes | bytearray | str | None:
+    """Before protocol 3, bytes are pickled as Latin-1 text."""
+    match data:
+        case bytes() | bytearray() | str():
+            return data
+        case Node(name="_codecs.encode", args=(str(text), "latin1")):
+            return text
+        case Node(name="builtins.bytes", args=()):
+            return b""
+    return None
+
+
+def _words(content: bytes | bytearray | str, dtype: DType, big_endian: bool) -> Words:
+    data = content.encode("latin-1", "replace") if isinstance(content, str) else content
+    parts = np.frombuffer(data, f"u{part_size(dtype)}")
+    return (parts.byteswap() if big_endian else parts).view(dtype.word)
