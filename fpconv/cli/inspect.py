@@ -96,7 +96,7 @@ def command(
     names = [name for listed in format_names for name in listed.split(",")]
     rules = deterministic_rounding(rounding, saturate, flush_subnormals)
     _refuse_schemes([from_ or ""])
-    source = get_source(from_, big_endian) if from_ else None
+    source = None if from_ is None else get_source(from_, big_endian)
     values = tuple(value.strip() for value in values)
     in_a_file = bool(values) and _names_a_model(values[0], source)
     if big_endian and (in_a_file or listing or not source):

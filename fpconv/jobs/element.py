@@ -72,5 +72,5 @@ def _index(label: str, tensor: Tensor, shape: tuple[int, ...], typed: list[str])
     last = f"{tensor.name}{[size - 1 for size in shape]}"
     raise UsageError(
         f"{label}: {tensor.name} has the shape {list(shape)}; give an index within it for each "
-        f"axis, as in `fpconv inspect {shlex.join([label, last])}`"
+        f"axis, as in {shlex.quote(last)}"
     )

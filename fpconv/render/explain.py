@@ -133,13 +133,13 @@ def what_rounding_did(found: Inspection, rounding: Rounding, verb: bool = False)
         return f"{start}{found.rounded}: the format has no infinity, so it got its largest value"
     if found.rounded is None:
         return None
-    if not found.tie:
+    if not found.tie or rounding.mode not in _TIE_RULES:
         return f"{start}{found.rounded} ({rounding.mode})"
     pair = (found.previous, found.exact) if found.rounded == "up" else (found.exact, found.next)
     below, above = (abridged(value or "", fmt, 24) for value in pair)
     return (
         f"{start}{found.rounded}, from a tie: it is halfway between {below} and {above}, "
-        f"and {rounding.mode} takes {_TIE_RULES.get(rounding.mode, 'the one on that side')}"
+        f"and {rounding.mode} takes {_TIE_RULES[rounding.mode]}"
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from fpconv.formats import Format
 from fpconv.render.bits import fields
 from fpconv.render.columns import table
 from fpconv.render.explain import abridged, class_name, outcome
@@ -13,26 +14,29 @@ from fpconv.scalar.inspection import format_of
 
 _MOST_DIGITS = 20
 _MOST_BITS = 16
+_UNLIMITED = 1000
 
 
 def value_table(results: Sequence[Result], width: int) -> list[Text]:
     fullest = max(results, key=len)  # a NaN may lack a conversion
     fmt, *targets = map(format_of, fullest)
-    headings = ["hex", *["bits"] * (fmt.bits <= _MOST_BITS), f"{fmt.short_name} value", "class"]
-    headings += [title for to in targets for title in (to.short_name, "value", "rounded")]
-    rows = []
-    for found, *conversions in results:
-        bits = " ".join(field.digits(found.bits) for field in fields(fmt))
-        row = [hex_bits(found.bits, fmt), *[bits] * (fmt.bits <= _MOST_BITS)]
-        row += [abridged(found.exact, fmt, _MOST_DIGITS), class_name(found)]
-        by_format = {format_of(converted): converted for converted in conversions}
-        for to in targets:
-            if new := by_format.get(to):
-                row += [hex_bits(new.bits, to), abridged(new.exact, to, _MOST_DIGITS), outcome(new)]
-            else:
-                row += ["-", "has no NaN", "-"]
-        rows.append(row)
-    if results[0][0].reading:
-        headings = ["from", *headings]
-        rows = [[result[0].reading or "", *row] for result, row in zip(results, rows, strict=True)]
-    return table(headings, rows, width)
+    values = [result[0] for result in results]
+    columns = {"from": [found.reading or "" for found in values]} if values[0].reading else {}
+    columns["hex"] = [hex_bits(found.bits, fmt) for found in values]
+    if fmt.bits <= _MOST_BITS:
+        columns["bits"] = [" ".join(f.digits(found.bits) for f in fields(fmt)) for found in values]
+    columns[f"{fmt.short_name} value"] = [abridged(f.exact, fmt, _MOST_DIGITS) for f in values]
+    columns["class"] = list(map(class_name, values))
+    for target in targets:
+        # As one column, so that a table which is split to fit keeps these three together.
+        rows = [_converted(result, target) for result in results]
+        heading, *cells = table((target.short_name, "value", "rounded"), rows, _UNLIMITED)
+        columns[heading.plain.rstrip()] = [cell.plain.rstrip() for cell in cells]
+    return table(list(columns), list(zip(*columns.values(), strict=True)), width)
+
+
+def _converted(result: Result, target: Format) -> tuple[str, str, str]:
+    if found := next((found for found in result[1:] if format_of(found) == target), None):
+        value = abridged(found.exact, target, _MOST_DIGITS)
+        return hex_bits(found.bits, target), value, outcome(found)
+    return "-", "has no NaN", "-"

@@ -63,6 +63,11 @@ def read_words(text: str, source: Source) -> list[Word] | None:
             for index, word in enumerate(words)
             for part in _unpack(int(word, 16), 4 * digits, source)
         ]
+    if re.fullmatch(r"(?=.*[a-f])[\da-f]{4,}( [\da-f]{4,})+", plain):
+        raise UsageError(
+            f"these groups are neither bytes nor whole {fmt} values, so their order is unclear; "
+            "remove the spaces for one value, or put one after each byte for a dump"
+        )
     if not (found := re.fullmatch(r"([\da-f_]*[\da-f])h?", plain)):
         return None
     # 3e800000 is a whole pattern, and so is a register of several. 70000 is a number.

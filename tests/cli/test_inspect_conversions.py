@@ -101,7 +101,7 @@ def test_an_element_of_a_tensor(run, weights):
     ]
     assert float(outcome.json[0]["exact"]) == weights[1, 3]
     assert float(outcome.json[1]["exact"]) == weights[1, 3].astype(ml_dtypes.bfloat16)
-    assert run(*tip(run("inspect", "m.safetensors", "a.w"))).out.startswith("a.w[2, 3] in float32")
+    run("inspect", "m.safetensors", "a.w").refused("as in 'a.w[2, 3]'", code=2)
 
 
 def test_a_file_of_one_array_needs_no_name(run, weights):

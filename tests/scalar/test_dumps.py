@@ -86,6 +86,7 @@ def test_python_takes_bytes_and_an_index_and_never_reads_a_number_as_bits():
     ("value", "options", "cause"),
     [
         ("00 c0 3f", {"from_": "fp32"}, "3 bytes, and each float32 value takes 4"),
+        ("3fc0 0000", {"from_": "fp32"}, "order is unclear"),
         (b"", {}, "0 bytes"),
         ("13c00", {"from_": "fp16"}, "17 bits is too wide"),
         ("0x13c004000", {"from_": "half2"}, "33 bits is too wide"),
