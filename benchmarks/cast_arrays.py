@@ -61,7 +61,7 @@ def sizes():
                 "auto": cast(x, name, "auto"),
                 "numpy": cast(x, name, "numpy"),
             }
-            times = race_calls(calls, 1)
+            times = race_calls(calls, 2)
             ratios = (f"{times['torch'] / times[column]:6.2f}x" for column in columns)
             print(f"{size:12,}{name:>10}{times['torch'] * 1e6:10.1f} µs", *ratios, flush=True)
 

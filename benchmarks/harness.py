@@ -75,7 +75,7 @@ def race(
 
 
 def race_calls(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """The median time of each call in this process. They take turns, so noise hits all alike."""
+    """The median CPU time of each call on one thread. They take turns, so noise hits all alike."""
     rough = {name: median_seconds(call, 1) for name, call in calls.items()}
     repeats = {name: max(1, int(2e-3 / each)) for name, each in rough.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
@@ -85,7 +85,9 @@ def race_calls(calls: Mapping[str, Callable[[], object]], seconds: float) -> dic
         for name, call in calls.items():
             if rough[name] < 0.02:
                 call()  # or it would inherit the last one's caches
-            samples[name].append(timeit.timeit(call, number=repeats[name]) / repeats[name])
+            samples[name].append(
+                timeit.timeit(call, timer=time.process_time, number=repeats[name]) / repeats[name]
+            )
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -14,12 +14,12 @@ from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, word_type
 from fpconv.kernels.formulas import as_float, as_word
 from fpconv.kernels.numba_calls import Figure
-from fpconv.kernels.numba_ir import VECTORS, Function, Loop
+from fpconv.kernels.numba_ir import VECTORS, Function, Loop, where
 from fpconv.rounding import Mode
 
 # Sums run in the carrier's precision for one block, which is short enough to keep them accurate.
 _BLOCK = 4096
-_AHEAD = 2048  # bytes: the CPU's own prefetcher stops at the end of each page
+_FAR = 1 << 19  # so many values do not come from the core's own cache
 
 
 def conversion_loop(conversion: Conversion, measure: bool) -> tuple[str, str]:
@@ -61,7 +61,7 @@ class _Builder:
         function, carrier = self.function, self.conversion.carrier
         with function.loop(start, stop, lanes) as loop:
             if lanes > 1:
-                self.words.prefetch(loop.index + _AHEAD // self.words.dtype.itemsize)
+                self._prefetch(loop, start, lanes)
             words, draws = self.words.load(loop.index, lanes), self._draws(loop, start, lanes)
             if quick:
                 result = self._quickly(words, draws)
@@ -79,6 +79,14 @@ class _Builder:
             with function.when((unusual & quick) == 0):
                 self._record(totals)
         return unusual
+
+    def _prefetch(self, loop: Loop, start: Any, lanes: int) -> None:
+        """Memory is quicker with four streams, so fetch the next block's quarters by turns."""
+        with loop.outside():
+            far = self.count >= _FAR
+            step = where(far, np.int64((_BLOCK + lanes) // 4), lanes)
+            ahead = start + where(far, np.int64(_BLOCK), _BLOCK // 4)
+        self.words.prefetch(ahead + (loop.carry(0, step, lambda at: at + step) & _BLOCK - 1))
 
     def _draws(self, loop: Loop, start: Any, lanes: int) -> Any:
         if self.conversion.rounding.mode is not Mode.STOCHASTIC:
@@ -124,7 +132,7 @@ class _Builder:
             totals[Figure.NAN] = loop.count(result.magnitude > infinity, word)
             totals[Figure.INF] = loop.count(result.magnitude == infinity, word)
             totals[Figure.BEYOND] = loop.count(result.beyond, word)
-            finite = VECTORS.where(result.magnitude < infinity, result.magnitude, 0)
+            finite = where(result.magnitude < infinity, result.magnitude, 0)
             totals[Figure.MAX_ABS] = loop.max(finite)
             with loop.outside():
                 value_scale = self.figures[Figure.VALUE_SCALE].astype(value.dtype)
