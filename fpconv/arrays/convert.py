@@ -10,7 +10,7 @@ from fpconv.arrays.strided import as_words, is_plain, read_range, write_range
 from fpconv.errors import UsageError
 from fpconv.formats import Format
 from fpconv.kernels.backends import check_backend
-from fpconv.kernels.conversion import Conversion, Words, nan_refusal, word_type
+from fpconv.kernels.conversion import Conversion, Words, nan_refusal
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.scratch import scratch
@@ -18,7 +18,7 @@ from fpconv.kernels.stats import Stats
 from fpconv.kernels.threads import map_on_threads
 from fpconv.rounding import Rounding
 
-SPAN = 8 * CHUNK  # a thread's share at a time: threads that share a huge page wait for each other
+_SPAN = 8 * CHUNK  # a thread's share at a time: threads that share a huge page wait for each other
 
 
 class Route(NamedTuple):
@@ -45,34 +45,34 @@ class Caster:
 
 
 def convert_memory(
-    kernel: Kernel, words: int, out: int, count: int, seed: int, name: str
+    kernel: Kernel, words: int, out: int, count: int, seed: int, name: str, threads: int | None
 ) -> Stats | None:
-    """Up to a SPAN of values that lie in a row at these addresses, through a compiled loop."""
-    noise = Noise.at(seed, name, 0) if kernel.stochastic else None
-    stats = kernel.convert_at(words, out, count, noise)
-    return stats and _checked(stats, kernel, name)
+    """Values that lie in a row at these addresses, through a compiled loop."""
+    if count <= _SPAN:
+        stats = kernel.convert_at(words, out, count, _noise(kernel, seed, name, 0))
+        return stats and _checked(stats, kernel, name)
+
+    def convert_span(start: int) -> Stats | None:
+        at = words + start * kernel.in_type.itemsize, out + start * kernel.out_type.itemsize
+        return kernel.convert_at(*at, min(_SPAN, count - start), _noise(kernel, seed, name, start))
+
+    parts = map_on_threads(convert_span, range(0, count, _SPAN), threads)
+    return _checked(Stats.total(filter(None, parts)), kernel, name)
 
 
 def convert_words(
     kernel: Kernel, words: Words, out: Words, seed: int, name: str, threads: int | None
 ) -> Stats:
     """Fill `out`. The two have the same shape, and any strides and byte order."""
-    kernel.expect(words.size)
     if np.may_share_memory(words, out):
         words = words.copy()
     if not (kernel.stochastic or is_plain(out)):  # then any order will do, so take memory's
         axes = np.argsort(out.strides)[::-1]
         words, out = words.transpose(axes), out.transpose(axes)
-    step = SPAN if is_plain(words) and is_plain(out) else CHUNK
 
     def convert_chunk(start: int) -> Stats:
-        count = min(step, words.size - start)
-        noise = Noise.at(seed, name, start) if kernel.stochastic else None
-        if is_plain(words):
-            chunk = words.reshape(-1)[start : start + count]
-        else:
-            buffer = scratch("in", word_type(kernel.conversion.source), count)
-            chunk = read_range(words, start, buffer)
+        count, noise = min(CHUNK, words.size - start), _noise(kernel, seed, name, start)
+        chunk = read_range(words, start, scratch("in", kernel.in_type, count))
         if is_plain(out):
             return kernel.convert(chunk, out.reshape(-1)[start : start + count], noise)
         result = scratch("out", kernel.out_type, count)
@@ -81,12 +81,16 @@ def convert_words(
         return stats
 
     def convert_span(start: int) -> Stats:
-        return Stats.total(map(convert_chunk, range(start, min(start + SPAN, words.size), step)))
+        return Stats.total(map(convert_chunk, range(start, min(start + _SPAN, words.size), CHUNK)))
 
-    if 0 < words.size <= step:
+    if 0 < words.size <= CHUNK:
         return _checked(convert_chunk(0), kernel, name)
-    parts = map_on_threads(convert_span, range(0, words.size, SPAN), threads)
+    parts = map_on_threads(convert_span, range(0, words.size, _SPAN), threads)
     return _checked(Stats.total(parts), kernel, name)
+
+
+def _noise(kernel: Kernel, seed: int, name: str, start: int) -> Noise | None:
+    return Noise.at(seed, name, start) if kernel.stochastic else None
 
 
 def _checked(stats: Stats, kernel: Kernel, name: str) -> Stats:
@@ -100,10 +104,12 @@ def convert_array(
 ) -> tuple[NDArray[Any], Stats | None]:
     """The statistics are whole only if the caster measures."""
     kernel, dtype = caster.routes.get(x.dtype) or _route(caster, x.dtype)
+    kernel.expect(x.size)
     if out is None:
         out = np.empty(x.shape, dtype)
-        if kernel.loop and x.size <= SPAN and is_plain(x):
-            return out, convert_memory(kernel, x.ctypes.data, out.ctypes.data, x.size, seed, name)
+        if kernel.loop and is_plain(x):
+            addresses = x.ctypes.data, out.ctypes.data
+            return out, convert_memory(kernel, *addresses, x.size, seed, name, threads)
     else:
         _check_out(out, x.shape, kernel.conversion.stored)
     return out, convert_words(kernel, as_words(x), as_words(np.asarray(out)), seed, name, threads)

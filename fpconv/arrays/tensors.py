@@ -3,11 +3,12 @@
 import ctypes
 import mmap
 import sys
+from functools import cache
 from typing import Any
 
 import torch
 
-from fpconv.arrays.convert import SPAN, Caster, Route, convert_memory, convert_words
+from fpconv.arrays.convert import Caster, Route, convert_memory, convert_words
 from fpconv.arrays.dtypes import has_dtype
 from fpconv.arrays.strided import as_words
 from fpconv.errors import UsageError, first_line
@@ -78,12 +79,17 @@ def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     )
 
 
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     """Page faults cost more than converting, so ask for huge pages, as NumPy does."""
     empty = torch.empty_like(tensor, dtype=dtype)
     if sys.platform == "linux" and empty.nbytes >= 4 << 20:
         first_page = ctypes.c_void_p(empty.data_ptr() & -mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(first_page, ctypes.c_size_t(empty.nbytes), mmap.MADV_HUGEPAGE)
+        _libc().madvise(first_page, ctypes.c_size_t(empty.nbytes), mmap.MADV_HUGEPAGE)
     return empty
 
 
@@ -108,11 +114,12 @@ def convert_tensor(
     if tensor.is_nested:
         raise UsageError("cannot cast a nested tensor; make it a plain float32 tensor first")
     kernel, dtype = route or _route(caster, tensor.dtype)
+    count = stored_values(tensor).numel()
+    kernel.expect(0 if tensor.is_meta else count)
     if out is None:
-        count = tensor.numel()
-        if kernel.loop and count <= SPAN and _is_plain(tensor) and (at := tensor.data_ptr()):
-            result = torch.empty_like(tensor, dtype=dtype)
-            return result, convert_memory(kernel, at, result.data_ptr(), count, seed, name)
+        if kernel.loop and _is_plain(tensor) and (at := tensor.data_ptr()):
+            result = _empty_like(tensor, dtype)
+            return result, convert_memory(kernel, at, result.data_ptr(), count, seed, name, threads)
     elif not (
         isinstance(out, torch.Tensor)
         and out.layout == tensor.layout == torch.strided

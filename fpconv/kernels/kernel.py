@@ -26,7 +26,7 @@ class Kernel:
         self, conversion: Conversion, backend: str, elements: int, *, measure: bool = True
     ) -> None:
         self.conversion, self.measure = conversion, measure
-        self.out_type = word_type(conversion.stored)
+        self.in_type, self.out_type = word_type(conversion.source), word_type(conversion.stored)
         self.stochastic = conversion.rounding.mode is Mode.STOCHASTIC
         self._backend = check_backend(backend)
         self._tuned = Tuned(conversion) if Tuned.suits(conversion) else None

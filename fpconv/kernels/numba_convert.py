@@ -71,7 +71,9 @@ class _Builder:
             peak = loop.max(result.magnitude)
             if self.measure:
                 least = loop.min(result.magnitude - 1)  # zero wraps around and drops out
-                totals = self._totals(loop, result, quick)
+                totals = self._totals(
+                    loop, result, peak if quick else loop.max(result.before), quick
+                )
         unusual = peak.max() > formulas.largest_code(self.conversion)
         if self.measure:
             if self.tiny_is_rare:
@@ -112,11 +114,10 @@ class _Builder:
                 return _to_float16(wide(words.astype(np.uint32)))
         return formulas.convert(conversion, VECTORS, in_range=True)(words, draws)
 
-    def _totals(self, loop: Loop, result: Any, quick: bool) -> dict[Figure, Any]:
+    def _totals(self, loop: Loop, result: Any, peak: Any, quick: bool) -> dict[Figure, Any]:
         carrier, word = self.conversion.carrier, self.word
         value = as_float(result.before)
         error = abs(as_float(result.after) - value)
-        peak = loop.max(result.before)
         totals = {
             Figure.CHANGED: loop.count(result.before != result.after, word),
             Figure.MAX_ABS: peak,

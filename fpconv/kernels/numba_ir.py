@@ -7,7 +7,7 @@ nothing to the vectoriser's judgement.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ _INSTRUCTIONS: dict[np.ufunc, tuple[str, ...]] = {
     np.subtract: ("sub", "sub", "fsub"),
     np.multiply: ("mul", "mul", "fmul"),
     np.divide: ("", "", "fdiv"),
+    np.floor_divide: ("udiv", "sdiv"),  # only for what is not negative
     np.bitwise_and: ("and_", "and_"),
     np.bitwise_or: ("or_", "or_"),
     np.bitwise_xor: ("xor", "xor"),
@@ -46,10 +47,16 @@ _COMPARISONS: dict[np.ufunc, str] = {
 }
 
 
+@cache
 def _ir_type(dtype: np.dtype[Any], lanes: int = 1) -> Any:
     bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
     element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(bits)
     return ir.VectorType(element, lanes) if lanes > 1 else element
+
+
+@cache  # llvmlite is slow to make and to print one
+def _constant(dtype: np.dtype[Any], items: tuple[Any, ...]) -> Any:
+    return _ir_type(dtype, len(items))(list(items) if len(items) > 1 else items[0])
 
 
 class Value(NDArrayOperatorsMixin):
@@ -75,6 +82,9 @@ class Value(NDArrayOperatorsMixin):
         else:
             code = getattr(builder, _INSTRUCTIONS[ufunc][column])(*operands)
         return Value(function, code, self.dtype)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return where(*args) if func is np.where else NotImplemented
 
     def view(self, dtype: Any) -> "Value":
         wanted = _ir_type(np.dtype(dtype), self.lanes)
@@ -218,8 +228,9 @@ class Function:
 
     def constant(self, values: Any) -> Any:
         """A NumPy scalar or a row of them."""
-        kind, items = _ir_type(values.dtype, values.size), values.reshape(-1).tolist()
-        return Value(self, kind(items if values.size > 1 else items[0]), values.dtype)
+        return Value(
+            self, _constant(values.dtype, tuple(values.reshape(-1).tolist())), values.dtype
+        )
 
     def when(self, condition: Value) -> Any:
         return self.builder.if_then(condition.code)
