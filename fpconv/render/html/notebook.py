@@ -15,7 +15,8 @@ from fpconv.render.text import share
 
 _MOST_TENSORS = 10
 _MOST_LINES = 6
-_LEFT = 'style="text-align:left;vertical-align:top"'
+_BOX = "overflow-x:auto;white-space:nowrap"
+_LEFT = 'style="text-align:left;vertical-align:top;white-space:normal"'
 
 
 def notebook_html(report: Report | StatsReport | DiffReport) -> str:
@@ -28,7 +29,7 @@ def notebook_html(report: Report | StatsReport | DiffReport) -> str:
         count = f"The worst {_MOST_TENSORS} of {len(report.tensors):,} tensors"
         parts.append(f"<p>{count}; <code>.tensors</code> has all.</p>")
     alerts = {notice.title: notice.lines for notice in notices(report)}
-    return f"<div>{_summary(alerts)}{''.join(parts)}</div>"
+    return f'<div style="{_BOX}">{_summary(alerts)}{"".join(parts)}</div>'
 
 
 def _cast(report: Report) -> list[str]:

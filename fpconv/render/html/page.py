@@ -19,6 +19,7 @@ from fpconv.render.html.verdict import notices
 from fpconv.render.sections import UNWRAPPED, labelled_in
 
 if TYPE_CHECKING:
+    from fpconv.jobs.check.report import CheckReport
     from fpconv.onnx.summary import GraphReport
 
 # Columns, by their keys in the JSON.
@@ -57,11 +58,15 @@ _EVENTS = (
 _ERROR_VS_STD = "Error vs std is the RMS error over the tensor's standard deviation."
 
 
-def page_of(report: Report | StatsReport) -> str:
+def page_of(report: "Report | StatsReport | CheckReport") -> str:
     """The report as one self-contained page."""
     if isinstance(report, Report):
         return frame.page("cast", report.source, _cast_parts(report))
-    return frame.page("stats", report.source, _stats_parts(report))
+    if isinstance(report, StatsReport):
+        return frame.page("stats", report.source, _stats_parts(report))
+    from fpconv.render.html.check import check_page
+
+    return check_page(report)
 
 
 def _cast_parts(report: Report) -> Iterator[str]:
@@ -69,7 +74,7 @@ def _cast_parts(report: Report) -> Iterator[str]:
     output = {"Output": [report.output or "nothing was written"]}
     yield frame.facts(output | cast.summary(report, verbose=True))
     yield frame.section("What to do next", frame.bullets(cast.hints(report)))
-    yield from map(_graph, report.graphs)
+    yield from (_graph(graph, report.source) for graph in report.graphs)
     converted: dict[str, list[tuple[str, Stats]]] = {}
     for tensor in report.tensors:
         if not tensor.kept:
@@ -110,7 +115,7 @@ def _stats_parts(report: StatsReport) -> Iterator[str]:
     yield _tensors(columns, rows, f"{_EVENTS} {_ERROR_VS_STD}")
 
 
-def _graph(graph: "GraphReport") -> str:
+def _graph(graph: "GraphReport", source: str) -> str:
     from fpconv.render.onnx import graph_lines
 
     labelled = labelled_in(graph_lines(graph, UNWRAPPED))
@@ -120,12 +125,14 @@ def _graph(graph: "GraphReport") -> str:
         Column("kept because", "choice"),
     ]
     nodes = tables.sortable("node", columns, ((n.name, n.op, n.why) for n in graph.kept))
-    return frame.section(f"The graph of {graph.file}", frame.facts(labelled), nodes)
+    title = "The graph" if graph.file == source else f"The graph of {graph.file}"
+    meaning = frame.note("These nodes were left in the format that they had.") if nodes else ""
+    return frame.section(title, frame.facts(labelled), meaning, nodes)
 
 
 def _magnitudes(exponents: Mapping[int, int], targets: Iterable[str]) -> str:
     formats = _formats(targets)
-    meaning = "How many values lie between each power of two and the next."
+    meaning = "How many of the source's values lie between each power of two and the next."
     if formats:
         meaning += " The strips show what each format makes of them."
     return frame.section("Magnitudes", frame.note(meaning), histogram(exponents, formats))
