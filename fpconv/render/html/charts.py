@@ -97,8 +97,7 @@ def by_layer(
         parts += [_box("band", 0, 24, 1, _ROW, "overflow")]
         parts += [_margin_label(34, "overflow", "overflow")]
     if limit:
-        y = axis.y(log10(limit[1]))
-        parts += [_rule(y, "limit"), _label(0, y - 4, limit[0], "start", "limit")]
+        parts.append(_rule(axis.y(log10(limit[1])), "limit"))
 
     def place(point: _Point) -> tuple[float, float]:
         y = 34 if point.value == inf else axis.y(log10(point.value))
@@ -114,13 +113,16 @@ def by_layer(
     beyond = {point for point in points if point.value == inf or point.value > min(limits or [inf])}
     for point in points:
         x, y = place(point)
-        kind, radius = ("overflow", 5) if point in beyond else (colours[point.series], 3.5)
+        # The first series has larger points, so that it shows behind another that agrees with it.
+        radius = 4 if point.series == points[0].series else 2.5
+        kind, radius = ("overflow", 5) if point in beyond else (colours[point.series], radius)
         parts.append(
             f'<circle class="{kind}" cx="{x:.2%}" cy="{y:.1f}" r="{radius}">'
             f"<title>{text(spelled(point))}</title></circle>"
         )
     parts += _layer_labels(names[::per_point], axis.bottom + 12)
     keys = [(kind, name) for name, kind in colours.items()]
+    keys += [("limit", limit[0])] if limit else []
     grouped = f" Each point is the worst of {per_point:,} layers." if per_point > 1 else ""
     return (
         _svg(title, axis.bottom + 125, parts)
