@@ -1,31 +1,43 @@
-"""Builders of the compiled loops that decode scaled weights."""
+"""The builder of the compiled loop that decodes scaled weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fpconv.formats import FLOAT32, Format
 from fpconv.kernels import formulas
-from fpconv.kernels.conversion import word_type
-from fpconv.kernels.numba_dialect import SCALARS, as_float, c_function
+from fpconv.kernels.numba_ir import VECTORS, Function
 
 
-def scaling_loop(fmt: Format) -> Any:
-    """Rows of 8-bit elements times their blocks' scales, as float64.
+def scaling_loop(element: Format | int) -> tuple[str, str]:
+    """Rows of codes, one to a byte, times their blocks' scales. An int is an integer's bits.
 
-    The figures are the rows' length, the blocks' width, and then a scale for each block.
+    Each row has `length` codes, in blocks of `width`. `scale_starts` gives its first scale.
     """
-    widen = formulas.widen_bits(fmt, FLOAT32, SCALARS)
+    function = Function(np.uint8, np.float64, np.int64, np.float64, int, int, int)
+    codes, scales, scale_starts, out, rows, length, width = function.arguments
+    vector = function.target.vector_bytes // 4
 
-    def loop(words: Any, out: Any, count: int, figures: Any) -> None:
-        length, width = int(figures[0]), int(figures[1])
-        start, row_end, block = 0, length, 2
-        while start < count:
-            stop, scale = min(start + width, row_end), figures[block]
-            for i in range(start, stop):
-                out[i] = np.float64(as_float(widen(np.uint32(words[i])))) * scale
-            start, block = stop, block + 1
-            if start == row_end:
-                row_end += length
+    def value_of(code: Any) -> Any:
+        if isinstance(element, int):
+            return code.astype(np.float64) - float(1 << element - 1)
+        bits = formulas.widen_bits(element, FLOAT32, VECTORS)(code.astype(np.uint32))
+        return formulas.as_float(bits).astype(np.float64)
 
-    return c_function(loop, word_type(fmt), np.float64, int, np.float64)
+    def scale_range(start: Any, stop: Any, scale_at: Callable[[Any, int], Any]) -> None:
+        whole = start + (stop - start & -vector)
+        for first, last, lanes in ((start, whole, vector), (whole, stop, 1)):
+            with function.when(first < last), function.loop(first, last, lanes) as loop:
+                at = loop.index
+                out[at] = value_of(codes.load(at, lanes)) * scale_at(at, lanes)
+
+    with function.loop(0, rows, 1) as row:
+        start, first = row.index * length, scale_starts[row.index]
+        end = start + length
+        with function.when(width == 1):
+            scale_range(start, end, lambda at, lanes: scales.load(first + at - start, lanes))
+        with function.when(width > 1), function.loop(start, end, width) as block:
+            scale = scales[block.carry(first, first, lambda index: index + 1) - 1]
+            scale_range(block.index, np.minimum(block.index + width, end), lambda *_: scale)
+    return function.finished()

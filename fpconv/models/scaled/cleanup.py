@@ -1,14 +1,33 @@
-"""What configs and metadata should say once scaled weights are decoded."""
+"""What configs and metadata should say once scaled weights are decoded.
+
+`decoded` and `kept` are the local names of a model's scaled weights, by what the cast does to them.
+"""
 
 import copy
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from fpconv.errors import UsageError
 from fpconv.models.jsonfile import objects_in
-from fpconv.models.scaled.config import COMFY_METADATA, CONFIG_KEYS, MODELOPT_FILE
+from fpconv.models.scaled.config import CONFIG_KEYS, MISTRAL_FILE, MODELOPT_FILE, architecture_of
+from fpconv.models.scaled.llama4 import splits_experts
+from fpconv.models.scaled.modelopt import HEADER_KEY, header_config
+from fpconv.models.scaled.notes import (
+    COMFY_METADATA,
+    TORCHAO_NAMES,
+    TORCHAO_PLAIN,
+    endings,
+    torchao_names,
+)
 
-CONFIG_FILES = ("config.json", MODELOPT_FILE, "params.json")
+CONFIG_FILES = ("config.json", MODELOPT_FILE, MISTRAL_FILE)
+
+# Loaders make one module of a layer's experts, and one of the pieces of an embedding.
+_FUSED = re.compile(r"(?:^|.*?\.)experts(?=\.)|.*(?=\.shard_\d+\.weight$)")
+# transformers prefers the first of these, and vLLM the second.
+_EXEMPTIONS = ("modules_to_not_convert", "ignored_layers")
 
 
 def config_after(
@@ -16,44 +35,95 @@ def config_after(
 ) -> dict[str, Any] | None:
     """A copy of one of CONFIG_FILES to suit the output, or None if the file is to be dropped.
 
-    `decoded` and `kept` are the local names of the scaled weights that lie beside the file.
+    Raises UsageError if no config can describe that mixture of decoded and kept weights.
     """
     document = copy.deepcopy(document)
     if not decoded:
         return document
-    if file_name != MODELOPT_FILE:
-        update_config(document, list(decoded), bool(kept))
-    elif not kept:
-        return None
-    elif isinstance(settings := document.get("quantization"), dict):
-        modules = [name.removesuffix(".weight") for name in decoded]
-        settings["exclude_modules"] = [*(settings.get("exclude_modules") or ()), *modules]
+    if file_name == MODELOPT_FILE:
+        if not kept:
+            return None
+        _exempt(document.get("quantization", document), decoded, kept, "exclude_modules")
+        return document
+    if kept and _has_fused_llama4_experts(document, decoded):
+        raise UsageError(
+            f"{kept[0]} would stay quantised, and then Llama 4's decoded experts would not load; "
+            "add --keep '*.experts.*', or keep no scaled weight"
+        )
+    keys = (*CONFIG_KEYS, "quantization") if file_name == MISTRAL_FILE else CONFIG_KEYS
+    for node in objects_in(document):
+        for key in keys:
+            if not kept:
+                node.pop(key, None)
+            elif node.get(key) and file_name == MISTRAL_FILE:
+                raise UsageError(
+                    f"{kept[0]} would stay quantised and {decoded[0]} would not, "
+                    f"which {MISTRAL_FILE} cannot say; keep all the scaled weights or none"
+                )
+            elif isinstance(node.get(key), dict):
+                _exempt(node[key], decoded, kept)
     return document
 
 
-def metadata_after(metadata: dict[str, str], decoded: Iterable[str]) -> dict[str, str]:
-    """ComfyUI's metadata without the weights that were decoded."""
-    gone = {name.removesuffix(".weight") for name in decoded}
-    if COMFY_METADATA not in metadata or not gone:
+def _has_fused_llama4_experts(document: dict[str, Any], decoded: Sequence[str]) -> bool:
+    methods = (node.get("quant_method") for node in objects_in(document))
+    return any(splits_experts(method, architecture_of(document)) for method in methods) and any(
+        ".experts." in name for name in decoded
+    )
+
+
+def _module(name: str) -> str:
+    fused = _FUSED.match(name)
+    return fused[0] if fused else name.removesuffix(".weight")
+
+
+def _exempt(
+    settings: dict[str, Any], decoded: Sequence[str], kept: Sequence[str], key: str = "ignore"
+) -> None:
+    """Add the decoded modules to the settings' list of those that are not quantised."""
+    modules = dict.fromkeys(map(_module, decoded))
+    if split := next((name for name in kept if _module(name) in modules), None):
+        raise UsageError(
+            f"{split} would stay quantised and the rest of {_module(split)} would not, "
+            f"though they load as one; add --keep '{_module(split)}.*', or keep none of them"
+        )
+    if settings.get("quant_method", "modelopt") in ("compressed-tensors", "modelopt"):
+        # These name each expert's layers, where the checkpoint has them.
+        layers = [name.removesuffix(".weight") for name in decoded if name.endswith(".weight")]
+        modules |= dict.fromkeys(layers)
+        lists = {key: settings.get(key) or []}
+        for module in modules:
+            (settings.get("quantized_layers") or {}).pop(module, None)
+    else:
+        lists = {key: settings[key] for key in _EXEMPTIONS if settings.get(key) is not None}
+        # With no list, transformers exempts the head by itself.
+        lists = lists or {_EXEMPTIONS[0]: [] if "lm_head.weight" in kept else ["lm_head"]}
+    for name, listed in lists.items():
+        settings[name] = [*listed, *(module for module in modules if module not in listed)]
+
+
+def metadata_after(
+    metadata: dict[str, str], decoded: Iterable[str], kept: Iterable[str] = ()
+) -> dict[str, str]:
+    """A safetensors header's metadata, without what it says of the weights that were decoded."""
+    decoded, kept, metadata = list(decoded), list(kept), dict(metadata)
+    if not decoded:
         return metadata
-    settings = json.loads(metadata[COMFY_METADATA])
-    # Layers may be listed without the prefix that their tensors have.
-    endings = {layer.split(".", n)[-1] for layer in gone for n in range(layer.count(".") + 1)}
-    settings["layers"] = {k: v for k, v in settings["layers"].items() if k not in endings}
-    rest = {key: value for key, value in metadata.items() if key != COMFY_METADATA}
-    return rest | {COMFY_METADATA: json.dumps(settings)} if settings["layers"] else rest
-
-
-def update_config(config: dict[str, Any], decoded: list[str], any_kept: bool) -> None:
-    """Drop the quantisation settings or, if some weights still need them, exempt the others."""
-    modules = [name.removesuffix(".weight") for name in decoded]
-    for node in objects_in(config):
-        for key in CONFIG_KEYS:
-            if not any_kept:
-                node.pop(key, None)
-            elif settings := node.get(key):
-                by_transformers = settings.get("quant_method") in ("fp8", "mxfp4")
-                exempt = "modules_to_not_convert" if by_transformers else "ignore"
-                # With no list, transformers exempts the head by itself.
-                usual = ["lm_head"] if by_transformers else []
-                settings[exempt] = [*(settings.get(exempt) or usual), *modules]
+    if COMFY_METADATA in metadata:
+        settings = json.loads(metadata.pop(COMFY_METADATA))
+        gone = {ending for name in decoded for ending in endings(name.removesuffix(".weight"))}
+        gone -= {ending for name in kept for ending in endings(name.removesuffix(".weight"))}
+        settings["layers"] = {k: v for k, v in dict(settings["layers"]).items() if k not in gone}
+        if settings["layers"]:
+            metadata[COMFY_METADATA] = json.dumps(settings)
+    if config := header_config(metadata):
+        del metadata[HEADER_KEY]
+        if kept:
+            _exempt(config, decoded, kept)
+            metadata[HEADER_KEY] = json.dumps(config)
+    if described := set(torchao_names(metadata)):
+        if kept:
+            plain = json.dumps(TORCHAO_PLAIN)
+            return metadata | {name: plain for name in decoded if name in described}
+        return {k: v for k, v in metadata.items() if k not in described and k != TORCHAO_NAMES}
+    return metadata

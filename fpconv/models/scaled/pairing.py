@@ -1,47 +1,34 @@
-"""Finding each weight's scales, in any shard, and refusing what cannot be decoded."""
+"""Presenting each weight and its scales, from any shard, as one tensor."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from math import prod
 from pathlib import Path
 
 from fpconv.containers.base import Checkpoint, Tensor
 from fpconv.errors import InputError, some_of
-from fpconv.formats import BY_NAME, Format, get_format
-from fpconv.models.scaled.config import Settings, comfy_formats, not_ours, read_settings
-from fpconv.models.scaled.decode import ScaledWeight, loop_chooser
-from fpconv.models.scaled.layouts import COMPANIONS, FOREIGN, LAYOUTS, MARKERS, Layout
-from fpconv.models.scaled.schemes import Block
-
-_FP4 = get_format("e2m1")
-_BYTES = ("uint8", "int8", "float4_e2m1fn_x2")
-_SCALE_ENDINGS = (
-    "weight_scale",
-    "weight_scale_2",
-    "_scale_inv",
-    "scale_weight",
-    "weight_global_scale",
-)
-_SIGNS = (
-    *_SCALE_ENDINGS,
-    *(e for endings in FOREIGN.values() for e in endings),
-    "scaled_fp8",
-    "comfy_quant",
-)
-_MAX_COMFY_NOTE = 10_000
-
-
-def _is_fp8(tensor: Tensor) -> bool:
-    return tensor.dtype.name.startswith("float8") and tensor.dtype.name != "float8_e8m0fnu"
+from fpconv.models.scaled import modelopt, views
+from fpconv.models.scaled.arrange import arrange
+from fpconv.models.scaled.config import not_ours
+from fpconv.models.scaled.decode import Encoded, decoded, loop_chooser
+from fpconv.models.scaled.layouts import COMPANIONS, FOREIGN, MARKERS, SIGNS, module_of
+from fpconv.models.scaled.leftovers import check_leftovers
+from fpconv.models.scaled.llama4 import fused_experts, splits_experts
+from fpconv.models.scaled.matching import Match, Matcher
+from fpconv.models.scaled.schemes import FP8_BLOCK
 
 
 def _could_be_quantised(tensor: Tensor) -> bool:
     return (
-        tensor.dtype.bits <= 8 or tensor.local_name.endswith(_SIGNS) or "int32" in tensor.dtype.name
+        tensor.dtype.bits <= 8 or tensor.local_name.endswith(SIGNS) or "int32" in tensor.dtype.name
     )
 
 
 def pair_scales(shards: Sequence[Checkpoint], folder: Path, where: Path, backend: str) -> None:
-    """Replace each scaled weight with one logical tensor, and take its scales off the lists."""
+    """Replace each scaled weight with one logical tensor, and take its scales off the lists.
+
+    `folder` holds the configs, and `where` is what messages name. Raises InputError for a scheme
+    that is not ours to decode, and for parts that do not fit together.
+    """
     tensors = (tensor for shard in shards for tensor in shard.tensors)
     if where.is_dir() or any(map(_could_be_quantised, tensors)):
         _Pairing(shards, folder, where, backend).apply()
@@ -52,171 +39,110 @@ class _Pairing:
         self, shards: Sequence[Checkpoint], folder: Path, where: Path, backend: str
     ) -> None:
         self.shards, self.where = shards, where
-        self.by_name = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
-        self.comfy = {
-            layer: name
-            for shard in shards
-            for layer, name in comfy_formats(where, shard.metadata).items()
-        }
-        signs = any(name.endswith(_SIGNS) for name in self.by_name)
-        try:
-            self.settings = read_settings(folder)
-        except InputError:
-            # A file that only lies beside a config may have nothing to do with it.
-            if signs or where.is_dir():
-                raise
-            self.settings = Settings()
+        self.matcher = Matcher(shards, folder, where)
+        self.by_name, self.settings = self.matcher.by_name, self.matcher.settings
         self.compiled = loop_chooser(backend, sum(tensor.count for tensor in self.by_name.values()))
-        self.assumed: set[Block] = set()
+        self.encoded: dict[Tensor, Encoded] = {}
+        self.assumed_blocks = False
+        self.maybe_padded: list[str] = []
 
     def apply(self) -> None:
         for scheme, endings in FOREIGN.items():
             if any(name.endswith(endings) for name in self.by_name):
                 raise not_ours(self.where, scheme)
-        logical = {
-            tensor: paired
-            for tensor in self.by_name.values()
-            if tensor.dtype.bits == 8 and (paired := self._pair(tensor))
-        }
-        used = {part for paired in logical.values() for part in paired.parts}
-        self._check_leftovers(
-            [tensor for tensor in self.by_name.values() if tensor not in used], bool(used)
-        )
+        matches = filter(None, map(self.matcher.match, self.by_name.values()))
+        logical = [self._logical(match) for match in matches]
+        if self.settings.method == "torchao" and self.where.is_dir() and not logical:
+            raise not_ours(self.where, "torchao, in a form other than safetensors with metadata")
+        self._replace(logical)
+        if warnings := list(self._warnings(set(logical))):
+            self.shards[0].warnings += warnings
+        if logical and splits_experts(self.settings.method, self.settings.architecture):
+            self._replace(fused_experts(self.where, self._tensors(), self.encoded, self.compiled))
+        for tensor in self._tensors() if logical else ():
+            tensor.marker = self._is_marker(tensor)
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for shard in self.shards for tensor in shard.tensors]
+
+    def _replace(self, logical: Sequence[Tensor]) -> None:
+        """Each takes the place of whatever holds its first part."""
+        places = {tensor.parts[0]: tensor for tensor in logical}
+        used = {part for tensor in logical for part in tensor.parts}
         for shard in self.shards:
+            firsts = [(*tensor.parts, tensor)[0] for tensor in shard.tensors]
             shard.tensors = [
-                logical.get(t, t) for t in shard.tensors if t in logical or t not in used
+                places.get(first, tensor)
+                for first, tensor in zip(firsts, shard.tensors, strict=True)
+                if first in places or first not in used
             ]
-            for tensor in shard.tensors:
-                tensor.marker = bool(used) and self._is_marker(tensor)
-        for rows, columns in self.assumed:
-            self.shards[0].warnings.append(
-                f"no config.json gives weight_block_size, so blocks are taken as {rows}x{columns}"
+
+    def _warnings(self, logical: set[Tensor]) -> Iterator[str]:
+        leftovers = [t for t in self._tensors() if not (t in logical or t in self.matcher.shared)]
+        # ComfyUI loads a layer that it was told nothing of as it is, so there the two may mix.
+        by_comfy = self.matcher.notes.comfy or any(
+            name.endswith(("scaled_fp8", "comfy_quant")) for name in self.by_name
+        )
+        scaled = bool(self.settings.method or logical) and not by_comfy
+        yield from check_leftovers(self.where, leftovers, scaled=scaled)
+        if self.assumed_blocks:
+            yield "no config.json gives weight_block_size, so blocks are taken as 128x128"
+        if self.maybe_padded:
+            yield (
+                f"{some_of(self.maybe_padded)}: the zeros at the end may be padding; "
+                "they stay, as the file does not give the true shape"
             )
 
     def _is_marker(self, tensor: Tensor) -> bool:
         """With no config to vouch for it, a vector of such a name may be a learned parameter."""
         ending = tensor.name.rpartition(".")[2]
-        vouched = (
-            bool(self.settings.method) or tensor.count == 1 or "scale" not in ending.split("_")
-        )
-        return vouched and ending in (*MARKERS, *COMPANIONS)
+        vouched = self.settings.method or tensor.count == 1 or "scale" not in ending.split("_")
+        return tensor in self.matcher.shared or bool(vouched and ending in (*MARKERS, *COMPANIONS))
 
-    def _pair(self, weight: Tensor) -> Tensor | None:
-        for layout in LAYOUTS:
-            if not weight.name.endswith(layout.elements):
-                continue
-            stem = weight.name.removesuffix(layout.elements)
-            wanted = [layout.scale, *filter(None, [layout.global_scale])]
-            scales = [self.by_name.get(stem + ending) for ending in wanted]
-            if all(scales) and (element := self._element_format(weight, layout)):
-                return self._logical(weight, element, layout, stem, list(filter(None, scales)))
-        return None
-
-    def _element_format(self, weight: Tensor, layout: Layout) -> Format | None:
-        if layout.methods and self.settings.method not in layout.methods:
-            return None
-        if stated := self._comfy_format(weight):
-            if not stated.startswith("float8") or stated not in BY_NAME:
-                raise not_ours(self.where, f"ComfyUI's {stated}")
-            return None if layout.group else BY_NAME[stated]
-        if layout.group:
-            return _FP4 if weight.dtype.name in _BYTES else None
-        return weight.dtype.format if _is_fp8(weight) else None
-
-    def _comfy_format(self, weight: Tensor) -> str | None:
-        layer, dot, _ = weight.name.rpartition(".")
-        if note := self.by_name.get(f"{layer}{dot}comfy_quant"):
-            try:
-                return str(json.loads(note.read_all()[:_MAX_COMFY_NOTE].tobytes())["format"])
-            except (ValueError, TypeError, KeyError, RecursionError) as error:
-                raise InputError(
-                    f"{self.where}: {note.name} is malformed; download it again"
-                ) from error
-        endings = (layer.split(".", n)[-1] for n in range(layer.count(".") + 1))
-        return next((self.comfy[ending] for ending in endings if ending in self.comfy), None)
-
-    def _logical(
-        self, weight: Tensor, element: Format, layout: Layout, stem: str, scales: list[Tensor]
-    ) -> Tensor:
-        name = stem + layout.dense
+    def _logical(self, match: Match) -> Tensor:
+        weight = match.weight
+        name = match.layout.dense_name(weight.name)
         if name != weight.name and name in self.by_name:
             raise InputError(f"{self.where}: it holds both {name} and {weight.name}; remove one")
-        blocks = (
-            ((1, layout.group),)
-            if layout.group
-            else self.settings.blocks or tuple(s.block for s in layout.schemes[:2])
-        )
         try:
-            scaled = ScaledWeight(weight, element, layout, scales, blocks, self.compiled)
+            encoded = arrange(self.where, match, self.settings)
         except ValueError as error:
             raise InputError(
                 f"{self.where}: {error}; check that its files and config belong together"
             ) from error
-        if not (layout.group or self.settings.blocks) and None not in scaled.block:
-            self.assumed.add(scaled.block)
-        module = "".join(weight.name.rpartition(".")[:2])
-        beside = (self.by_name.get(module + ending) for ending in COMPANIONS)
-        companions = list(filter(None, beside)) if name == f"{module}weight" else []
-        if any(t.name.endswith("zero_point") and t.read_all().any() for t in companions):
-            raise not_ours(self.where, "zero points")
-        local_name = weight.local_name.removesuffix(layout.elements) + layout.dense
-        parts = (weight, *scales, *companions)
-        return Tensor(
+        if not (match.note.block or "fp8" in self.settings.blocks or match.scale.count == 1):
+            self.assumed_blocks |= encoded.block == FP8_BLOCK.block
+        values = self._in_dense_shape(decoded(encoded, self.compiled), match)
+        parts = (weight, match.scale, match.global_scale, *match.companions.values())
+        logical = Tensor(
             name,
-            scaled.shape,
-            scaled.dtype,
-            scaled.read,
-            local_name=local_name,
-            parts=parts,
-            element=element.name,
+            values.shape,
+            values.dtype,
+            values.read,
+            local_name=match.layout.dense_name(weight.local_name),
+            parts=tuple(part for part in parts if part and part not in self.matcher.shared),
+            element=encoded.element.name,
         )
+        self.encoded[logical] = encoded
+        return logical
 
-    def _check_leftovers(self, leftovers: list[Tensor], any_paired: bool) -> None:
-        names = {tensor.name for tensor in leftovers}
-        scaled = bool(any_paired or self.settings.method or self.comfy)
-        scaled = scaled or any(name.endswith(("scaled_fp8", "comfy_quant")) for name in names)
-        for tensor in leftovers:
-            name = tensor.name
-            module = "".join(name.rpartition(".")[:2])
-            if name.endswith(("weight", "weight_packed")) and "int" in tensor.dtype.name:
-                if f"{module}weight_scale_2" in names:
-                    raise not_ours(self.where, "an NVFP4 layout that no modelopt config confirms")
-                if names & {
-                    module + e for e in ("weight_scale", "weight_scale_inv", "scales", "scale")
-                }:
-                    raise not_ours(self.where, f"an integer scheme ({name} is {tensor.dtype.name})")
-            if _is_fp8(tensor) and len(tensor.shape) > 1:
-                beside = (
-                    module + "scale",
-                    module + "scales",
-                    module + "_scale",
-                    f"{name}.scale",
-                    f"{name}_scale",
-                )
-                for scale in names.intersection(beside):
-                    if not _is_fp8(self.by_name[scale]):  # or it was cast along with the rest
-                        raise not_ours(self.where, f"a layout that no config explains ({scale})")
-            packed = tensor.dtype.name in _BYTES and (
-                name.endswith("weight_packed") or (scaled and name.endswith(("weight", "_blocks")))
-            )
-            if packed or (
-                scaled
-                and _is_fp8(tensor)
-                and len(tensor.shape) > 1
-                and "scale" not in name[len(module) :]
-            ):
-                raise InputError(
-                    f"{self.where}: {name} is quantised, but its scale is missing; "
-                    "if this is one shard, cast the whole folder"
-                )
-        idle = [t.name for t in leftovers if t.name.endswith(_SCALE_ENDINGS)]
-        orphans = [n for n in idle if "".join(n.rpartition(".")[:2]) + "weight" not in names]
-        if orphans and scaled:
-            raise InputError(
-                f"{self.where}: {orphans[0]} is a scale whose weight is missing; "
-                "cast the whole folder, with every shard"
-            )
-        if idle:
-            self.shards[0].warnings.append(
-                f"{some_of(idle)}: scales with no fp8 or fp4 weight beside them, so not applied"
-            )
+    def _in_dense_shape(self, values: Tensor, match: Match) -> Tensor:
+        if match.element and match.element.bits == match.weight.dtype.bits:
+            values = views.reshaped(values, *match.weight.shape)
+        if match.global_scale and self.settings.flat_convolutions:
+            shape = modelopt.convolution_shape(self.where, values, self.by_name, self.settings)
+            return views.reshaped(views.cropped(values, prod(shape[1:])), *shape)
+        if match.note.padded and len(values.shape) == 2 and values.count:
+            return self._without_padding(values)
+        return values
+
+    def _without_padding(self, values: Tensor) -> Tensor:
+        """Only a bias tells how many rows there were, and nothing how many columns."""
+        rows, columns = values.shape
+        bias = self.by_name.get(module_of(values.name) + "bias")
+        if bias and max(rows - 32, 0) < bias.count < rows:
+            rows = bias.count
+        tail = views.rows_of(values, max(rows - 64, 0), rows).view(float)
+        if not (bias or tail[-1].any()) or not tail[:, -1].any():
+            self.maybe_padded.append(values.name)
+        return views.reshaped(values, rows, columns)

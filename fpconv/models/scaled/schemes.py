@@ -10,6 +10,7 @@ from fpconv.formats import FLOAT32, Format, get_format
 Block = tuple[int | None, int | None]  # the rows and columns under one scale; None is all of them
 PER_TENSOR: Block = (None, None)
 PER_ROW: Block = (1, None)
+PER_COLUMN: Block = (None, 1)
 
 E4M3, E2M1, E8M0 = map(get_format, ("e4m3", "e2m1", "e8m0"))
 

@@ -1,0 +1,70 @@
+"""What ModelOpt's exports do not record, and what can be worked out for certain."""
+
+import json
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from fpconv.containers.base import Tensor
+from fpconv.errors import InputError
+from fpconv.models.scaled.config import MALFORMED, WAN_VAE, Settings, not_ours
+from fpconv.models.scaled.views import TILE_COLUMNS, TILE_ROWS, round_up
+
+HEADER_KEY = "quantization_config"
+_WAN_KERNELS = {
+    "conv_shortcut": (1, 1, 1),
+    "quant_conv": (1, 1, 1),
+    "post_quant_conv": (1, 1, 1),
+    "time_conv": (3, 1, 1),
+}
+
+
+def header_config(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+    """ModelOpt copies its config into the header of a file that it pads, swizzles or merges."""
+    try:
+        config = json.loads(metadata.get(HEADER_KEY, "{}"))
+        return config if config.get("quant_algo") else None
+    except MALFORMED:
+        return None
+
+
+def is_swizzled(where: Path, by_name: Mapping[str, Tensor]) -> bool:
+    """The header is the same either way. Only scales that do not fill whole tiles can tell."""
+    for name in by_name:
+        if not name.endswith("weight_scale_2"):
+            continue
+        weight, scale = by_name.get(name.removesuffix("_scale_2")), by_name.get(name[:-2])
+        if not (weight and scale and len(weight.shape) == len(scale.shape) == 2):
+            continue
+        (rows, columns), groups = scale.shape, weight.shape[1] * 2 // 16
+        if rows % TILE_ROWS or columns % TILE_COLUMNS:
+            return False
+        # Padding alone keeps the rows equal, and brings the columns to a multiple of 16.
+        if rows > weight.shape[0] or (columns > groups and columns % 16):
+            return True
+    raise InputError(
+        f"{where}: ModelOpt may have swizzled its NVFP4 scales, and nothing in the file tells; "
+        "export it without enable_swizzle_layout, padding or merging, or use the original weights"
+    )
+
+
+def convolution_shape(
+    where: Path, weight: Tensor, by_name: Mapping[str, Tensor], settings: Settings
+) -> tuple[int, ...]:
+    """The shape of a Conv3d that was flattened and padded. ModelOpt does that to Wan's VAE."""
+    if settings.architecture != WAN_VAE:
+        raise not_ours(where, f"ModelOpt's flattened Conv3d, in a model that is no {WAN_VAE}")
+    parent, _, own = weight.name.removesuffix(".weight").rpartition(".")
+    kernel = _WAN_KERNELS.get(own, (3, 3, 3))
+    outputs, length = weight.shape[0], prod(weight.shape[1:])
+    if own == "conv_shortcut":
+        norm = by_name.get(f"{parent}.norm1.gamma")
+        inputs = norm.count if norm else 0
+    elif own == "time_conv":
+        inputs = outputs // 2 if weight.name.startswith("decoder") else outputs
+    else:  # the padding is less than one 3x3x3 kernel
+        inputs = length // 27 if kernel == (3, 3, 3) else outputs
+    if round_up(inputs * prod(kernel), 16) != length:
+        raise not_ours(where, f"ModelOpt's flattened Conv3d, in an unknown shape ({weight.name})")
+    return outputs, inputs, *kernel
