@@ -26,7 +26,8 @@ from fpconv.models.scaled.write_config import compressed_tensors_settings
 from fpconv.models.scaled.write_limits import LIMITS_FILE
 
 TASKS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
-LIMITS = ("regrouped", "renamed", "needs_weight", "separate_experts")
+SIZES = {"num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"}
+LIMITS = ("regrouped", "renamed", "needs_weight")
 
 
 def architectures() -> dict[str, str]:
@@ -40,13 +41,19 @@ def architectures() -> dict[str, str]:
 
 
 def build(kind: str, class_name: str) -> torch.nn.Module:
-    config = configuration_auto.CONFIG_MAPPING[kind]()
-    for part in (config, config.get_text_config()):
-        for key in ("num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"):
-            with suppress(Exception):  # some are derived, and some are lists
-                setattr(part, key, min(getattr(part, key), 6))
+    """With few layers and experts, unless its other settings rule that out."""
+    model_class, config_class = (
+        getattr(transformers, class_name),
+        configuration_auto.CONFIG_MAPPING[kind],
+    )
     with torch.device("meta"):
-        return getattr(transformers, class_name)(config)
+        with suppress(Exception):
+            small = config_class()
+            text = small.get_text_config()
+            for key in SIZES & vars(text).keys():
+                setattr(text, key, min(getattr(text, key), 6))
+            return model_class(small)
+        return model_class(config_class())
 
 
 def limits_of(model: torch.nn.Module) -> Iterator[str]:
@@ -70,8 +77,6 @@ def limits_of(model: torch.nn.Module) -> Iterator[str]:
         yield "regrouped"
     elif any(name.split(".")[-1] != to.split(".")[-1] for name, to in moves.items()):
         yield "renamed"
-    if any(map(EXPERT.match, moves)):
-        yield "separate_experts"
     for module in targeted.values():
         del module.weight
     try:

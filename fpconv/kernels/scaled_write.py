@@ -20,7 +20,7 @@ from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Norm, Stats
 
 LIMIT = 2.0**120  # a larger value could decode to infinity
-_TILE = 1 << 17
+_TILE = 1 << 18  # values
 _SECONDS_SAVED = 5e-9  # for a value, by each compiled pass
 _BYTE = np.dtype(np.uint8)
 

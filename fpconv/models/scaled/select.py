@@ -1,5 +1,6 @@
 """Which tensors of a model are scaled, and why each other one stays dense."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -51,7 +52,7 @@ class Selection:
         self.choices = {tensor: self._choose(tensor, default) for tensor in tensors}
         self._join_groups()
         self.scaled = {t: c for t, c in self.choices.items() if isinstance(c, Scheme)}
-        self._refuse_unknown()
+        self._refuse_unknown(default)
 
     def _kinds(self) -> dict[Tensor, str | None]:
         """For each matrix, None if it is a Linear layer to scale, or else what it is."""
@@ -133,15 +134,16 @@ class Selection:
     def _with(self, reason: str) -> list[Tensor]:
         return [tensor for tensor, choice in self.choices.items() if choice == reason]
 
-    def _refuse_unknown(self) -> None:
+    def _refuse_unknown(self, scheme: Scheme | None) -> None:
         unknown = self._with(layers.UNKNOWN)
         known = (t for t, kind in self.kinds.items() if kind is None or t in self.scaled)
         if _values(unknown) > _MOST_UNKNOWN * _values([*unknown, *known]):
-            pattern = _pattern_for(unknown)
+            largest = max(unknown, key=lambda tensor: tensor.count)
+            pattern = re.sub(r"(?<![^.])\d+(?=\.)", "*", largest.local_name)
             raise InputError(
-                f"fpconv cannot tell what kind of layer {some_of((t.name for t in unknown), 1)} "
-                f"belong to; if they are Linear, add --rule '{pattern}=SCHEME' for each such "
-                f"name, and if not, --keep '{pattern}'"
+                f"cannot tell the kind of layer of {counted(len(unknown), 'weight')}, such as "
+                f"{largest.name}; if that is a Linear, add --rule '{pattern}={scheme}', "
+                f"and if not, --keep '{pattern}'"
             )
 
     def reasons(self) -> Counter[str]:
@@ -175,7 +177,3 @@ class Selection:
 
 def _values(tensors: Sequence[Tensor]) -> int:
     return sum(tensor.count for tensor in tensors)
-
-
-def _pattern_for(tensors: Sequence[Tensor]) -> str:
-    return f"*.{module_of(tensors[0]).rpartition('.')[2]}.weight"

@@ -19,7 +19,7 @@ ROUTER = r".*router|(.*\.)?(gate|shared_expert_gate|weights_proj)(\.wg)?$"
 _DENSE = (
     (r"(.*\.)?(lm_head|embed_out|output_layer)$|(.*\.)?(\w+_)?(heads?|classifier)(\.|$)", "a head"),
     (
-        r".*(embed|codebook|relative_attention_bias|pos_emb)|(.*\.)?(wte|wpe|shared)$",
+        r".*(embed|codebook|relative_attention_bias|(pos|label)_emb)|(.*\.)?(wte|wpe|shared)$",
         "an embedding",
     ),
     (ROUTER, "a router"),

@@ -8,7 +8,7 @@ from typing import Any
 
 from fpconv.models.jsonfile import objects_in
 from fpconv.models.scaled.schemes import E8M0, FP8_BLOCK, PER_ROW, PER_TENSOR, Scheme
-from fpconv.models.scaled.select_layers import OUTSIDE_LAYERS, ROUTER, TOWER
+from fpconv.models.scaled.select_layers import EXPERT, OUTSIDE_LAYERS, ROUTER, TOWER
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
 _HEAD = "lm_head"  # when it is tied, it is in the model but not in the files
@@ -48,13 +48,15 @@ def compressed_tensors_settings(
     for module, scheme in scaled.items():
         by_scheme.setdefault(scheme, []).append(module)
     groups = {}
-    for scheme in sorted(by_scheme, key=lambda scheme: -len(by_scheme[scheme])):
-        own = by_scheme[scheme]
+    # The first group takes every Linear that no other names. transformers gives its scheme to all
+    # experts, unless another group's targets hold the word "experts".
+    for scheme, own in sorted(by_scheme.items(), key=lambda item: _rank(item[1])):
         targets = [] if groups else ["Linear"]
         listed = own if groups else [name for name in named if scaled[name] == scheme]
         others = [*dense, *(name for name in scaled if scaled[name] != scheme)]
+        patterns = _patterns(listed, others)
         groups[f"group_{len(groups)}"] = {
-            "targets": [*targets, *_patterns(listed, others)],
+            "targets": [*targets, *(p.replace("experts", "expert[s]") for p in patterns)],
             "format": _format(scheme),
             "weights": _weights(scheme),
         }
@@ -66,6 +68,10 @@ def compressed_tensors_settings(
         "config_groups": groups,
         "ignore": _ignored(dense, list(scaled)),
     }
+
+
+def _rank(modules: Sequence[str]) -> tuple[bool, int]:
+    return not any(map(EXPERT.match, modules)), -len(modules)
 
 
 def _format(scheme: Scheme) -> str:

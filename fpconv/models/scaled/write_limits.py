@@ -38,8 +38,10 @@ def transformers_limits(selection: Selection) -> Iterator[str]:
             f"{library} renames or regroups the layers of {kind} as it loads them, and may then "
             "mismatch weights and scales with no error; try --check"
         )
-    if kind in limits["needs_weight"] and any(scheme.per_byte > 1 for scheme in scaled.values()):
+    packed = any(scheme.per_byte > 1 for scheme in scaled.values())
+    if packed and kind in limits["needs_weight"]:
         yield f"{library} fails to load {kind} with fp4 weights; for it, use --to fp8-channel"
-    experts = {scheme for tensor, scheme in scaled.items() if EXPERT.match(tensor.local_name)}
-    if kind not in limits["separate_experts"]:
-        yield from (f"{library} {limit}" for scheme, limit in _EXPERTS.items() if scheme in experts)
+    experts = {scaled.get(t) for t in selection.matrices if EXPERT.match(t.local_name)}
+    if (packed and None in experts) or len(experts - {None}) > 1:
+        yield f"{library} takes all experts to have one scheme, and fails on these; scale all alike"
+    yield from (f"{library} {limit}" for scheme, limit in _EXPERTS.items() if scheme in experts)
