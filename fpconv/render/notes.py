@@ -10,12 +10,10 @@ from fpconv.formats import CATALOGUE
 from fpconv.rounding import Mode
 from fpconv.scalar.describe import Inspector, Result
 from fpconv.scalar.dumps import read_words
-from fpconv.scalar.hints import as_bits, stepwise
+from fpconv.scalar.hints import LONGEST_HINTED, as_bits, stepwise
 from fpconv.scalar.inspection import Inspection, format_of, inspect_bits
 from fpconv.scalar.parse import find_pattern
 from fpconv.scalar.pasted import normalise
-
-_MOST_QUOTED = 200
 
 
 class Note(NamedTuple):
@@ -51,7 +49,7 @@ def _each_step(found: Inspection, inspector: Inspector) -> Iterator[Note]:
 
 def refusal(text: str, inspector: Inspector, error: Error) -> str:
     """The error's message, or a better one where the text looks like bits."""
-    if inspector.source or len(text) > _MOST_QUOTED:
+    if inspector.source or len(text) > LONGEST_HINTED:
         return str(error)
     if (pattern := find_pattern(text)) and not all(map(pattern.fits, inspector.formats)):
         sources = pattern.matching_formats(CATALOGUE)

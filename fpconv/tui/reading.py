@@ -3,7 +3,7 @@
 from fpconv.scalar.dumps import find_bytes
 from fpconv.scalar.hints import as_bits, is_calculation
 from fpconv.scalar.inspection import format_of
-from fpconv.scalar.parse import MAX_LENGTH, ambiguity
+from fpconv.scalar.parse import ambiguity
 from fpconv.tui.state import Converter
 
 
@@ -15,8 +15,6 @@ def reading(state: Converter, is_typing: bool) -> str:
         return (
             f"bits of {state.pattern_format}" + f" (enter reads them as {state.selected})" * offer
         )
-    if len(state.text) > MAX_LENGTH:
-        return "value"
     found = as_bits(state.text, [state.selected, *state.formats])
     if found and (fmt := format_of(found)) in state.formats:
         keys = "press ^o" if fmt == state.selected else f"select {fmt.short_name} and press ^o"
