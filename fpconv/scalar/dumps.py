@@ -37,7 +37,12 @@ def get_source(name: object, big_endian: bool = False) -> Source:
     """For a format, or for a packed type such as half2, bf16x2 or e4m3x4."""
     key = re.sub(r"^(__)?(nv_)?", "", name.strip().lower()) if isinstance(name, str) else ""
     if packed := re.fullmatch(r"(.+?)_?x(2|4|8)", _PACKED_NAMES.get(key, key)):
-        return Source(get_format(packed[1]), int(packed[2]), big_endian)
+        if not _packs(fmt := get_format(packed[1])):
+            raise UsageError(
+                f"there is no one way to pack values of {fmt.bits} bits; "
+                f"give them one by one, with --from {fmt.short_name}"
+            )
+        return Source(fmt, int(packed[2]), big_endian)
     return Source(get_format(name), 1, big_endian)
 
 
@@ -111,10 +116,15 @@ def _from_bytes(data: bytes, source: Source) -> list[Word]:
     return words
 
 
+def _packs(fmt: Format) -> bool:
+    """Whether its values fill a word with no padding."""
+    return fmt.bits.bit_count() == 1
+
+
 def _unpack(bits: int, typed_width: int, source: Source) -> list[Word]:
     """A word as wide as several values holds them with the first in its lowest bits."""
     fmt = source.format
-    packs = fmt.bits.bit_count() == 1 and typed_width % fmt.bits == 0
+    packs = _packs(fmt) and typed_width % fmt.bits == 0
     count = max(source.per_word, typed_width // fmt.bits if packs else 1)
     if bits.bit_length() > count * fmt.bits:
         wanted = f"{counted(count, f'{fmt} value')} of {fmt.bits} bits"

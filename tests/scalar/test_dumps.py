@@ -87,6 +87,7 @@ def test_python_takes_bytes_and_an_index_and_never_reads_a_number_as_bits():
     [
         ("00 c0 3f", {"from_": "fp32"}, "3 bytes, and each float32 value takes 4"),
         ("3fc0 0000", {"from_": "fp32"}, "order is unclear"),
+        ("0101", {"from_": "e2m3x2"}, "no one way to pack"),
         (b"", {}, "0 bytes"),
         ("13c00", {"from_": "fp16"}, "17 bits is too wide"),
         ("0x13c004000", {"from_": "half2"}, "33 bits is too wide"),
