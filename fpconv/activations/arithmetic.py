@@ -6,6 +6,7 @@ from rounded operands, and rounded after.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fpconv.activations.lazy import LazyWeight, aten, read_all
 
 HALVES = (torch.float16, torch.bfloat16)
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution}
+PRODUCTS |= {aten._grouped_mm}
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _RANDOM = {aten.rand, aten.randn, aten.rand_like, aten.randn_like}
 _BLOCK = 1 << 21  # values of a weight that are cast at once
@@ -53,6 +55,8 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     (dtype,) = types
     if func in (aten.mm.default, aten.addmm.default) and isinstance(args[-1], LazyWeight):
         return _product_in_blocks(func, args, kwargs)
+    if kind is aten._grouped_mm and len(args) == 3 and (args[0].ndim, args[1].ndim) == (2, 3):
+        return _product_by_expert(*args)
     if dtype not in HALVES:
         return func(*args, **kwargs)
     if kind is _ATTENTION:
@@ -81,4 +85,13 @@ def _product_in_blocks(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         columns = slice(start, start + step)
         added = [term.expand(result.shape)[:, columns] for term in bias]
         result[:, columns] = func(*added, left, _widened(weight[:, columns]), **kwargs)
+    return result
+
+
+def _product_by_expert(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    result = tokens.new_zeros(tokens.shape[0], weights.shape[2])
+    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if start < end:
+            operands = (tokens[start:end], weights[expert])
+            result[start:end] = _product_in_blocks(aten.mm.default, operands, {})
     return result

@@ -50,6 +50,10 @@ class Judge:
         say("running in bfloat16")
         self._bfloat16 = self._in_bfloat16(module)
 
+    def reads(self, name: str) -> bool:
+        """Whether the sample reached that parameter."""
+        return name not in self._reference.unused
+
     def _in_bfloat16(self, module: nn.Module) -> dict[str, Difference]:
         exact = self._reference.outputs
         try:

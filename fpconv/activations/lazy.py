@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from fpconv.activations.experts import Stacked
+
 aten = torch.ops.aten
+_JOINS = (aten.cat.default, aten.stack.default)
 _GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
 
 
@@ -51,6 +54,7 @@ class LazyWeight(Tensor):
     def read(self, part: Callable[[Tensor], Tensor] = lambda whole: whole) -> Tensor:
         self.stored.on_use()
         values = part(self.view_of(self.stored.values)).cpu()
+        values = values.whole() if isinstance(values, Stacked) else values
         for dtype in self.stored.casts:
             values = values.to(dtype)
         return values
@@ -73,9 +77,12 @@ class LazyWeight(Tensor):
                 return lazy(first, kwargs["dtype"])
             if func in _GATHERS and first.stored.values.is_cpu:
                 return first.read(lambda values: func(values, *rest, **kwargs))
+            if func is aten.clone.default:
+                first.stored.on_use()
+                return _holding(func(first.view_of(first.stored.values), **kwargs), first)
             if func._schema.is_mutable:
                 first._detach_from_source()
-        if func is aten.cat.default and (joined := _joined(first, rest)) is not None:
+        if func in _JOINS and (joined := _joined(func, first, rest)) is not None:
             return joined
         return func(*read_all(args), **read_all(kwargs))
 
@@ -110,7 +117,10 @@ def _nothing() -> None:
 
 def _view(weight: LazyWeight, step: Callable[[Tensor], Any]) -> Any:
     stored, before = weight.stored, weight.view_of
-    result = step(before(stored.values))
+    values = before(stored.values)
+    result = step(values)
+    if isinstance(values, Stacked) and not isinstance(result, Stacked):  # made once, not per view
+        return tree_map_only(Tensor, lambda made: _holding(made, weight), result)
     if isinstance(result, Tensor):
         return LazyWeight(stored, lambda whole: step(before(whole)))
 
@@ -120,13 +130,18 @@ def _view(weight: LazyWeight, step: Callable[[Tensor], Any]) -> Any:
     return [piece(index) for index in range(len(result))]
 
 
-def _joined(parts: list[Tensor], rest: tuple[Any, ...]) -> Tensor | None:
-    """Loaders fuse the experts of a layer. That is done in the stored type, which is smaller."""
+def _joined(func: Any, parts: list[Tensor], rest: tuple[Any, ...]) -> Tensor | None:
+    """Loaders fuse weights. That is done in the stored type, which is the smaller."""
     weights = [part for part in parts if isinstance(part, LazyWeight)]
     kinds = {(weight.stored.values.dtype, weight.stored.casts) for weight in weights}
     if len(weights) < len(parts) or len(kinds) > 1:
         return None
     for weight in weights:
         weight.stored.on_use()
-    values = torch.cat([weight.view_of(weight.stored.values) for weight in weights], *rest)
-    return LazyWeight(_Stored(values, weights[0].stored.casts, _nothing), lambda whole: whole)
+    values = [weight.view_of(weight.stored.values) for weight in weights]
+    is_experts = func is aten.stack.default and not any(rest) and values[0].is_cpu
+    return _holding(Stacked.of(values) if is_experts else func(values, *rest), weights[0])
+
+
+def _holding(values: Tensor, like: LazyWeight) -> LazyWeight:
+    return LazyWeight(_Stored(values, like.stored.casts, like.stored.on_use), lambda whole: whole)

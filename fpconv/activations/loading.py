@@ -39,8 +39,7 @@ def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Mod
             f"{saved.label}: {saved.library} needs other kernels than torch's to run weights "
             f"quantised by {saved.quantisation}; compare the weights with `fpconv diff`"
         )
-    with needs_extra("check", f"{saved.label}: running it"):
-        library = import_module(saved.library)
+    library = library_of(saved)
     try:
         with quietly(library), _casts_put_off(saved):
             loader = _from_transformers if saved.library == "transformers" else _from_diffusers
@@ -55,6 +54,11 @@ def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Mod
     module._fpconv_missing = sorted(found["missing_keys"])
     loaded: nn.Module = module
     return loaded
+
+
+def library_of(saved: SavedModel) -> Any:
+    with needs_extra("check", f"{saved.label}: running it"):
+        return import_module(saved.library)
 
 
 def narrow_as_stored(module: nn.Module) -> None:
@@ -205,12 +209,17 @@ class _LazyCasts(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is aten._to_copy.default and is_wide_float(kwargs.get("dtype")):
-            value = args[0]
-            plain = value.is_cpu and not isinstance(value, LazyWeight)
-            # Only storage that is mapped from a file cannot be resized.
-            if plain and is_wide_float(value.dtype) and not value.untyped_storage().resizable():
-                return lazy(value, kwargs["dtype"])
+            if _is_mapped(args[0]):
+                return lazy(args[0], kwargs["dtype"])
+        elif func is aten.stack.default and all(map(_is_mapped, args[0])):
+            return func([lazy(part, part.dtype) for part in args[0]], *args[1:])
         return func(*args, **kwargs)
+
+
+def _is_mapped(value: torch.Tensor) -> bool:
+    """Storage that is mapped from a file cannot be resized."""
+    plain = value.is_cpu and is_wide_float(value.dtype) and not isinstance(value, LazyWeight)
+    return plain and not value.untyped_storage().resizable()
 
 
 @contextmanager

@@ -73,7 +73,8 @@ def call(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Output
     """One forward pass, inside `in_format`. Float inputs take the model's type."""
     floats = (p.dtype for p in module.parameters() if is_wide_float(p.dtype))
     args, kwargs = sample.in_format(dtype or next(floats, torch.float32))
-    return {name: read_all(value) for name, value in tensors_in(module(*args, **kwargs))}
+    result = sample.forward(module, *args, **kwargs)
+    return {name: read_all(value) for name, value in tensors_in(result)}
 
 
 def run(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Outputs:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fpconv.errors import InputError
-from fpconv.models.jsonfile import read_json_object
+from fpconv.models.jsonfile import objects_in, read_json_object
 
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
@@ -38,6 +38,15 @@ class SavedModel:
         return (
             str(settings.get("quant_method")) if settings and isinstance(settings, dict) else None
         )
+
+    @property
+    def quantised_bits(self) -> int | None:
+        """The width of its narrowest scaled weights."""
+        if not self.quantisation:
+            return None
+        stated = (part.get("num_bits") for part in objects_in(self.config["quantization_config"]))
+        usual = 4 if "fp4" in self.quantisation else 8
+        return min((bits for bits in stated if isinstance(bits, int)), default=usual)
 
 
 def find_models(folder: Path, label: str = "") -> list[SavedModel]:

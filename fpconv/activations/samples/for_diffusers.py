@@ -1,6 +1,6 @@
 """Samples for diffusers models, made from the arguments that `forward` takes and the config."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from inspect import Parameter, signature
 from typing import Any
 
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.samples.signals import picture, speech
-from fpconv.activations.saved import SavedModel
 
 _PIXELS = 256  # the side of an autoencoder's picture, at most
 _LATENTS = 32  # and of a denoiser's
@@ -26,10 +25,10 @@ _TEXT_WIDTHS = (
 )
 
 
-def diffusers_sample(saved: SavedModel, module: Any, which: int, prompts: Sequence[str]) -> Sample:
+def diffusers_sample(module: Any, which: int) -> Sample:
+    if hasattr(module, "encode") and hasattr(module, "decode"):
+        return _for_autoencoder(module, which)
     takes = signature(module.forward).parameters
-    if not any(name.startswith("timestep") for name in takes):
-        return _for_autoencoder(module, which, next(iter(takes)))
     makers = _Denoising(module, which).makers()
     inputs = {name: makers[name]() for name in takes if name in makers}
     inputs = {name: value for name, value in inputs.items() if value is not None}
@@ -40,7 +39,8 @@ def diffusers_sample(saved: SavedModel, module: Any, which: int, prompts: Sequen
                 raise ValueError(f"fpconv does not know its argument {name}")
             inputs.setdefault(name)
     early, late = _TIMESTEPS[which]
-    text = ", and random text embeddings" if inputs.get("encoder_hidden_states") is not None else ""
+    has_text = inputs.get("encoder_hidden_states", inputs.get("cap_feats")) is not None
+    text = ", and random text embeddings" if has_text else ""
     return Sample(f"a generated picture noised to steps {early} and {late}{text}", kwargs=inputs)
 
 
@@ -62,20 +62,27 @@ def _image(which: int, channels: int, side: int, frames: int = 0) -> Tensor:
     return image[None]
 
 
-def _for_autoencoder(module: Any, which: int, argument: str) -> Sample:
+def _for_autoencoder(module: Any, which: int) -> Sample:
     config = module.config
     if "audio_channels" in config:
         sound = torch.from_numpy(speech(which, config["sampling_rate"], 1))
-        inputs = {argument: sound.expand(1, config["audio_channels"], -1)}
-        return Sample("1 s of synthetic speech, encoded and decoded", kwargs=inputs)
-    is_video = _convolves_in(module, torch.nn.Conv3d)
-    side = _PIXELS // 4 if is_video else _PIXELS
-    side = min(max(_setting(config, "sample_size", default=side), 64), side)
-    channels = 3 if is_video else _setting(config, "in_channels", default=3)
-    has_frames = is_video and "num_frames" not in signature(module.forward).parameters
-    image = _image(which, channels, side, frames=9 if has_frames else 0)
-    what = f"a generated {side}×{side} {'video' if has_frames else 'picture'}"
-    return Sample(f"{what}, encoded and decoded", kwargs={argument: image})
+        what, given = "1 s of synthetic speech", sound.expand(1, config["audio_channels"], -1)
+    else:
+        is_video = _convolves_in(module.encoder, torch.nn.Conv3d)
+        side = _PIXELS // 4 if is_video else _PIXELS
+        side = min(max(_setting(config, "sample_size", default=side), 64), side)
+        channels = 3 if is_video else _setting(config, "in_channels", default=3)
+        given = _image(which, channels, side, frames=9 if is_video else 0)
+        what = f"a generated {side}×{side} {'video' if is_video else 'picture'}"
+    return Sample(f"{what}, encoded and decoded", (given,), forward=_round_trip)
+
+
+def _round_trip(module: Any, given: Tensor) -> dict[str, Tensor]:
+    """The latents are an output too, as the rest of a pipeline works on them."""
+    encoded = module.encode(given)[0]
+    latents = encoded if isinstance(encoded, Tensor) else encoded.mode()
+    frames = {"num_frames": 1} if "num_frames" in signature(module.decode).parameters else {}
+    return {"sample": module.decode(latents, **frames)[0], "latents": latents}
 
 
 class _Denoising:
@@ -86,6 +93,7 @@ class _Denoising:
         self.takes = signature(module.forward).parameters
         self.random = torch.Generator().manual_seed(which)
         self.steps = torch.tensor(_TIMESTEPS[which])
+        self.tokens = _setting(self.config, "max_text_seq_length", default=_TOKENS)
         self.channels = _setting(self.config, "in_channels", default=4)
         size = _setting(self.config, "sample_size", "sample_width", default=_LATENTS)
         least = 2 ** len(self.config.get("down_block_types") or ())
@@ -104,15 +112,18 @@ class _Denoising:
             "timestep": self._timestep,
             "encoder_hidden_states": self._text,
             "encoder_attention_mask": lambda: self._mask("encoder_attention_mask"),
-            "encoder_hidden_states_mask": lambda: torch.ones(2, _TOKENS, dtype=torch.bool),
+            "encoder_hidden_states_mask": lambda: torch.ones(2, self.tokens, dtype=torch.bool),
             "pooled_projections": lambda: pooled and self._noise(2, pooled),
             "guidance": lambda: torch.full((2,), 3.5) if guided else None,
             "class_labels": self._classes,
             "added_cond_kwargs": self._conditions,
             "controlnet_cond": self._control,
             "img_ids": lambda: self._positions(1, side, side),
-            "txt_ids": lambda: torch.zeros_like(self._positions(1, 1, _TOKENS)),
+            "txt_ids": lambda: torch.zeros_like(self._positions(1, 1, self.tokens)),
             "img_shapes": lambda: [[(1, side, side)]] * 2,
+            "x": lambda: list(self._latents().unsqueeze(2)),
+            "t": lambda: 1 - self.steps / 1000,
+            "cap_feats": lambda: list(self._noise(2, self.tokens, config["cap_feat_dim"])),
             "num_frames": lambda: 1,
             "height": lambda: side,
             "width": lambda: side,
@@ -123,7 +134,7 @@ class _Denoising:
 
     def _mask(self, name: str) -> Tensor | None:
         needed = self.takes[name].default is Parameter.empty
-        return torch.ones(2, _TOKENS, dtype=torch.long) if needed else None
+        return torch.ones(2, self.tokens, dtype=torch.long) if needed else None
 
     def _timestep(self) -> Tensor:
         from_zero_to_one = self.is_packed and "num_frames" not in self.takes
@@ -145,7 +156,7 @@ class _Denoising:
 
     def _text(self) -> Tensor | None:
         width = _setting(self.config, *_TEXT_WIDTHS)
-        return self._noise(2, _TOKENS, width) if width else None
+        return self._noise(2, self.tokens, width) if width else None
 
     def _classes(self) -> Tensor | None:
         if self.config.get("class_embed_type") in ("projection", "simple_projection"):

@@ -1,6 +1,7 @@
 """Samples for transformers models, chosen by the arguments that `forward` takes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -26,6 +27,9 @@ _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 def transformers_sample(
     saved: SavedModel, module: Any, which: int, prompts: Sequence[str]
 ) -> Sample:
+    if "clip_input" in signature(module.forward).parameters:  # a safety checker gives only flags
+        sample = transformers_sample(saved, module.vision_model, which, ())
+        return replace(sample, forward=_image_embedding)
     maker = _Maker(saved, module, which, prompts)
     takes, config = maker.takes, module.config
     has_picture = any(name in takes for name in _PICTURES)
@@ -41,11 +45,25 @@ def transformers_sample(
             maker.add_text([CAPTIONS[which]] if maker.inputs or saved.name else None)
     if not maker.inputs:
         raise ValueError("it takes no text, picture or sound")
-    if config.is_encoder_decoder and "decoder_input_ids" in takes:
+    feeds_itself = type(module).__name__.endswith(("Classification", "QuestionAnswering"))
+    if config.is_encoder_decoder and "decoder_input_ids" in takes and not feeds_itself:
         maker.add_answers()
     if "use_cache" in takes:
         maker.inputs["use_cache"] = False
-    return Sample(", and ".join(maker.parts), kwargs=maker.inputs, warnings=maker.warnings)
+    sample = Sample(", and ".join(maker.parts), kwargs=maker.inputs, warnings=maker.warnings)
+    if saved.name.startswith("text_encoder") and "t5" not in config.model_type:
+        sample.forward = _with_hidden_state
+    return sample
+
+
+def _image_embedding(module: Any, **inputs: Any) -> dict[str, Tensor]:
+    return {"image_embeds": module.visual_projection(module.vision_model(**inputs)[1])}
+
+
+def _with_hidden_state(module: Any, **inputs: Any) -> dict[str, Any]:
+    """Pipelines such as SDXL's take the last hidden state but one, which no norm has scaled."""
+    outputs = dict(module(**inputs, output_hidden_states=True))
+    return outputs | {"hidden_states": outputs["hidden_states"][-2]}
 
 
 class _Maker:

@@ -1,6 +1,6 @@
 """The arguments of one forward pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ class Sample:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # Called with the module and the arguments, where its users do more than call the module.
+    forward: Callable[..., Any] = lambda module, /, *args, **kwargs: module(*args, **kwargs)
 
     @staticmethod
     def of(inputs: object, description: str = "your inputs") -> "Sample":

@@ -1,6 +1,7 @@
 """From what the user named to a report."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.report import CheckReport
 
 RUNNABLE = (FLOAT16, BFLOAT16, FLOAT32)
+_TOLERANCE_8_BITS, _TOLERANCE_4_BITS = 0.15, 0.55  # weights that lost their scales give over 0.7
 _WEIGHTS = (".safetensors", ".bin")
 
 
@@ -52,6 +54,7 @@ def check_paths(
         if other_path and _graphs_in(other_path):
             raise UsageError(f"{other}: it is ONNX, and {source} is not; name two of one kind")
         tested = runnable_models(other_path, other) if other and other_path else models
+        options = _allowing_for_scales(options, tested) if other else options
         checks = _check_saved(models, tested, target, options)
     return _report(source, other, target, options, checks)
 
@@ -64,6 +67,7 @@ def check_output(
     The output runs as its loader loads it, but for what the loader would widen again.
     """
     models, tested = runnable_models(source, labels[0]), runnable_models(staged, labels[1])
+    options = _allowing_for_scales(options, tested)
     checks = _check_saved(models, tested, target if options.rescaled else None, options, cast=True)
     return _report(*labels, target, options, checks)
 
@@ -77,6 +81,14 @@ def check_module(
     checks = check_modules(module, other, target, options)
     other_name = None if other is None else type(other).__name__
     return _report(type(module).__name__, other_name, target, options, checks, is_saved=False)
+
+
+def _allowing_for_scales(options: CheckOptions, tested: list[SavedModel]) -> CheckOptions:
+    """Scaled weights are meant to lose something, so by default only a broken model fails."""
+    bits = min(filter(None, (model.quantised_bits for model in tested)), default=None)
+    if bits is None:
+        return options
+    return replace(options, default_tolerance=_TOLERANCE_8_BITS if bits >= 8 else _TOLERANCE_4_BITS)
 
 
 def _check_saved(

@@ -14,7 +14,7 @@ from torch import nn
 
 from fpconv.activations.findings import ModelCheck
 from fpconv.activations.judge import Judge, Tolerance
-from fpconv.activations.loading import load, missing_weights, narrow_as_stored
+from fpconv.activations.loading import library_of, load, missing_weights, narrow_as_stored, quietly
 from fpconv.activations.samples.built_in import built_in_sample
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.saved import OwnCodeError, SavedModel
@@ -45,7 +45,8 @@ def check_saved(pairs: list[Pair], options: CheckOptions) -> list[ModelCheck]:
     checks = []
     for pair in pairs:
         try:
-            found = list(_check_pair(pair, options))
+            with quietly(library_of(pair.source)):
+                found = list(_check_pair(pair, options))
         except InputError as error:
             if len(pairs) == 1 or isinstance(error, OwnCodeError):
                 raise
@@ -74,9 +75,10 @@ def _check_pair(pair: Pair, options: CheckOptions) -> Iterator[ModelCheck]:
             f"{made_up[0]}; see that its config belongs to them"
         )
     samples = _samples(source, module, options)
-    for sample in samples if made_up else ():
-        sample.warnings.append(f"its files lack {some_of(made_up)}, which the loader made up")
     judges = [Judge(module, sample, source.label, wide, say) for sample in samples]
+    for judge in judges:
+        if read := some_of(filter(judge.reads, made_up)):
+            judge.sample.warnings.append(f"its files lack {read}, which the loader made up")
     if tested is not source:
         del module
         gc.collect()

@@ -17,10 +17,10 @@ _ERRORS = "The relative error of each module's output, estimated from a sample o
 
 def check_page(report: CheckReport) -> str:
     title = f"{report.other} against {report.source}" if report.other else report.source
-    return frame.page("check", title, _parts(report))
+    return frame.page("check", title, check_parts(report))
 
 
-def _parts(report: CheckReport) -> Iterator[str]:
+def check_parts(report: CheckReport) -> Iterator[str]:
     if report.ok:
         yield frame.banner("Passes", verdict(report), "passed")
     else:
