@@ -57,3 +57,8 @@ class Conversion:
     @property
     def carrier(self) -> Format:
         return carrier_of(self.source, self.target)
+
+    @property
+    def dropped(self) -> int:
+        """How many of the carrier's mantissa bits a normal value loses."""
+        return self.carrier.mantissa_bits - self.target.mantissa_bits

@@ -1,12 +1,10 @@
-"""Conversion as branch-free integer formulas, written once for both back ends.
+"""Conversion as branch-free formulas, written once for both back ends.
 
-NumPy runs them on whole arrays, and `numba_ir` turns them into vector instructions with the
+NumPy runs them on arrays. Run on `numba_ir`'s values, they become vector instructions with the
 formats' constants folded in. A value is first widened, exactly, to a *carrier* (float32 or
-float64), and then rounded once. Loops that go through Numba's front end use them too, so every
-step is cast back to the carrier's word with `U`: Numba would widen it to 64 bits.
+float64), and then rounded once.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +13,6 @@ from fpconv.formats import Format, Specials
 from fpconv.kernels.conversion import Conversion, carrier_of, word_type
 from fpconv.rounding import Mode
 
-Formula = Callable[..., Any]
 DRAW_BITS = 31
 DRAW_FACTORS = (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9)
 
@@ -29,145 +26,99 @@ def as_word(floats: Any) -> Any:
     return floats.view(f"u{floats.itemsize}")
 
 
-class Dialect(NamedTuple):
-    """The few operations that are spelled differently for arrays and for compiled code."""
-
-    where: Formula
-    as_float: Formula = as_float
-    as_word: Formula = as_word
-    define: Callable[[Formula], Formula] = lambda formula: formula
-    converter: Callable[[Any], Formula] = lambda scalar_type: scalar_type
-
-
-def _word(fmt: Format, dialect: Dialect) -> Formula:
-    return dialect.converter(word_type(fmt).type)
+def rebias(fmt: Format, carrier: Format) -> int:
+    """What a normal value's code gains in the carrier, once their mantissas are lined up."""
+    return carrier.bias - fmt.bias << carrier.mantissa_bits
 
 
 def largest_code(conversion: Conversion) -> int:
     """The carrier's code for the target's largest value. Nothing up to it can overflow."""
     target, carrier = conversion.target, conversion.carrier
-    rebias = carrier.bias - target.bias << carrier.mantissa_bits
-    return rebias + (target.max_code << carrier.mantissa_bits - target.mantissa_bits)
+    return rebias(target, carrier) + (target.max_code << conversion.dropped)
 
 
-def widen_code(fmt: Format, carrier: Format, dialect: Dialect) -> Formula:
+def _widen_code(code: Any, fmt: Format, carrier: Format) -> Any:
     """Finite code of `fmt` -> the carrier's code for the same magnitude."""
-    where, as_float, as_word, define, _ = dialect
-    U, F = _word(carrier, dialect), np.dtype(carrier.name).type
-    pad = U(carrier.mantissa_bits - fmt.mantissa_bits)
-    rebias = U(carrier.bias - fmt.bias << carrier.mantissa_bits)
-    smallest_normal = F(fmt.smallest_normal)
-
+    code = code << carrier.mantissa_bits - fmt.mantissa_bits
     if fmt.min_exponent == carrier.min_exponent:
-        return define(lambda code: U(code << pad))
+        return code
+    smallest = np.dtype(carrier.name).type(fmt.smallest_normal)
+    normal = code + rebias(fmt, carrier)
     if not fmt.has_zero:
-        lowest = smallest_normal.view(word_type(carrier))
-        return define(lambda code: where(code == U(0), lowest, U(U(code << pad) + rebias)))
-
-    def widen(code: Any) -> Any:
-        # Read as a normal number, a subnormal lies halfway from its value to the smallest normal.
-        # Doubling that distance lowers it to its value, and raises all that are normal.
-        normal = as_float(U(U(code << pad) + rebias))
-        return np.minimum(as_word(normal), as_word(normal + (normal - smallest_normal)))
-
-    return define(widen)
+        return np.where(code == 0, as_word(smallest), normal)
+    # Read as a normal number, a subnormal lies halfway from its value to the smallest normal.
+    # Doubling that distance lowers it to its value, and raises all that are normal.
+    return np.minimum(normal, as_word(as_float(normal) + (as_float(normal) - smallest)))
 
 
-def widen_bits(fmt: Format, carrier: Format, dialect: Dialect) -> Formula:
-    """Any pattern of `fmt`, in a word of the carrier's size -> the carrier's pattern."""
-    where, define = dialect.where, dialect.define
-    U = _word(carrier, dialect)
-    pad = U(carrier.mantissa_bits - fmt.mantissa_bits)
-    if fmt.has_infinity and fmt.exponent_bits == carrier.exponent_bits:
-        return define(lambda bits: U(bits << pad))
-
-    finite = widen_code(fmt, carrier, dialect)
-    code_mask, sign_mask, max_code = U(fmt.code_mask), U(fmt.sign_mask), U(fmt.max_code)
-    sign_shift = U(carrier.bits - fmt.bits)
-    quiet_nan, sign_is_nan = U(carrier.nan_bits), fmt.specials is Specials.SIGN_NAN
-    special = U(carrier.max_code + 1) if fmt.has_infinity else quiet_nan
-    payload_mask = U(fmt.min_normal_code - 1 if fmt.has_infinity else 0)
-
-    def widen(bits: Any) -> Any:
-        code = U(bits & code_mask)
-        wide = where(code > max_code, U(special | U(U(code & payload_mask) << pad)), finite(code))
-        wide = U(wide | U(U(bits & sign_mask) << sign_shift))
-        return where(bits == sign_mask, quiet_nan, wide) if sign_is_nan else wide
-
-    return define(widen)
+def widen(bits: Any, fmt: Format, carrier: Format) -> Any:
+    """Any pattern of `fmt` -> the carrier's pattern."""
+    word, pad = word_type(carrier).type, carrier.mantissa_bits - fmt.mantissa_bits
+    bits = bits.astype(word)
+    if fmt.has_infinity and (fmt.exponent_bits, fmt.bias) == (carrier.exponent_bits, carrier.bias):
+        return bits << pad
+    code, special = bits & fmt.code_mask, word(carrier.nan_bits)
+    if fmt.has_infinity:
+        special = (code & fmt.min_normal_code - 1) << pad | carrier.max_code + 1
+    wide = np.where(code > fmt.max_code, special, _widen_code(code, fmt, carrier))
+    wide = wide | (bits & fmt.sign_mask) << carrier.bits - fmt.bits
+    if fmt.specials is Specials.SIGN_NAN:
+        return np.where(bits == fmt.sign_mask, special, wide)
+    return wide
 
 
-def round_code(conversion: Conversion, dialect: Dialect) -> Formula:
-    """(carrier's code, sign, draw) -> target's code, as if its exponent had no upper limit."""
-    define = dialect.define
-    target, carrier = conversion.target, conversion.carrier
-    U = _word(carrier, dialect)
-    zero, one, widest = U(0), U(1), U(carrier.bits - 1)
-    mantissa_bits, dropped = (
-        U(carrier.mantissa_bits),
-        U(carrier.mantissa_bits - target.mantissa_bits),
-    )
-    first_normal_exponent = U(carrier.bias - target.bias + 1)
-    same_range = target.bias == carrier.bias
-    draw_shift = U(carrier.bits - 1 - DRAW_BITS)
+def _round_code(code: Any, sign: Any, draws: Any, conversion: Conversion) -> Any:
+    """The carrier's code -> the target's code, as if its exponent had no upper limit."""
+    target, carrier, mode = conversion.target, conversion.carrier, conversion.rounding.mode
+    word, widest = word_type(carrier).type, carrier.bits - 1
+    shift = word(conversion.dropped)
+    if target.bias != carrier.bias:
+        # Re-bias. Below the target's normal range this leaves the bare significand, which loses
+        # one more bit for each binade that it lies lower.
+        first_normal = carrier.bias - target.bias + 1
+        exponent = np.minimum(np.maximum(code >> carrier.mantissa_bits, 1), first_normal)
+        code = code - (exponent - 1 << carrier.mantissa_bits)
+        needed = conversion.dropped + first_normal - exponent
+        shift = np.minimum(needed, widest)
+        if mode is Mode.STOCHASTIC:
+            code = code >> np.minimum(needed - shift, widest)
 
     # Each mode is a number to add before the low bits, which `mask` covers, are shifted out.
-    increments: dict[Mode, Formula] = {
-        Mode.NEAREST_EVEN: lambda mask, odd, sign, draw: U(U(mask >> one) + odd),
-        Mode.NEAREST_AWAY: lambda mask, odd, sign, draw: U(U(mask + one) >> one),
-        Mode.TOWARD_ZERO: lambda mask, odd, sign, draw: zero,
-        Mode.UP: lambda mask, odd, sign, draw: U(mask & U(U(sign >> widest) - one)),
-        Mode.DOWN: lambda mask, odd, sign, draw: U(mask & U(zero - U(sign >> widest))),
-        Mode.STOCHASTIC: lambda mask, odd, sign, draw: draw,
-    }
-    increment = define(increments[conversion.rounding.mode])
-    stochastic = conversion.rounding.mode is Mode.STOCHASTIC
-
-    def rounded(code: Any, sign: Any, draw: Any) -> Any:
-        shift = dropped
-        if not same_range:
-            # Re-bias. Below the target's normal range this leaves the bare significand, which
-            # loses one more bit for each binade that it lies lower.
-            exponent = np.minimum(np.maximum(U(code >> mantissa_bits), one), first_normal_exponent)
-            code = U(code - U(U(exponent - one) << mantissa_bits))
-            needed = U(U(dropped + first_normal_exponent) - exponent)
-            shift = np.minimum(needed, widest)
-            if stochastic:
-                code = U(code >> np.minimum(U(needed - shift), widest))
-        if stochastic:
-            draw = U(U(draw << draw_shift) >> U(widest - shift))
-        mask = U(U(one << shift) - one)
-        odd = U(U(code >> shift) & (one if dropped else U(mask & one)))
-        return U(U(code + increment(mask, odd, sign, draw)) >> shift)
-
-    return define(rounded)
+    mask = (word(1) << shift) - 1
+    match mode:
+        case Mode.NEAREST_EVEN:
+            increment = (mask >> 1) + (code >> shift & (1 if conversion.dropped else mask & 1))
+        case Mode.NEAREST_AWAY:
+            increment = mask + 1 >> 1
+        case Mode.TOWARD_ZERO:
+            increment = 0
+        case Mode.UP:
+            increment = mask & (sign >> widest) - 1
+        case Mode.DOWN:
+            increment = mask & 0 - (sign >> widest)
+        case Mode.STOCHASTIC:
+            increment = draws.astype(word) << widest - DRAW_BITS >> widest - shift
+    return code + increment >> shift
 
 
-def beyond_range(conversion: Conversion, dialect: Dialect) -> Formula:
-    """(carrier's code, sign) -> the target's pattern for a NaN, an infinity or an overflow."""
-    where, define = dialect.where, dialect.define
+def _beyond_range(code: Any, sign: Any, conversion: Conversion) -> Any:
+    """The carrier's code -> the target's code for a NaN, an infinity or an overflow."""
     target, carrier, rounding = conversion.target, conversion.carrier, conversion.rounding
-    U = _word(carrier, dialect)
-    zero, infinity = U(0), U(carrier.max_code + 1)
-    dropped = U(carrier.mantissa_bits - target.mantissa_bits)
-    nan, largest, top = U(target.nan_bits), U(target.max_code), U(target.max_code + 1)
-    payload_mask = U(target.min_normal_code - 1 if target.has_infinity else 0)
+    word, infinity = word_type(carrier).type, carrier.max_code + 1
+    nan, largest, top = word(target.nan_bits), word(target.max_code), word(target.max_code + 1)
     past = top if target.has_infinity else nan
     saturates = rounding.saturates(target)
     for_infinity = largest if saturates and not target.has_infinity else past
     for_positive = largest if saturates or rounding.mode in (Mode.TOWARD_ZERO, Mode.DOWN) else past
     for_negative = largest if saturates or rounding.mode in (Mode.TOWARD_ZERO, Mode.UP) else past
-
-    def special(code: Any, sign: Any) -> Any:
-        payload = U(U(code >> dropped) & payload_mask)
-        for_nan = where(payload == zero, nan, U(top | payload))
-        for_finite = where(sign == zero, for_positive, for_negative)
-        return where(code > infinity, for_nan, where(code == infinity, for_infinity, for_finite))
-
-    return define(special)
+    for_finite = np.where(sign == 0, for_positive, for_negative)
+    if target.has_infinity:
+        payload = code >> conversion.dropped & target.min_normal_code - 1
+        nan = np.where(payload == 0, nan, payload | top)
+    return np.where(code > infinity, nan, np.where(code == infinity, for_infinity, for_finite))
 
 
-class Outcome(NamedTuple):
+class Converted(NamedTuple):
     """What became of a value. The magnitudes are carrier codes, which order as their values do."""
 
     bits: Any
@@ -179,63 +130,42 @@ class Outcome(NamedTuple):
     after: Any  # the result's magnitude, or zero if beyond
 
 
-def convert(conversion: Conversion, dialect: Dialect, *, in_range: bool = False) -> Formula:
-    """(source's pattern, draw) -> Outcome. `in_range` is quicker, and wrong for what is beyond."""
-    where, define = dialect.where, dialect.define
+def convert(bits: Any, draws: Any, conversion: Conversion, *, in_range: bool = False) -> Converted:
+    """`draws` serve stochastic rounding. `in_range` is quicker, and wrong for what is beyond."""
     target, carrier = conversion.target, conversion.carrier
-    U = _word(carrier, dialect)
-    widen, rounded = (
-        widen_bits(conversion.source, carrier, dialect),
-        round_code(conversion, dialect),
-    )
-    special, decoded = beyond_range(conversion, dialect), widen_code(target, carrier, dialect)
-    zero, code_mask, sign_mask = U(0), U(carrier.code_mask), U(carrier.sign_mask)
-    max_code, first_normal = U(target.max_code), U(target.min_normal_code)
-    sign_shift = U(carrier.bits - target.bits)
-    flush, unsigned_zero = conversion.rounding.flush_subnormals, not target.has_negative_zero
-    widened = conversion.stored != target
+    flush = conversion.rounding.flush_subnormals
+    wide = widen(bits, conversion.source, carrier)
+    magnitude, sign = wide & carrier.code_mask, wide & carrier.sign_mask
     # If the pattern is the carrier's top bits, the sign can stay on: no carry reaches it.
     top_bits = (target.exponent_bits, target.bias) == (carrier.exponent_bits, carrier.bias)
-    keeps_sign = in_range and top_bits and not (flush or unsigned_zero)
-    target_mask = U(target.code_mask)
-    store = widen_bits(target, carrier_of(target), dialect)
-    Stored = _word(carrier_of(target), dialect)
-
-    def outcome(bits: Any, draw: Any) -> Any:
-        wide = widen(U(bits))
-        magnitude, sign = U(wide & code_mask), U(wide & sign_mask)
-        if keeps_sign:
-            signed = rounded(wide, sign, draw)
-            code = U(signed & target_mask)
-        else:
-            code = rounded(magnitude, sign, draw)
-        if flush:
-            code = where(code < first_normal, zero, code)
-        vanished, tiny = code == zero, code < first_normal
-        beyond, before, after = code > max_code, magnitude, decoded(code)
-        if not in_range:
-            before, after = where(beyond, zero, before), where(beyond, zero, after)
-            code = where(beyond, special(magnitude, sign), code)
-        if unsigned_zero:
-            sign = where(vanished, zero, sign)
-        result = signed if keeps_sign else U(code | U(sign >> sign_shift))
-        if widened:
-            result = U(store(Stored(result)))
-        return Outcome(result, magnitude, beyond, vanished, tiny, before, after)
-
-    return define(outcome)
+    keeps_sign = in_range and top_bits and target.has_negative_zero and not flush
+    result = _round_code(wide if keeps_sign else magnitude, sign, draws, conversion)
+    code = result & target.code_mask if keeps_sign else result
+    if flush:
+        code = np.where(code < target.min_normal_code, 0, code)
+    beyond, vanished, tiny = code > target.max_code, code == 0, code < target.min_normal_code
+    before, after = magnitude, _widen_code(code, target, carrier)
+    if not in_range:
+        before, after = np.where(beyond, 0, before), np.where(beyond, 0, after)
+        code = np.where(beyond, _beyond_range(magnitude, sign, conversion), code)
+    if not target.has_negative_zero:
+        sign = np.where(vanished, 0, sign)
+    if not keeps_sign:
+        result = code | sign >> carrier.bits - target.bits
+    if conversion.stored != target:
+        result = widen(result, target, carrier_of(target))
+    return Converted(result, magnitude, beyond, vanished, tiny, before, after)
 
 
-def draw(dialect: Dialect) -> Formula:
-    """(index, two key words) -> DRAW_BITS uniform bits: a keyed multiply-and-fold hash."""
-    U = dialect.converter(np.uint32)
-    first, second, golden = map(U, DRAW_FACTORS)
+def draw(index: Any, low_key: Any, high_key: Any) -> Any:
+    """DRAW_BITS uniform bits from three 32-bit words: a keyed multiply-and-fold hash."""
+    first, second, golden = DRAW_FACTORS
+    x = index * golden + low_key
+    x = (x ^ x >> 16) * first
+    x = ((x ^ x >> 13) + high_key) * second
+    x = (x ^ x >> 16) * first
+    return (x ^ x >> 15) >> 32 - DRAW_BITS
 
-    def hashed(index: Any, low_key: Any, high_key: Any) -> Any:
-        x = U(U(index * golden) + low_key)
-        x = U(U(x ^ U(x >> U(16))) * first)
-        x = U(U(U(x ^ U(x >> U(13))) + high_key) * second)
-        x = U(U(x ^ U(x >> U(16))) * first)
-        return U(U(x ^ U(x >> U(15))) >> U(32 - DRAW_BITS))
 
-    return dialect.define(hashed)
+def widen_bits(fmt: Format, carrier: Format, dialect: object) -> Any:
+    return lambda bits: widen(bits, fmt, carrier)

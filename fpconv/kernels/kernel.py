@@ -30,7 +30,7 @@ class Kernel:
         self.stochastic = conversion.rounding.mode is Mode.STOCHASTIC
         self._backend = check_backend(backend)
         self._tuned = Tuned(conversion) if Tuned.suits(conversion) else None
-        self._spec = LoopSpec("numba_convert.conversion_loop", (conversion, measure), 4, 0.1)
+        self._spec = LoopSpec("numba_convert.conversion_loop", (conversion, measure))
         self.loop: Loop | None = None
         self.expect(elements)
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fpconv.kernels.numba_target import host
+from fpconv.kernels import numba_target
 
 
 class LoopSpec(NamedTuple):
@@ -17,7 +17,7 @@ class LoopSpec(NamedTuple):
     builder: str  # "module.function", in this package
     arguments: tuple[Any, ...]  # for the builder; their repr must tell them apart
     parameters: int = 4  # how many addresses and integers the loop takes
-    compile_seconds: float = 3.0  # through Numba's front end; far less with `numba_ir`
+    compile_seconds: float = 0.1
 
 
 def store(spec: LoopSpec, code: bytes) -> None:
@@ -49,7 +49,7 @@ def may_hold(spec: LoopSpec) -> bool:
 
 def _path(spec: LoopSpec) -> Path | None:
     folder = _private_folder()
-    return folder and folder / f"{_digest(_sources(), spec)}-{_digest(host())}.o"
+    return folder and folder / f"{_digest(_sources(), spec)}-{_digest(numba_target.host())}.o"
 
 
 def _digest(*parts: object) -> str:

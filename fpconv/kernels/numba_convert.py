@@ -14,7 +14,7 @@ from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, word_type
 from fpconv.kernels.formulas import as_float, as_word
 from fpconv.kernels.numba_calls import Figure
-from fpconv.kernels.numba_ir import VECTORS, Function, Loop, where
+from fpconv.kernels.numba_ir import Function, Loop
 from fpconv.rounding import Mode
 
 # Sums run in the carrier's precision for one block, which is short enough to keep them accurate.
@@ -66,7 +66,7 @@ class _Builder:
             if quick:
                 result = self._quickly(words, draws)
             else:
-                result = formulas.convert(self.conversion, VECTORS)(words, draws)
+                result = formulas.convert(words, draws, self.conversion)
             self.out[loop.index] = result.bits
             peak = loop.max(result.magnitude)
             if self.measure:
@@ -86,8 +86,8 @@ class _Builder:
         """Memory is quicker with four streams, so fetch the next block's quarters by turns."""
         with loop.outside():
             far = self.count >= _FAR
-            step = where(far, np.int64((_BLOCK + lanes) // 4), lanes)
-            ahead = start + where(far, np.int64(_BLOCK), _BLOCK // 4)
+            step = np.where(far, (_BLOCK + lanes) // 4, lanes)
+            ahead = start + np.where(far, _BLOCK, _BLOCK // 4)
         self.words.prefetch(ahead + (loop.carry(0, step, lambda at: at + step) & _BLOCK - 1))
 
     def _draws(self, loop: Loop, start: Any, lanes: int) -> Any:
@@ -99,7 +99,7 @@ class _Builder:
             steps = self.function.constant(np.arange(lanes, dtype=np.uint32))
             previous = first + start.astype(np.uint32) + steps - lanes
         indices = loop.carry(previous, previous, lambda indices: indices + lanes)
-        return formulas.draw(VECTORS)(indices, *keys).astype(self.word)
+        return formulas.draw(indices, *keys)
 
     def _quickly(self, words: Any, draws: Any) -> Any:
         """The CPU's float16 instructions differ from the formulas only on NaN and overflow."""
@@ -110,9 +110,8 @@ class _Builder:
                 conversion = replace(conversion, source=FLOAT32)
             plain = rounding.mode is Mode.NEAREST_EVEN and not rounding.flush_subnormals
             if plain and conversion.target == conversion.stored == FLOAT16:
-                wide = formulas.widen_bits(conversion.source, FLOAT32, VECTORS)
-                return _to_float16(wide(words.astype(np.uint32)))
-        return formulas.convert(conversion, VECTORS, in_range=True)(words, draws)
+                return _to_float16(formulas.widen(words, conversion.source, FLOAT32))
+        return formulas.convert(words, draws, conversion, in_range=True)
 
     def _totals(self, loop: Loop, result: Any, peak: Any, quick: bool) -> dict[Figure, Any]:
         carrier, word = self.conversion.carrier, self.word
@@ -133,7 +132,7 @@ class _Builder:
             totals[Figure.NAN] = loop.count(result.magnitude > infinity, word)
             totals[Figure.INF] = loop.count(result.magnitude == infinity, word)
             totals[Figure.BEYOND] = loop.count(result.beyond, word)
-            finite = where(result.magnitude < infinity, result.magnitude, 0)
+            finite = np.where(result.magnitude < infinity, result.magnitude, 0)
             totals[Figure.MAX_ABS] = loop.max(finite)
             with loop.outside():
                 value_scale = self.figures[Figure.VALUE_SCALE].astype(value.dtype)
@@ -153,8 +152,8 @@ class _Builder:
                 figures[figure] = figures[figure] + total.sum().astype(np.float64)
 
 
-def _to_float16(wide: Any) -> formulas.Outcome:
+def _to_float16(wide: Any) -> formulas.Converted:
     half = as_float(wide).astype(np.float16)
     before, after = wide & FLOAT32.code_mask, as_word(half.astype(np.float32)) & FLOAT32.code_mask
     tiny = after.view(np.int32) < np.float32(FLOAT16.smallest_normal).view(np.int32)
-    return formulas.Outcome(as_word(half), before, False, after == 0, tiny, before, after)
+    return formulas.Converted(as_word(half), before, False, after == 0, tiny, before, after)

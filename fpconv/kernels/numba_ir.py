@@ -1,8 +1,8 @@
 """Loops written straight in LLVM's vector instructions, with NumPy's operators.
 
-A `Value` computes nothing: each operation on it adds an instruction to its `Function`. This skips
-Numba's front end, which needs seconds for what takes a twentieth of one here, and it leaves
-nothing to the vectoriser's judgement.
+A `Value` computes nothing: each operation on it adds an instruction to its `Function`. This uses
+Numba's LLVM but not its front end, which needs seconds for what takes a tenth of one here, and it
+leaves nothing to a vectoriser's judgement. What is not in the tables below is not supported.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from fpconv.kernels import formulas, numba_target
+from fpconv.kernels import numba_target
 
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 _LANE, _BYTE = ir.IntType(32), ir.IntType(8)
@@ -55,8 +55,9 @@ def _ir_type(dtype: np.dtype[Any], lanes: int = 1) -> Any:
 
 
 @cache  # llvmlite is slow to make and to print one
-def _constant(dtype: np.dtype[Any], items: tuple[Any, ...]) -> Any:
-    return _ir_type(dtype, len(items))(list(items) if len(items) > 1 else items[0])
+def _constant(dtype: np.dtype[Any], data: bytes) -> Any:
+    items = np.frombuffer(data, dtype).tolist()
+    return _ir_type(dtype, len(items))(items if len(items) > 1 else items[0])
 
 
 class Value(NDArrayOperatorsMixin):
@@ -69,7 +70,7 @@ class Value(NDArrayOperatorsMixin):
         self._column = {"b": 0, "u": 0, "i": 1, "f": 2}[self.dtype.kind]
 
     def __bool__(self) -> bool:
-        raise TypeError("a value is not known until the loop runs; use `where` or `when`")
+        raise TypeError("a value is not known until the loop runs; use np.where or `when`")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **unused: Any) -> "Value":
         function, builder, column = self.function, self.function.builder, self._column
@@ -84,7 +85,11 @@ class Value(NDArrayOperatorsMixin):
         return Value(function, code, self.dtype)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return where(*args) if func is np.where else NotImplemented
+        if func is not np.where:
+            return NotImplemented
+        dtype = np.result_type(*(getattr(choice, "dtype", choice) for choice in args[1:]))
+        operands = self.function.operands(args, dtype)
+        return Value(self.function, self.function.builder.select(*operands), dtype)
 
     def view(self, dtype: Any) -> "Value":
         wanted = _ir_type(np.dtype(dtype), self.lanes)
@@ -142,7 +147,8 @@ class Pointer:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Store all of the value's lanes, converted to this pointer's dtype."""
-        (code,) = self.function.operands([_converted(self.dtype.type, value)], self.dtype)
+        value = value.astype(self.dtype) if isinstance(value, Value) else value
+        (code,) = self.function.operands([value], self.dtype)
         self.function.builder.store(code, self._at(index, code.type), align=1)
 
     def prefetch(self, index: Any) -> None:
@@ -228,9 +234,7 @@ class Function:
 
     def constant(self, values: Any) -> Any:
         """A NumPy scalar or a row of them."""
-        return Value(
-            self, _constant(values.dtype, tuple(values.reshape(-1).tolist())), values.dtype
-        )
+        return Value(self, _constant(values.dtype, values.tobytes()), values.dtype)
 
     def when(self, condition: Value) -> Any:
         return self.builder.if_then(condition.code)
@@ -259,7 +263,8 @@ class Function:
                 value = self.constant(np.full(lanes, value, dtype))
             code = value.code
             if value.lanes < lanes:
-                code = self.builder.insert_element(_ir_type(dtype, lanes)(None), code, _LANE(0))
+                empty = _ir_type(value.dtype, lanes)(None)
+                code = self.builder.insert_element(empty, code, _LANE(0))
                 code = self.builder.shuffle_vector(code, code, ir.VectorType(_LANE, lanes)(None))
             codes.append(code)
         return codes
@@ -273,14 +278,4 @@ class Function:
         return self.builder.call(declared, operands)
 
 
-def _converted(scalar_type: Any, value: Any) -> Any:
-    return value.astype(scalar_type) if isinstance(value, Value) else scalar_type(value)
-
-
-def where(condition: Value, chosen: Any, other: Any) -> Any:
-    function, dtype = condition.function, chosen.dtype
-    operands = function.operands([chosen, other], dtype, condition.lanes)
-    return Value(function, function.builder.select(condition.code, *operands), dtype)
-
-
-VECTORS = formulas.Dialect(where, converter=lambda scalar_type: partial(_converted, scalar_type))
+where, VECTORS = np.where, None

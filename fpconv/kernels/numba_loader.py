@@ -8,15 +8,14 @@ from functools import cache
 from importlib.util import find_spec
 
 from fpconv.errors import Error, first_line, needs_extra
-from fpconv.kernels import numba_cache
+from fpconv.kernels import numba_cache, numba_target
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_compiler import ENTRY, compile_object
-from fpconv.kernels.numba_target import host
 
 Loop = Callable[..., None]  # takes addresses and integers, and releases the GIL
 
 
-_loaded: dict[LoopSpec, tuple[Loop, object]] = {}  # each with the engine that owns its memory
+_loaded: dict[LoopSpec, Loop] = {}
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a DataLoader may fork while another thread loads
     os.register_at_fork(
@@ -45,7 +44,7 @@ def load(spec: LoopSpec, *, may_compile: bool) -> Loop | None:
                     return None
                 code = _compiled(spec)
             _loaded[spec] = _link(code, spec.parameters)
-        return _loaded[spec][0]
+        return _loaded[spec]
 
 
 def _compiled(spec: LoopSpec) -> bytes:
@@ -55,17 +54,19 @@ def _compiled(spec: LoopSpec) -> bytes:
         raise
     except Exception as error:
         raise Error(
-            f"Numba could not compile a kernel ({first_line(error)}); use --backend numpy"
+            f"could not compile a kernel ({first_line(error)}); use --backend numpy"
         ) from error
     numba_cache.store(spec, code)
     return code
 
 
-def _link(code: bytes, parameters: int) -> tuple[Loop, object]:
+def _link(code: bytes, parameters: int) -> Loop:
     import llvmlite.binding as llvm
 
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), numba_target.host().machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * parameters)
-    return signature(engine.get_function_address(ENTRY)), engine
+    loop = signature(engine.get_function_address(ENTRY))
+    vars(loop)["engine"] = engine  # which owns the code's memory
+    return loop

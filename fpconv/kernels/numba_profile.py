@@ -9,7 +9,7 @@ from fpconv.kernels import formulas
 from fpconv.kernels.conversion import word_type
 from fpconv.kernels.formulas import as_float, as_word
 from fpconv.kernels.numba_calls import TALLIES, ProfileFigure
-from fpconv.kernels.numba_ir import VECTORS, Function, where
+from fpconv.kernels.numba_ir import Function
 
 _BLOCK = 512  # short enough for accurate sums, and for its bins to fit in a page of the stack
 _INFINITY = FLOAT32.max_code + 1
@@ -25,16 +25,16 @@ def profile_loop(fmt: Format) -> tuple[str, str]:
     """(words, tallies, count, figures), for values that float32 holds."""
     function = Function(word_type(fmt), np.uint32, int, np.float64)
     words, tallies, count, figures = function.arguments
-    widen, bins = formulas.widen_bits(fmt, FLOAT32, VECTORS), function.local(np.uint32, _BLOCK)
+    bins = function.local(np.uint32, _BLOCK)
     pivot = figures[ProfileFigure.PIVOT].astype(np.float32)
 
     def describe(start: Any, stop: Any, lanes: int) -> None:
         tables = function.constant(np.arange(lanes, dtype=np.uint32) % TALLIES * 256)
         with function.loop(start, stop, lanes) as loop:
-            bits = widen(words.load(loop.index, lanes).astype(np.uint32))
+            bits = formulas.widen(words.load(loop.index, lanes), fmt, FLOAT32)
             magnitude = bits & FLOAT32.code_mask
             bins[loop.index - start] = (magnitude >> FLOAT32.mantissa_bits) + tables
-            bits = where(magnitude < _INFINITY, bits, as_word(pivot))
+            bits = np.where(magnitude < _INFINITY, bits, as_word(pivot))
             low, high = loop.min(_ordered(bits)), loop.max(_ordered(bits))
             offset = as_float(bits) - pivot
             sums = {

@@ -13,20 +13,16 @@ from fpconv.kernels.noise import Noise
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Norm, Stats
 
-ARRAYS = formulas.Dialect(np.where)
+ARRAYS = formulas
 _BLOCK = 1 << 13  # the formulas' temporaries stay in cache, and the allocator reuses them
 _ONE_SEGMENT = np.zeros(1, np.intp)
 
 
 @cache
-def _formula(conversion: Conversion) -> formulas.Formula:
-    return formulas.convert(conversion, ARRAYS)
-
-
-@cache
 def _widened_patterns(fmt: Format, carrier: Format) -> Words:
     patterns = np.arange(1 << 8 * word_type(fmt).itemsize, dtype=word_type(carrier))
-    table: Words = formulas.widen_bits(fmt, carrier, ARRAYS)(patterns)
+    with np.errstate(all="ignore"):
+        table: Words = formulas.widen(patterns, fmt, carrier)
     return table
 
 
@@ -35,7 +31,7 @@ def widened(words: Words, fmt: Format, carrier: Format, buffer: str = "widened")
     if fmt == carrier:
         return words
     wide = scratch(buffer, word_type(carrier), words.size)
-    if fmt.has_infinity and fmt.exponent_bits == carrier.exponent_bits:
+    if fmt.has_infinity and (fmt.exponent_bits, fmt.bias) == (carrier.exponent_bits, carrier.bias):
         wide[:] = words
         wide <<= carrier.bits - fmt.bits
     elif fmt.bits <= 16:
@@ -43,7 +39,7 @@ def widened(words: Words, fmt: Format, carrier: Format, buffer: str = "widened")
         indices[:] = words
         _widened_patterns(fmt, carrier).take(indices, out=wide, mode="wrap")
     else:
-        wide[:] = formulas.widen_bits(fmt, carrier, ARRAYS)(words.astype(wide.dtype))
+        wide[:] = formulas.widen(words, fmt, carrier)
     return wide
 
 
@@ -75,10 +71,8 @@ def _convert(
 ) -> list[Stats]:
     carrier, sizes = conversion.carrier, np.diff(edges, append=words.size)
     with np.errstate(all="ignore"):
-        outcome = _formula(conversion)(
-            words, 0 if draws is None else draws.astype(word_type(carrier))
-        )
-    out[:] = outcome.bits
+        result = formulas.convert(words, draws, conversion)
+    out[:] = result.bits
 
     def count(flags: Words) -> Any:
         if len(edges) == 1:
@@ -86,14 +80,14 @@ def _convert(
         return np.add.reduceat(flags, edges, dtype=np.int64)
 
     infinity = carrier.max_code + 1
-    nan, inf = count(outcome.magnitude > infinity), count(outcome.magnitude == infinity)
-    overflow = count(outcome.beyond) - nan - inf
-    inexact = count(outcome.before != outcome.after) + overflow
-    finite = outcome.magnitude * (outcome.magnitude < infinity)
+    nan, inf = count(result.magnitude > infinity), count(result.magnitude == infinity)
+    overflow = count(result.beyond) - nan - inf
+    inexact = count(result.before != result.after) + overflow
+    finite = result.magnitude * (result.magnitude < infinity)
     max_abs = formulas.as_float(np.maximum.reduceat(finite, edges))
-    before, after = formulas.as_float(outcome.before), formulas.as_float(outcome.after)
-    vanished = count(outcome.vanished)
-    underflow, subnormal = vanished - count(outcome.magnitude == 0), count(outcome.tiny) - vanished
+    before, after = formulas.as_float(result.before), formulas.as_float(result.after)
+    vanished = count(result.vanished)
+    underflow, subnormal = vanished - count(result.magnitude == 0), count(result.tiny) - vanished
     columns = (sizes, nan, inf, overflow, underflow, subnormal, inexact, max_abs)
     norms = (_norms(before, edges, sizes), _norms(np.abs(after - before), edges, sizes))
     return list(map(Stats, *(column.tolist() for column in columns), *norms))
@@ -102,7 +96,7 @@ def _convert(
 def _draws(noises: Sequence[Noise], edges: Words, sizes: Words) -> Words:
     first, low_key, high_key = np.repeat(np.array(noises, np.uint32).T, sizes, axis=1)
     within = np.arange(first.size) - np.repeat(edges, sizes)
-    draws: Words = formulas.draw(ARRAYS)(first + within.astype(np.uint32), low_key, high_key)
+    draws: Words = formulas.draw(first + within.astype(np.uint32), low_key, high_key)
     return draws
 
 

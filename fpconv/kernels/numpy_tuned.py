@@ -29,8 +29,8 @@ class Tuned:
         self.mode = conversion.rounding.mode
         self.exact = target in (conversion.source, carrier)
         self.widened = conversion.stored != target
-        self.dropped = carrier.mantissa_bits - target.mantissa_bits
-        self.rebias = carrier.bias - target.bias << carrier.mantissa_bits
+        self.dropped = conversion.dropped
+        self.rebias = formulas.rebias(target, carrier)
         self.first_normal = self.rebias + carrier.min_normal_code
         self.largest = formulas.largest_code(conversion)
 

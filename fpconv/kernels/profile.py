@@ -11,8 +11,9 @@ from fpconv.formats import FLOAT32, FLOAT64, Format
 from fpconv.kernels import numba_calls
 from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Words, carrier_of
+from fpconv.kernels.formulas import as_float, as_word
 from fpconv.kernels.numba_cache import LoopSpec
-from fpconv.kernels.numpy_convert import ARRAYS, widened
+from fpconv.kernels.numpy_convert import widened
 
 
 @dataclass(slots=True)
@@ -70,7 +71,7 @@ class Profiler:
         self._lock = threading.Lock()
         self._loop = None
         if self.carrier == FLOAT32:
-            spec = LoopSpec("numba_profile.profile_loop", (fmt,), compile_seconds=0.1)
+            spec = LoopSpec("numba_profile.profile_loop", (fmt,))
             self._loop = compiled_loop(spec, backend, elements * 5e-9)
 
     def take_exponents(self) -> dict[int, int]:
@@ -95,7 +96,7 @@ class Profiler:
         return profiles
 
     def _floats(self, words: Words) -> Words:
-        values: Words = ARRAYS.as_float(widened(words, self.format, self.carrier))
+        values: Words = as_float(widened(words, self.format, self.carrier))
         return values
 
     def _compiled(self, words: Words) -> tuple[list[Profile], Words] | None:
@@ -122,7 +123,7 @@ class Profiler:
         carrier, edges = self.carrier, np.array(starts)
         sizes = np.diff(edges, append=words.size)
         values = self._floats(words)
-        fields = (ARRAYS.as_word(values) >> carrier.mantissa_bits).astype(np.intp)
+        fields = (as_word(values) >> carrier.mantissa_bits).astype(np.intp)
         fields &= len(self._tally) - 1
         tally = np.bincount(fields, minlength=len(self._tally))
 

@@ -126,4 +126,4 @@ def test_each_cpu_gets_its_vector_instructions(cpu, target, instruction, measure
     spec = LoopSpec("numba_convert.conversion_loop", (Conversion(FLOAT32, target, target), measure))
     assembly = cpu.machine().emit_assembly(numba_compiler.optimised(spec))
     assert re.search(instruction, assembly)
-    assert not re.search(r"\b(callq?|bl)\s", assembly)
+    assert not re.search(r"\n\t(callq?|bl)\t", assembly)

@@ -1,7 +1,9 @@
 """Bits and counts of both back ends, through the public functions."""
 
 import itertools
+import zlib
 from fractions import Fraction
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,11 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fpconv
+from fpconv.arrays import casting
 from fpconv.formats import CATALOGUE
-from fpconv.kernels import formulas, numpy_convert
+from fpconv.kernels import formulas, numba_loader, numba_target
 from fpconv.kernels.conversion import Conversion, word_type
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.noise import Noise
+from fpconv.kernels.stats import COUNTS
 from fpconv.rounding import Mode, Rounding
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Kind, decode
@@ -25,7 +29,6 @@ from tests.oracles import (
     WITHOUT_NAN,
     assert_same_values,
     doubles,
-    dtype_of,
     expected,
     samples,
 )
@@ -52,11 +55,12 @@ def in_range(values, target):
 def test_numpy_agrees_with_the_oracles_in_every_mode(source, target):
     values = samples(source, target)
     for mode in MODES:
-        check(values, target, "numpy", mode)
-    result = check(in_range(values, target), target, "numpy")
-    assert (
-        fpconv.cast(in_range(values, target), target, backend="numpy").tobytes() == result.tobytes()
-    )
+        result = check(values, target, "numpy", mode)
+        assert (
+            fpconv.cast(values, target, rounding=mode, backend="numpy").tobytes()
+            == result.tobytes()
+        )
+    check(in_range(values, target), target, "numpy")
     check(values, target, "numpy", saturate=True, flush=True)
     if target not in WITHOUT_NAN:
         check(values, target, "numpy", "up", saturate=False)
@@ -71,7 +75,8 @@ def check_numba(source, target, mode, saturate=None, flush=False):
         (ours, stats), (twin, twin_stats) = (
             fpconv.cast_with_stats(some, target, backend=backend, **how) for backend in BACKENDS
         )
-        assert ours.tobytes() == twin.tobytes()
+        plain = (fpconv.cast(some, target, backend=backend, **how) for backend in BACKENDS)
+        assert {y.tobytes() for y in (twin, *plain)} == {ours.tobytes()}
         assert stats.to_dict() == pytest.approx(twin_stats.to_dict(), rel=1e-5, abs=0)
 
 
@@ -92,6 +97,37 @@ def check_numba(source, target, mode, saturate=None, flush=False):
 )
 def test_numba_gives_the_same_bits_and_counts(case):
     check_numba(*case)
+
+
+@pytest.fixture(params=["host", "avx2", "baseline"])
+def each_cpu(request, monkeypatch):
+    """Loops for this CPU, and for older ones whose instructions it has."""
+    host = numba_target.host()
+    if request.param == "avx2" and "+avx2" not in host.features:
+        pytest.skip("this CPU has no AVX2")
+    cpu = {
+        "host": host,
+        "avx2": host._replace(cpu="haswell", features="+avx2,+f16c,+fma"),
+        "baseline": host._replace(cpu="generic", features=""),
+    }[request.param]
+    monkeypatch.setattr(numba_target, "host", lambda: cpu)
+    monkeypatch.setattr(numba_loader, "_loaded", {})
+    monkeypatch.setattr(casting, "_kept_caster", cache(casting._new_caster))
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("float32", "float16"), ("float16", "bfloat16")], ids=str
+)
+def test_a_special_value_is_seen_at_any_place_on_any_cpu(each_cpu, source, target):
+    """Blocks go from the quick pass to the careful one and back, and end in a part of a vector."""
+    check_numba(source, target, "nearest-even")
+    rng = np.random.default_rng(3)
+    for size in (1, 7, 8, 15, 16, 17, 4095, 4096, 4097, *rng.integers(9000, 30_000, 9)):
+        x = rng.standard_normal(size).astype(source)
+        with np.errstate(over="ignore"):
+            x[rng.integers(0, size, 2)] = rng.choice([np.nan, -np.inf, 65520, 1e-40, 1e-7, 0], 2)
+        result = check(x, target, "numba")
+        assert fpconv.cast(x, target, backend="numba").tobytes() == result.tobytes()
 
 
 @pytest.mark.exhaustive
@@ -119,6 +155,35 @@ def test_every_float32(target):
             same = result.view(np.int16) == bits
             assert np.where(nan, np.isnan(result), same).all() if counts[0] else same.all()
             assert list(stats.to_dict().values())[1:7] == counts
+            assert np.array_equal(
+                fpconv.cast(x, target, backend=backend).view("i2"), result.view("i2")
+            )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("target", "mode"),
+    [
+        ("float16", "stochastic"),
+        ("float16", "up"),
+        ("float16", "nearest-away"),
+        ("bfloat16", "stochastic"),
+        ("bfloat16", "down"),
+        ("float8_e4m3fn", "nearest-even"),
+        ("float8_e5m2fnuz", "toward-zero"),
+    ],
+)
+def test_back_ends_agree_on_every_float32_in_range(target, mode):
+    """The two round in different ways here. Beyond the range they share their formulas."""
+    stop, step = int(np.float32(TARGETS[target].max).view(np.uint32)) + (1 << 20), 1 << 20
+    for start, sign in itertools.product(range(0, stop, step), (0, 1 << 31)):
+        x = (np.arange(start, start + step, dtype=np.uint32) | sign).view(np.float32)
+        (ours, stats), (twin, twin_stats) = (
+            fpconv.cast_with_stats(x, target, rounding=mode, seed=start, backend=backend)
+            for backend in BACKENDS
+        )
+        assert np.array_equal(ours.view(np.uint8), twin.view(np.uint8))
+        assert stats.to_dict() == pytest.approx(twin_stats.to_dict(), rel=1e-4, abs=0)
 
 
 @settings(max_examples=300)
@@ -134,7 +199,7 @@ def test_the_kernels_agree_with_the_scalar_reference(data, source, name, mode):
     out, noise = np.empty(words.size, word_type(target)), Noise.at(3, "w", 0)
     Kernel(Conversion(source, target, target, rounding), "numpy", 0).convert(words, out, noise)
     indices = np.arange(words.size, dtype=np.uint32)
-    draws = formulas.draw(numpy_convert.ARRAYS)(indices, *map(np.uint32, noise[1:]))
+    draws = formulas.draw(indices, *map(np.uint32, noise[1:]))
     for bits, got, draw in zip(patterns, out.tolist(), draws.tolist(), strict=True):
         value = decode(bits, source)
         if value.kind is not Kind.NAN or target.has_nan:
@@ -195,14 +260,27 @@ def test_stats_add_up():
     assert sum(parts).to_dict() == expected(x, "float16")[1]
 
 
-def test_flushing_in_the_fpu_changes_no_bits():
-    x = np.arange(1, 1 << 23, 997, dtype=np.uint32).view(np.float32)
-    wanted = x.astype(dtype_of("bfloat16"))
+@pytest.mark.parametrize(
+    ("target", "mode"),
+    [("bfloat16", "nearest-even"), ("float16", "nearest-even"), ("float16", "up")],
+)
+def test_flushing_in_the_fpu_changes_no_bits_or_counts(target, mode):
+    x = np.arange(1, 0x39000000, 99_991, dtype=np.uint32).view(np.float32)  # up to 2^-13
+    wanted, counts = expected(x, target, mode)
     torch.set_flush_denormal(True)
     try:
         results = [
-            fpconv.cast_with_stats(x, "bf16", backend=name, threads=1)[0] for name in BACKENDS
+            fpconv.cast_with_stats(x, target, rounding=mode, backend=name) for name in BACKENDS
         ]
     finally:
         torch.set_flush_denormal(False)
-    assert all(result.tobytes() == wanted.tobytes() for result in results)
+    for result, stats in results:
+        assert_same_values(result, wanted)
+        assert [getattr(stats, name) for name in COUNTS] == [counts[name] for name in COUNTS]
+
+
+def test_stochastic_bits_are_those_of_the_first_release():
+    x = np.ldexp(np.arange(-500, 501) / 7, np.arange(1001) % 40 - 33).astype(np.float32)
+    for backend in BACKENDS:
+        y = fpconv.cast({"w": x}, "fp16", rounding="stochastic", seed=7, backend=backend)["w"]
+        assert zlib.crc32(y) == 0x1E03DE58
