@@ -73,11 +73,6 @@ def profile(loop: Loop, words: Words, pivot: float) -> tuple[list[float], Words]
     return figures[ProfileFigure.LOW :], tallies.sum(axis=0, dtype=np.int64)
 
 
-def scale_rows(loop: Loop, rows: Words, out: Words, width: int, scales: Words) -> None:
-    figures = np.concatenate([(rows.shape[1], width), scales.reshape(-1)], dtype=np.float64)
-    loop(rows.ctypes.data, out.ctypes.data, rows.size, figures.ctypes.data)
-
-
 def _scale(peak: float) -> float:
     """A power of two that brings an extreme peak near one, and that its carrier can hold."""
     exponent = frexp(peak)[1]
