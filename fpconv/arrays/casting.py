@@ -127,9 +127,8 @@ def _cast_array(
     caster: Caster, x: Any, out: Any, seed: int, name: str, threads: int | None
 ) -> tuple[Any, Stats | None]:
     if not isinstance(x, NUMPY_TYPES):
-        cast_tensor: tuple[Any, Stats | None]
-        cast_tensor = tensors().convert_tensor(caster, x, out, seed, name, threads)
-        return cast_tensor
+        result, stats = tensors().convert_tensor(caster, x, out, seed, name, threads)
+        return result, stats
     if out is None and not is_float(x.dtype):
         return x, None
     result, stats = convert_array(caster, np.asarray(x), out, seed, name, threads)

@@ -39,13 +39,13 @@ def convert(loop: Loop, words: int, out: int, count: int, noise: Noise | None) -
 
 
 def convert_and_measure(loop: Loop, words: int, out: int, count: int, noise: Noise | None) -> Stats:
-    noise = noise or (0, 0, 0)
-    figures = _Figures(*noise, 1, 1)
+    key = noise or (0, 0, 0)
+    figures = _Figures(*key, 1, 1)
     loop(words, out, count, figures)
     max_abs, value_peak, error_peak, value_squares, error_squares = figures[Figure.MAX_ABS :]
     value_scale, error_scale = _scale(value_peak), _scale(error_peak)
     if value_scale != 1 or error_scale != 1:  # the squares left the carrier's range, or nearly
-        figures = _Figures(*noise, value_scale, error_scale)
+        figures = _Figures(*key, value_scale, error_scale)
         loop(words, out, count, figures)
         value_squares, error_squares = figures[Figure.VALUE_SQUARES :]
     nan, inf, beyond, zeros, vanished, tiny, changed = map(

@@ -86,7 +86,7 @@ class _Builder:
         """Memory is quicker with four streams, so fetch the next block's quarters by turns."""
         with loop.outside():
             far = self.count >= _FAR
-            step = np.where(far, (_BLOCK + lanes) // 4, lanes)
+            step: Any = np.where(far, (_BLOCK + lanes) // 4, lanes)
             ahead = start + np.where(far, _BLOCK, _BLOCK // 4)
         self.words.prefetch(ahead + (loop.carry(0, step, lambda at: at + step) & _BLOCK - 1))
 
@@ -132,7 +132,7 @@ class _Builder:
             totals[Figure.NAN] = loop.count(result.magnitude > infinity, word)
             totals[Figure.INF] = loop.count(result.magnitude == infinity, word)
             totals[Figure.BEYOND] = loop.count(result.beyond, word)
-            finite = np.where(result.magnitude < infinity, result.magnitude, 0)
+            finite: Any = np.where(result.magnitude < infinity, result.magnitude, 0)
             totals[Figure.MAX_ABS] = loop.max(finite)
             with loop.outside():
                 value_scale = self.figures[Figure.VALUE_SCALE].astype(value.dtype)
