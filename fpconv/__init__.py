@@ -12,19 +12,25 @@ from fpconv.errors import Error, GateError, InputError, MissingExtraError, Outpu
 if TYPE_CHECKING:
     from ml_dtypes import bfloat16
 
-    from fpconv.api.files import cast_file, diff, load, stats
+    from fpconv.api.arrays import cast, cast_with_stats
+    from fpconv.api.cast_file import cast_file, save
+    from fpconv.api.check import check
+    from fpconv.api.reading import diff, load, stats
+    from fpconv.api.rescale import rescale
     from fpconv.arrays.bridge import numpy_support, to_numpy, to_torch
-    from fpconv.arrays.casting import cast, cast_with_stats
     from fpconv.formats import Format, get_format
+    from fpconv.jobs.check.report import CheckReport
     from fpconv.jobs.diff.report import DiffReport
     from fpconv.jobs.stats.report import StatsReport
     from fpconv.kernels.stats import Stats
     from fpconv.pipeline.report import Report, TensorReport
     from fpconv.scalar.describe import Inspection, inspect
+    from fpconv.shifts.report import RescaleReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "CheckReport",
     "DiffReport",
     "Error",
     "Format",
@@ -34,6 +40,7 @@ __all__ = [
     "MissingExtraError",
     "OutputError",
     "Report",
+    "RescaleReport",
     "Stats",
     "StatsReport",
     "TensorReport",
@@ -42,11 +49,14 @@ __all__ = [
     "cast",
     "cast_file",
     "cast_with_stats",
+    "check",
     "diff",
     "get_format",
     "inspect",
     "load",
     "numpy_support",
+    "rescale",
+    "save",
     "stats",
     "to_numpy",
     "to_torch",
@@ -59,8 +69,8 @@ _HOMES = {
     "Inspection": "fpconv.scalar.describe",
     "inspect": "fpconv.scalar.describe",
     "Stats": "fpconv.kernels.stats",
-    "cast": "fpconv.arrays.casting",
-    "cast_with_stats": "fpconv.arrays.casting",
+    "cast": "fpconv.api.arrays",
+    "cast_with_stats": "fpconv.api.arrays",
     "numpy_support": "fpconv.arrays.bridge",
     "to_numpy": "fpconv.arrays.bridge",
     "to_torch": "fpconv.arrays.bridge",
@@ -70,10 +80,13 @@ _HOMES = {
     "DiffReport": "fpconv.jobs.diff.report",
     "check": "fpconv.api.check",
     "rescale": "fpconv.api.rescale",
-    "cast_file": "fpconv.api.files",
-    "diff": "fpconv.api.files",
-    "load": "fpconv.api.files",
-    "stats": "fpconv.api.files",
+    "CheckReport": "fpconv.jobs.check.report",
+    "RescaleReport": "fpconv.shifts.report",
+    "cast_file": "fpconv.api.cast_file",
+    "save": "fpconv.api.cast_file",
+    "diff": "fpconv.api.reading",
+    "load": "fpconv.api.reading",
+    "stats": "fpconv.api.reading",
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fpconv.api.files import _with_page
+from fpconv.api.shared import with_page
 from fpconv.errors import UsageError
 from fpconv.formats import FLOAT16, get_format
 from fpconv.jobs.check.options import CheckOptions
@@ -70,7 +70,15 @@ def check(
         raise UsageError("a module has no built-in sample; give the inputs that its forward takes")
     else:
         job = partial(check_module, module, other, target, options)
-    return _with_page(html, force, job, *filter(_is_path, (*models, *options.inputs)))
+    return with_page(
+        html, force, job, [], *filter(_is_path, (*models, *options.inputs)), render=_page
+    )
+
+
+def _page(report: CheckReport) -> str:
+    from fpconv.render.html.check import check_page
+
+    return check_page(report)
 
 
 def _is_path(value: object) -> bool:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpconv.arrays.casting import cast
+from fpconv.arrays.casting import cast_array
 from fpconv.arrays.dtypes import format_of, numpy_dtype
 from fpconv.errors import UsageError, needs_extra
 from fpconv.formats import BY_NAME, get_format
+from fpconv.rounding import Rounding
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +44,7 @@ def to_numpy(tensor: torch.Tensor, dtype: object = None) -> NDArray[Any]:
         array = tensor.numpy(force=True).astype(np.float64)
     if dtype is None or get_format(dtype) == fmt:
         return array
-    converted: NDArray[Any] = cast(array, dtype)
+    converted: NDArray[Any] = cast_array(array, get_format(dtype), Rounding())[0]
     return converted
 
 

@@ -1,4 +1,4 @@
-"""`fpconv.cast` and `fpconv.cast_with_stats`."""
+"""Casting whatever holds arrays: one alone, numbers, or a tree."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -14,53 +14,6 @@ from fpconv.formats import Format, get_format
 from fpconv.kernels.stats import Stats
 from fpconv.kernels.threads import thread_count
 from fpconv.rounding import Rounding
-
-
-def cast(
-    x: Any,
-    to: object,
-    out: Any = None,
-    *,
-    rounding: str = "nearest-even",
-    seed: int = 0,
-    saturate: bool | None = None,
-    flush_subnormals: bool = False,
-    backend: str = "auto",
-    threads: int | None = None,
-) -> Any:
-    """Round `x` to the format `to`, once and correctly.
-
-    `x` is a NumPy array, a torch tensor, a number or a list of numbers, or dicts, lists and
-    tuples that hold arrays and tensors. The result is of the same kind. Integer, bool and complex
-    arrays are returned as they are. `out` receives the result of a single array or tensor, as by
-    `out.copy_()`. `rounding` names the mode, and `seed` fixes the stochastic one's draws.
-    `saturate` clamps overflow, and is on by default where `to` has no infinity.
-    `flush_subnormals` makes subnormal results zero. `backend` is "auto", "numpy" or "numba", and
-    `threads` limits the threads; neither changes the result.
-
-    Raises UsageError for a wrong argument, InputError for a NaN that `to` cannot hold, and
-    MissingExtraError if "numba" is asked for and not installed.
-    """
-    settings = (to, rounding, saturate, flush_subnormals, backend, False)
-    return _cast(x, out, seed, threads, settings)[0]
-
-
-def cast_with_stats(
-    x: Any,
-    to: object,
-    out: Any = None,
-    *,
-    rounding: str = "nearest-even",
-    seed: int = 0,
-    saturate: bool | None = None,
-    flush_subnormals: bool = False,
-    backend: str = "auto",
-    threads: int | None = None,
-) -> tuple[Any, Stats]:
-    """As `cast`, and also what the conversion cost, summed over all that `x` holds."""
-    settings = (to, rounding, saturate, flush_subnormals, backend, True)
-    result, stats = _cast(x, out, seed, threads, settings)
-    return result, stats or Stats()
 
 
 def cast_array(
@@ -89,24 +42,20 @@ def _new_caster(
 _kept_caster = lru_cache(256, typed=True)(_new_caster)
 
 
-def _cast(
+def cast_data(
     x: Any, out: Any, seed: int, threads: int | None, settings: tuple[Any, ...]
 ) -> tuple[Any, Stats | None]:
+    """`settings` are the arguments of `_new_caster`."""
     try:
         caster = _kept_caster(*settings)
     except TypeError:  # a setting that cannot be hashed, which this will refuse by name
         caster = _new_caster(*settings)
     if threads is not None:
         thread_count(threads)
-    if is_array(x):
+    if is_array(x) or is_array(x := as_arrays(x)):
         return _cast_array(caster, x, out, seed, "", threads)
-    if _is_numbers(x):
-        return _cast_array(caster, _from_numbers(x), out, seed, "", threads)
-    if out is not None or not isinstance(x, Mapping | list | tuple):
-        wanted = "an array or a tensor" + (
-            ", or a dict or list of them" if out is None else " with out"
-        )
-        raise UsageError(f"cannot cast a {type(x).__name__}; pass {wanted}")
+    if out is not None:
+        raise UsageError(f"cannot cast a {type(x).__name__}; pass an array or a tensor with out")
 
     done: dict[object, tuple[Any, Stats | None]] = {}  # so that tied weights stay tied
     leaves = []  # a mapping may make its values on demand, and a freed one's address is reused
@@ -121,6 +70,17 @@ def _cast(
     tree = map_tree(x, cast_leaf)
     parts = (stats for _, stats in done.values() if stats)
     return tree, Stats.total(parts) if caster.measure else None
+
+
+def as_arrays(x: Any) -> Any:
+    """Numbers become an array. Arrays, and what may hold them, stay as they are."""
+    if _is_numbers(x):
+        return _from_numbers(x)
+    if not (is_array(x) or isinstance(x, Mapping | list | tuple)):
+        raise UsageError(
+            f"cannot cast a {type(x).__name__}; pass an array, a tensor, or a dict or list of them"
+        )
+    return x
 
 
 def _cast_array(

@@ -5,7 +5,9 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
@@ -48,15 +50,22 @@ def cli() -> None:
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds and cleans up just as Ctrl-C does."""
+    """SIGTERM or SIGHUP, which unwinds and cleans up just as Ctrl-C does."""
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    raise _Terminated
+    raise _Terminated(number)
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, _terminate)
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT"):
+        # What nohup or a parent has told us to ignore stays ignored.
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _terminate)
+    if sys.stdout is None:  # it was closed; the report has nowhere to go, but the job is still done
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
+    if sys.stderr is None:
+        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     # We run threads of our own, and starting a pool for BLAS slows NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Little of what we make is garbage, and searching it would take a tenth of a cast's time.
@@ -80,11 +89,12 @@ def main() -> NoReturn:
         _fail("out of memory; safetensors in and out needs almost none", 1, error)
     except click.Abort as abort:
         cause = abort.__cause__ or abort
-        number = signal.SIGTERM if isinstance(cause, _Terminated) else signal.SIGINT
+        number = cause.args[0] if isinstance(cause, _Terminated) else signal.SIGINT
         _fail("interrupted", 128 + number, cause)
 
 
 def _fail(message: str, exit_code: int, error: BaseException) -> NoReturn:
     line = "; ".join([message, *getattr(error, "__notes__", ())])
-    print(f"fpconv: {printable(line)}", file=sys.stderr)
+    with suppress(OSError):  # the terminal may be gone
+        print(f"fpconv: {printable(line)}", file=sys.stderr)
     sys.exit(exit_code)

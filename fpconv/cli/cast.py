@@ -7,103 +7,195 @@ from typing import Any
 import click
 
 from fpconv.cli import options
+from fpconv.cli.help import GroupedCommand, group
 from fpconv.cli.reporting import run_and_report
+from fpconv.containers.registry import WRITABLE
 from fpconv.rounding import Mode
 
 
-@click.command("cast", short_help="Convert a checkpoint, folder, array or ONNX model.")
-@click.argument("src", type=options.PATH)
-@options.format_option(
-    "--to", required=True, help="bf16, fp16, fp32, or any of `fpconv formats`. e4m3 means e4m3fn."
-)
-@click.option(
-    "--output",
-    "-o",
-    "dst",
-    type=options.PATH,
-    metavar="DST",
-    help="Its extension picks the container; - is standard output.",
-)
-@click.option("--force", is_flag=True, help="Replace an existing output.")
-@click.option("--dry-run", is_flag=True, help="Measure and report, but write nothing.")
-@click.option(
-    "--rule", metavar="GLOB=FMT", multiple=True, help="Another format for the tensors that match."
-)
-@click.option(
-    "--keep", metavar="GLOB", multiple=True, help="Leave the tensors that match as they are."
-)
-@click.option("--all", is_flag=True, help="Narrow fragile tensors too, such as RoPE's.")
-@options.events_option("--keep-on", "Leave a tensor as it is if one of these occurs.")
-@options.events_option("--fail-on", "Write nothing and exit 3 if one of these occurs.")
-@options.source_options
-@options.rounding_options(*Mode)
-@click.option("--seed", type=int, default=0, metavar="N", help="For stochastic rounding.")
-@options.report_options
-@options.html_option
-@options.speed_options
-@click.option("--resume", is_flag=True, help="Folders: go on with an interrupted cast.")
-@click.option("--scheduler", metavar="ADDRESS", help="Folders: cast the shards on a Dask cluster.")
-@click.option(
-    "--inputs",
-    type=options.PATH,
-    metavar="FILE.npz",
-    multiple=True,
-    help="ONNX: sample inputs to calibrate and verify on.",
-)
-@click.option(
-    "--tolerance",
-    type=float,
-    default=0.01,
-    metavar="X",
-    help="ONNX: the outputs' relative error (default 0.01).",
-)
-@click.option(
-    "--verify/--no-verify", default=True, help="ONNX: run the model to check it (the default)."
-)
-@click.option(
-    "--keep-op", metavar="OP", multiple=True, help="ONNX: keep nodes of this operator type."
-)
-@click.option("--convert-io", is_flag=True, help="ONNX: convert inputs and outputs too.")
-@click.option("--weights-only", is_flag=True, help="ONNX: store 16 bits, but compute in float32.")
-@click.option(
-    "--engine",
-    metavar="NAME",
-    default="fpconv",
-    shell_complete=options.completing("fpconv", "onnxconverter-common"),
-    help="ONNX: fpconv or onnxconverter-common.",
-)
-def command(as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
-    """Convert SRC to another float format, and say what it cost.
+class _Cast(GroupedCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """--convert-io is a bare flag too, so what follows it is names only if it is no source."""
+        words = list(args)
+        for at, word in enumerate(words[: words.index("--") if "--" in words else None]):
+            if word.startswith("--convert-io="):
+                words[at] = word.replace("=", "-names=", 1)
+            elif word == "--convert-io" and words[at + 1 :]:
+                after = words[at + 1]
+                if not (
+                    after.startswith(("-", "hf://"))
+                    or after.endswith(".onnx")
+                    or Path(after[:255]).exists()
+                ):
+                    words[at] = "--convert-io-names"
+        return super().parse_args(ctx, words)
 
-    SRC is a safetensors, PyTorch, NumPy, ONNX or raw file, a model's folder, hf://org/model, or -
-    for standard input. Without -o, model.safetensors gives model.bf16.safetensors, and the folder
-    m gives m-bf16.
 
-    EVENTS are any of nan, inf, overflow, underflow, subnormal and inexact, joined by commas.
+@click.command("cast", cls=_Cast, short_help="Convert a checkpoint, folder, array or ONNX model.")
+@click.argument("src", type=options.PATH, nargs=-1, required=True)
+@group(
+    "Common",
+    options.target_option(
+        required=True,
+        help="bf16, fp16, fp32, a scaled scheme such as nvfp4, or any other of `fpconv formats`.",
+    ),
+    click.option(
+        "--output",
+        "-o",
+        "dst",
+        type=options.PATH,
+        metavar="DST",
+        help="A file, whose extension picks its container; FOLDER/; or - for standard output.",
+    ),
+    click.option("--force", is_flag=True, help="Replace an existing output."),
+    click.option("--dry-run", is_flag=True, help="Measure and report, but write nothing."),
+    click.option("--check", is_flag=True, help="Run the result, and write it only if it works."),
+    click.option(
+        "--rescale",
+        is_flag=True,
+        help="Repair a model whose activations overflow fp16, then check it.",
+    ),
+)
+@group(
+    "Which tensors are cast",
+    click.option(
+        "--keep", metavar="GLOB", multiple=True, help="Leave the tensors that match as they are."
+    ),
+    click.option(
+        "--rule",
+        metavar="GLOB=FMT",
+        multiple=True,
+        help="Another format for the tensors that match.",
+    ),
+    options.drop_option,
+    options.gates_option("--keep-on", "Leave a tensor as it is if this would happen in it."),
+    click.option(
+        "--all",
+        is_flag=True,
+        help="Also narrow the fragile tensors that are kept by default, such as RoPE's.",
+    ),
+)
+@group(
+    "Gates, which exit 3 and write nothing",
+    options.gates_option("--fail-on", "Fail if this happens."),
+    click.option(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="The relative error allowed in each tensor or, where a model is run, "
+        "in its outputs (there 0.01 by default).",
+    ),
+)
+@group(
+    "Files",
+    click.option(
+        "--container",
+        metavar="NAME",
+        shell_complete=options.completing(*WRITABLE),
+        help="Write safetensors, torch, npz, npy or raw files.",
+    ),
+    click.option(
+        "--max-shard-size", metavar="SIZE", help="Split into shards of up to SIZE, such as 5GB."
+    ),
+    click.option(
+        "--variant",
+        metavar="NAME",
+        help="Name the weights as from_pretrained(variant=NAME) expects.",
+    ),
+    options.source_options,
+)
+@group(
+    "Running a model (--check, --rescale, ONNX)",
+    click.option(
+        "--prompt", metavar="TEXT", multiple=True, help="Text in place of the built-in sample."
+    ),
+    click.option(
+        "--inputs",
+        type=options.PATH,
+        metavar="FILE.npz",
+        multiple=True,
+        help="Sample inputs, an array for each argument.",
+    ),
+)
+@group(
+    "ONNX",
+    click.option(
+        "--verify/--no-verify", default=True, help="Run the model to check it (the default)."
+    ),
+    click.option(
+        "--convert-io",
+        is_flag=True,
+        help="Convert its inputs and outputs too; with names, "
+        "as in --convert-io 'past*,present*', only those.",
+    ),
+    click.option("--convert-io-names", multiple=True, hidden=True),
+    click.option(
+        "--keep-op", metavar="OP", multiple=True, help="Keep nodes of this operator type."
+    ),
+    click.option("--weights-only", is_flag=True, help="Store 16 bits, but compute in float32."),
+    click.option(
+        "--engine",
+        metavar="NAME",
+        default="fpconv",
+        shell_complete=options.completing("fpconv", "onnxconverter-common"),
+        help="fpconv or onnxconverter-common.",
+    ),
+)
+@group(
+    "Rounding",
+    options.rounding_options(*Mode),
+    click.option("--seed", type=int, default=0, metavar="N", help="For stochastic rounding."),
+)
+@group("The report", options.report_options, options.html_option)
+@group(
+    "Large jobs",
+    click.option("--resume", is_flag=True, help="Go on with a folder's interrupted cast."),
+    click.option("--scheduler", metavar="ADDRESS", help="Cast a folder's files on a Dask cluster."),
+    options.speed_options,
+)
+def command(
+    src: tuple[str, ...],
+    convert_io_names: tuple[str, ...],
+    as_json: bool,
+    quiet: bool,
+    verbose: bool,
+    **flags: Any,
+) -> None:
+    """Convert each SRC to another float format, and say what it cost.
+
+    SRC is a safetensors, PyTorch, NumPy, ONNX or raw file, a folder, hf://org/model, or - for
+    standard input. Without -o, model.safetensors gives model.bf16.safetensors, and the folder m
+    gives m-bf16.
+
+    An EVENT is nan, inf, overflow, underflow, subnormal or inexact. It may have a count or a share
+    of a tensor's values, as in 'underflow>0.1%'. Join several with commas.
 
     \b
     Examples:
       fpconv cast model.safetensors --to bf16
-      fpconv cast my-model/ --to fp16 --rule '*.bias=fp32' --fail-on overflow
-      fpconv cast last.ckpt --to bf16 -o weights.safetensors
-      fpconv cast model.onnx --to fp16 --inputs sample.npz
+      fpconv cast my-model/ --to fp16 --check
+      fpconv cast last.ckpt --to bf16 -o weights.safetensors --fail-on nan
+      fpconv cast *.npy --to fp16 -o small/
     """
-    from fpconv.api.files import cast_file
+    from fpconv.api.cast_file import cast_file
 
     def lines(report: Any, width: int) -> Any:
         from fpconv.render.cast import cast_lines
 
-        return cast_lines(report, width, verbose=verbose, dry_run=flags["dry_run"])
+        return cast_lines(report, width, verbose=verbose)
 
+    flags["convert_io"] = flags["convert_io"] or convert_io_names or False
     piped = flags["dst"] == "-" or (
-        flags["dst"] is None and (flags["src"] == "-" or Path(flags["src"]).is_fifo())
+        flags["dst"] is None and (src[0] == "-" or Path(src[0]).is_fifo())
     )
-    job = partial(cast_file, **flags)
-    run_and_report(
-        "Casting",
-        job,
-        lines,
-        as_json=as_json,
-        quiet=quiet,
-        data_on_stdout=piped and not flags["dry_run"],
+    job = partial(cast_file, src, **flags)
+    on_stdout = piped and not flags["dry_run"]
+    report = run_and_report(
+        "Casting", job, lines, as_json=as_json, quiet=quiet, data_on_stdout=on_stdout
     )
+    if quiet and (names := [tensor.name for tensor in report.tensors if tensor.stats.overflow]):
+        from fpconv.cli.reporting import warn
+        from fpconv.errors import counted, some_of
+
+        count = counted(report.totals.overflow, "value")
+        warn(f"{count} overflowed in {some_of(names)}; --keep-on overflow spares such tensors")

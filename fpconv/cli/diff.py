@@ -19,6 +19,7 @@ from fpconv.cli.reporting import run_and_report
     help="Exit 3 on a larger relative error in any tensor, a new NaN or infinity, "
     "or names or shapes that do not match.",
 )
+@options.drop_option
 @options.format_option("--from-a", help="The format of A, if it is raw bytes.")
 @options.format_option("--from-b", help="The same for B.")
 @click.option("--key-a", metavar="PATH", help="The subtree of A, if it is a nested PyTorch file.")
@@ -35,7 +36,7 @@ def command(as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
       fpconv diff model.safetensors model.bf16.safetensors
       fpconv diff last.ckpt my-model-bf16/ --tolerance 0.005
     """
-    from fpconv.api.files import diff
+    from fpconv.api.reading import diff
     from fpconv.render.diff import diff_lines
 
     lines = partial(diff_lines, verbose=verbose)

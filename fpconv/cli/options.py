@@ -8,6 +8,7 @@ from click.shell_completion import CompletionItem
 
 from fpconv.formats import BY_NAME
 from fpconv.kernels.stats import EVENTS
+from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.rounding import MODE_NAMES
 
 PATH = click.Path(readable=False)  # for completion only: our own errors say more
@@ -36,6 +37,12 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def format_option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     return click.option(*names, metavar="FMT", shell_complete=completing(*BY_NAME), **settings)
+
+
+def target_option(**settings: Any) -> Callable[[Command], Command]:
+    return click.option(
+        "--to", metavar="FMT", shell_complete=completing(*BY_NAME, *SCHEMES), **settings
+    )
 
 
 def rounding_options(*modes: str) -> Callable[[Command], Command]:
@@ -86,7 +93,15 @@ html_option = click.option(
 )
 
 
-def events_option(name: str, description: str) -> Callable[[Command], Command]:
+drop_option = click.option(
+    "--drop",
+    metavar="GLOB",
+    multiple=True,
+    help="Leave out the tensors, subtrees or files that match.",
+)
+
+
+def gates_option(name: str, description: str) -> Callable[[Command], Command]:
     return click.option(
-        name, metavar="EVENTS", multiple=True, shell_complete=completing(*EVENTS), help=description
+        name, metavar="EVENT", multiple=True, shell_complete=completing(*EVENTS), help=description
     )

@@ -23,8 +23,8 @@ def run_and_report(
     as_json: bool,
     quiet: bool,
     data_on_stdout: bool = False,
-) -> None:
-    """`job` takes `progress`. A gate that fails prints its report even if `quiet`."""
+) -> Any:
+    """`job` takes `progress`. If `quiet`, a gate that fails says only why, on standard error."""
     if quiet or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     failure = None
@@ -34,11 +34,11 @@ def run_and_report(
     except GateError as error:
         report, failure = error.report, error
     for warning in report.warnings:
-        print(f"fpconv: warning: {printable(warning)}", file=sys.stderr)
+        warn(warning)
     with redirect_stdout(sys.stderr) if data_on_stdout else nullcontext():
         if as_json:
             print_json(report.to_dict())
-        elif failure or not quiet:
+        elif not quiet:
             from fpconv.render.columns import Page
 
             page = Page()
@@ -46,3 +46,8 @@ def run_and_report(
         sys.stdout.flush()
     if failure:
         raise failure
+    return report
+
+
+def warn(warning: str) -> None:
+    print(f"fpconv: warning: {printable(warning)}", file=sys.stderr)

@@ -11,9 +11,8 @@ from fpconv.jobs.stats.columns import SORT_COLUMNS
 
 
 @click.command("stats", short_help="Show what a model holds, and what a cast would cost.")
-@click.argument("src", type=options.PATH)
-@options.format_option(
-    "--to",
+@click.argument("src", type=options.PATH, nargs=-1, required=True)
+@options.target_option(
     multiple=True,
     default=("fp16", "bf16"),
     help="A format to try; repeat it. Default: fp16 and bf16.",
@@ -28,7 +27,8 @@ from fpconv.jobs.stats.columns import SORT_COLUMNS
 @click.option(
     "--top", type=click.IntRange(0), default=5, metavar="N", help="List N tensors (default 5)."
 )
-@options.events_option("--fail-on", "Exit 3 if one of these occurs, such as nan,inf.")
+@options.drop_option
+@options.gates_option("--fail-on", "Exit 3 if this happens: nan,inf or 'underflow>0.1%', say.")
 @options.source_options
 @options.report_options
 @options.html_option
@@ -37,7 +37,7 @@ from fpconv.jobs.stats.columns import SORT_COLUMNS
 def command(
     to: tuple[str, ...], top: int, as_json: bool, quiet: bool, verbose: bool, **flags: Any
 ) -> None:
-    """Read SRC once: what it holds, what each format would cost, and which to choose.
+    """Read each SRC once: what it holds, what each format would cost, and which to choose.
 
     SRC is anything that `fpconv cast` reads.
 
@@ -48,7 +48,7 @@ def command(
       fpconv stats last.ckpt --fail-on nan,inf --quiet
       fpconv stats model.onnx --select '*attention*' --sort max_abs
     """
-    from fpconv.api.files import stats
+    from fpconv.api.reading import stats
     from fpconv.render.stats import stats_lines
 
     lines = partial(stats_lines, top=None if verbose else top, sort=flags["sort"])

@@ -1,15 +1,10 @@
 """NumPy's .npy: one array."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import IO
 
-import numpy as np
-
-from fpconv.arrays.strided import read_range
+from fpconv.arrays.strided import Strided, gather
 from fpconv.containers import npy_header
 from fpconv.containers.base import (
     Checkpoint,
@@ -33,45 +28,31 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
         header = npy_header.read_header(stream, str(path), path.stat().st_size, hint)
     dtype = header.dtype
     if hint and dtype.format != hint:
-        # People also keep bfloat16 and float8 patterns in integer arrays.
-        if "int" not in dtype.name or dtype.word != DType.of(hint).word:
-            raise UsageError(f"{path}: it holds {dtype.name}, not {hint}; leave out --from")
-        dtype = DType.of(hint)
+        raise UsageError(f"{path}: it holds {dtype.name}, not {hint}; leave out --from")
     file = Reader(path)
-
-    def in_c_order(start: int, buffer: Words) -> Words:
-        file.read_into(buffer, header.data_start + start * buffer.itemsize)
-        return in_native_order(buffer, header)
-
-    values = in_fortran_order(lambda: path.open("rb"), header) if header.fortran else in_c_order
-    tensor = Tensor(path.stem, header.shape, dtype, masked(values, dtype))
+    tensor = Tensor(path.stem, header.shape, dtype, values_of(file.read_into, header, dtype))
     warnings = [header.notice] if header.notice else []
     return Checkpoint(path, "npy", [tensor], warnings=warnings, release=file.close)
 
 
-def in_native_order(buffer: Words, header: Header) -> Words:
-    return buffer if header.on_disk.isnative else buffer.byteswap(inplace=True)
+def values_of(read_into: Callable[[Words, int], None], header: Header, dtype: DType) -> Read:
+    """`read_into` fills a buffer from an offset in the file."""
 
+    def fetch(run: Words, first: int) -> None:
+        read_into(run, header.data_start + first * run.itemsize)
 
-def masked(values: Read, dtype: DType) -> Read:
-    """A value of less than a byte has a byte to itself here, whose other bits mean nothing."""
-    if dtype.bits >= 8:
-        return values
-    return lambda start, buffer: values(start, buffer) & (1 << dtype.bits) - 1
+    def read_values(start: int, buffer: Words) -> Words:
+        if header.fortran:
+            strides = Strided.dense(header.shape[::-1]).strides[::-1]
+            gather(fetch, Strided(0, header.shape, strides), start, buffer)
+        else:
+            fetch(buffer, start)
+        if not header.on_disk.isnative:
+            buffer.byteswap(inplace=True)
+        # A value of less than a byte has a byte to itself here, whose other bits mean nothing.
+        return buffer & (1 << dtype.bits) - 1 if dtype.bits < 8 else buffer
 
-
-def in_fortran_order(
-    opened: Callable[[], AbstractContextManager[IO[bytes]]], header: Header
-) -> Read:
-    """C order jumps all over such a file, so it is mapped, on first use."""
-
-    @cache
-    def mapped() -> Words:
-        with opened() as file:
-            array = np.memmap(file, header.on_disk, "r", header.data_start, header.shape, "F")
-        return np.asarray(array)
-
-    return lambda start, buffer: read_range(mapped(), start, buffer)
+    return read_values
 
 
 class Output(Writer):
@@ -80,7 +61,7 @@ class Output(Writer):
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
         entry = self.only_entry("a .npy file")
-        self._header = npy_header.encode_header(entry)
+        self._header = npy_header.encode_header(entry, source.path)
         self.size = len(self._header) + entry.tensor.count * entry.dtype.word.itemsize
         self.warnings += npy_header.loading_advice(entries, "np.load(FILE)")
 

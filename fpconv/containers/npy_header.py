@@ -5,6 +5,7 @@ NumPy's own reader fails on the headers that `np.save` writes for some of ml_dty
 
 import ast
 import re
+import warnings
 from collections.abc import Sequence
 from math import prod
 from typing import IO, Any, NamedTuple
@@ -15,10 +16,19 @@ from numpy.lib import format as npy_format
 from fpconv.arrays.dtypes import format_of, has_dtype
 from fpconv.containers.base import DType, Entry
 from fpconv.errors import InputError, UsageError
-from fpconv.formats import BFLOAT16, Format, get_format
+from fpconv.formats import BFLOAT16, BY_NAME, Format
 from fpconv.kernels.conversion import word_type
 
 MAX_HEADER_BYTES = 100_000
+MAX_DIMENSIONS = 64  # NumPy's own
+
+
+class PickledArrayError(InputError):
+    """An array of Python objects."""
+
+
+class _OverLimit(ValueError):
+    pass
 
 
 class Header(NamedTuple):
@@ -40,23 +50,32 @@ def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> 
         major, _ = npy_format.read_magic(file)
         length = int.from_bytes(file.read(2 if major == 1 else 4), "little")
         if length > MAX_HEADER_BYTES:
-            raise ValueError(f"over the limit of {MAX_HEADER_BYTES:,} bytes")
+            raise _OverLimit(f"{MAX_HEADER_BYTES:,} bytes")
         text = file.read(length).decode("utf-8" if major > 2 else "latin-1")
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
+        with warnings.catch_warnings(action="ignore"):  # damage can look like a bad escape
+            fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
         shape, fortran, descr = tuple(fields["shape"]), fields["fortran_order"], fields["descr"]
-        if not all(type(extent) is int and 0 <= extent < 1 << 63 for extent in shape):
+        if len(shape) > MAX_DIMENSIONS:
+            raise _OverLimit(f"{MAX_DIMENSIONS} dimensions")
+        if type(fortran) is not bool or not all(
+            type(extent) is int and 0 <= extent < 1 << 63 for extent in shape
+        ):
             raise ValueError("a bad shape")
-        e5m2 = descr in ("<f1", "|f1")
-        stated = np.dtype("V1") if e5m2 else npy_format.descr_to_dtype(descr)
+        # np.save spells e5m2 as a float of one byte, and other writers give ml_dtypes' names.
+        spelled = "float8_e5m2" if descr in ("<f1", "|f1") else str(descr)
+        named = BY_NAME.get(spelled) if not hasattr(np, spelled) else None
+        stated = (
+            np.dtype(f"V{word_type(named).itemsize}") if named else npy_format.descr_to_dtype(descr)
+        )
     except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
-        cause = error.args[0] if type(error) is ValueError and "limit" in str(error) else "damaged"
+        cause = f"over the limit of {error}" if isinstance(error, _OverLimit) else "damaged"
         raise InputError(f"{where}: its .npy header is {cause}; save the array again") from error
     if stated.hasobject:
-        raise InputError(
+        raise PickledArrayError(
             f"{where}: this is an array of pickled objects, which fpconv never runs; "
             "save it as plain numbers"
         )
-    dtype, notice = _interpret(stated, get_format("e5m2") if e5m2 else hint, where)
+    dtype, notice = _interpret(stated, named or hint, where)
     swapped = dtype.numpy is None and stated.byteorder == ">"
     on_disk = dtype.word.newbyteorder(">") if swapped else dtype.word
     header = Header(shape, dtype, bool(fortran) and len(shape) > 1, on_disk, file.tell(), notice)
@@ -70,7 +89,8 @@ def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> 
 
 def _interpret(stated: np.dtype[Any], hint: Format | None, where: str) -> tuple[DType, str | None]:
     anonymous = stated.kind == "V" and not stated.names
-    if hint and anonymous and word_type(hint).itemsize == stated.itemsize:
+    # People also keep bfloat16 and float8 patterns in integer arrays.
+    if hint and (anonymous or stated.kind in "iu") and word_type(hint).itemsize == stated.itemsize:
         return DType.of(hint), None
     if anonymous and stated.itemsize == 2:
         return DType.of(BFLOAT16), "2-byte values with no type (V2) were read as bfloat16"
@@ -96,8 +116,13 @@ def _is_anonymous(dtype: DType) -> bool:
     return dtype.format is not None and not hasattr(np, dtype.name)
 
 
-def encode_header(entry: Entry) -> bytes:
+def encode_header(entry: Entry, where: object) -> bytes:
     dtype = entry.dtype
+    if len(entry.tensor.shape) > MAX_DIMENSIONS:
+        raise InputError(
+            f"{where}: {entry.tensor.name} has over the {MAX_DIMENSIONS} dimensions that NumPy "
+            "allows; write a .safetensors file"
+        )
     if dtype.numpy is not None:
         stated = dtype.numpy
     else:

@@ -1,6 +1,8 @@
 """NumPy's .npz: a zip archive of .npy files, compressed or not, streamed front to back."""
 
-import shutil
+import lzma
+import os
+import struct
 import tempfile
 import threading
 import zipfile
@@ -9,15 +11,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from fpconv.containers import npy, npy_header
-from fpconv.containers.base import Checkpoint, Entry, Read, ReadOptions, Tensor, Write, Writer
-from fpconv.containers.npy_header import Header
+from fpconv.containers.base import Checkpoint, Entry, ReadOptions, Tensor, Unread, Write, Writer
 from fpconv.errors import Error, InputError, first_line, some_of
 from fpconv.kernels.conversion import Words
+
+_MAX_NAME_BYTES = 65_535  # zip's own
+_DIRECTORY_ENTRY = b"PK\x01\x02"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    struct.error,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    OSError,
+    OverflowError,
+)
 
 
 class _Archive:
@@ -27,90 +42,132 @@ class _Archive:
         self.path = path
         self._zip: zipfile.ZipFile | None = None
         self._member: IO[bytes] | None = None
-        self._lock = threading.Lock()
+        self._unpacked: tuple[str, IO[bytes]] | None = None
+        self._lock = threading.RLock()
 
     def close(self) -> None:
-        for opened in (self._member, self._zip):
+        for opened in (self._member, self._unpacked and self._unpacked[1], self._zip):
             if opened:
                 opened.close()
-        self._member = self._zip = None
+        self._member = self._unpacked = self._zip = None
 
     def listing(self) -> list[zipfile.ZipInfo]:
-        self._zip = self._zip or zipfile.ZipFile(self.path)
-        return self._zip.infolist()
+        with self._reading("its list of arrays") as archive:
+            members = archive.infolist()
+            # The list has no checksum. One wrong length in it swallows the entries that follow.
+            if any(_DIRECTORY_ENTRY in info.comment + info.extra[28:] for info in members):
+                raise ValueError("some are missing")
+            if len({info.filename for info in members}) < len(members):
+                raise ValueError("two have one name")
+            for info in members:
+                if not info.filename.endswith(".npy"):
+                    archive.open(info).close()  # which compares it with the member's own header
+        return [info for info in members if not info.is_dir()]
 
     @contextmanager
-    def member(self, name: str, offset: int) -> Iterator[IO[bytes]]:
+    def _reading(self, what: str) -> Iterator[zipfile.ZipFile]:
         try:
             with self._lock:
                 self._zip = self._zip or zipfile.ZipFile(self.path)
-                if (
-                    self._member is None
-                    or self._member.name != name
-                    or self._member.tell() > offset
-                ):
-                    self._member = self._zip.open(name)
-                # Seeking would turn the checksum off.
-                while (gap := offset - self._member.tell()) and self._member.read(
-                    min(gap, 1 << 20)
-                ):
-                    pass
-                yield self._member
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-            if isinstance(error, Error):
-                raise
+                yield self._zip
+        except Error:
+            raise
+        except _DAMAGE as error:
             raise InputError(
-                f"{self.path}: {name} is damaged ({first_line(error)}); download or save it again"
+                f"{self.path}: {what} is damaged ({first_line(error)}); download or save it again"
             ) from error
 
-    def values(self, name: str, header: Header) -> Read:
-        def in_c_order(start: int, buffer: Words) -> Words:
-            with self.member(name, header.data_start + start * buffer.itemsize) as member:
-                buffer.view(np.uint8)[:] = np.frombuffer(member.read(buffer.nbytes), np.uint8)
-            return npy.in_native_order(buffer, header)
+    @contextmanager
+    def member(self, name: str, offset: int) -> Iterator[IO[bytes]]:
+        with self._reading(name) as archive:
+            if self._member is None or self._member.name != name or self._member.tell() > offset:
+                self._member = archive.open(name)
+            # Seeking would turn the checksum off.
+            while (gap := offset - self._member.tell()) and self._member.read(min(gap, 1 << 20)):
+                pass
+            yield self._member
 
-        @contextmanager
-        def unpacked() -> Iterator[IO[bytes]]:
-            with tempfile.TemporaryFile() as spill, self.member(name, 0) as member:
-                shutil.copyfileobj(member, spill)
-                spill.flush()
-                yield spill
+    def read_in_order(self, name: str, buffer: Words, offset: int) -> None:
+        with self.member(name, offset) as member:
+            data = member.read(buffer.nbytes)
+            if len(data) < buffer.nbytes:
+                raise EOFError("it ends early")
+            buffer.view(np.uint8)[:] = np.frombuffer(data, np.uint8)
 
-        return npy.in_fortran_order(unpacked, header) if header.fortran else in_c_order
+    def read_anywhere(self, name: str, buffer: Words, offset: int) -> None:
+        """C order jumps all over a Fortran array, so the one being read is unpacked to disk."""
+        with self._lock:
+            if not (self._unpacked and self._unpacked[0] == name):
+                if self._unpacked:
+                    self._unpacked[1].close()
+                self._unpacked = name, tempfile.TemporaryFile()  # noqa: SIM115
+                for block in self.blocks(name):
+                    self._unpacked[1].write(block)
+            self._unpacked[1].seek(offset)
+            buffer.view(np.uint8)[:] = np.frombuffer(
+                self._unpacked[1].read(buffer.nbytes), np.uint8
+            )
+
+    def blocks(self, name: str) -> Iterator[bytes]:
+        done = 0
+        while True:
+            with self.member(name, done) as member:
+                if not (block := member.read(1 << 20)):
+                    break
+            done += len(block)
+            yield block
+        with self._reading(name) as archive:
+            if done != archive.getinfo(name).file_size:
+                raise EOFError("it ends early")
+
+
+class _Origin(NamedTuple):
+    archive: _Archive
+    compressed: bool
+    others: list[str]  # members that are not arrays of numbers
 
 
 def read(path: Path, options: ReadOptions) -> Checkpoint:
-    archive = _Archive(path)
-    tensors, notices, others = [], set(), []
+    archive, hint = _Archive(path), options.source_format
+    result = Checkpoint(path, "npz", [], in_order=True, release=archive.close)
+    notices, others = set(), []
     with closing(archive):
-        members = [info for info in archive.listing() if not info.is_dir()]
-        if len({info.filename for info in members}) < len(members):
-            raise InputError(f"{path}: it holds two arrays of one name; save it again")
+        members = archive.listing()
         for info in members:
-            if not info.filename.endswith(".npy"):
-                others.append(info.filename)
-                continue
             name = info.filename.removesuffix(".npy")
-            with archive.member(info.filename, 0) as member:
-                header = npy_header.read_header(
-                    member, f"{path}: {name}", info.file_size, options.source_format
+            if options.drops(name):
+                result.dropped.append(name)
+                continue
+            if name == info.filename:
+                others.append(name)
+                result.unread.append(Unread(name, "it is not an array"))
+                continue
+            try:
+                with archive.member(info.filename, 0) as member:
+                    header = npy_header.read_header(member, f"{path}: {name}", info.file_size, hint)
+            except npy_header.PickledArrayError:
+                others.append(info.filename)
+                result.unread.append(
+                    Unread(name, "it holds pickled objects, which fpconv never runs")
                 )
-            values = npy.masked(archive.values(info.filename, header), header.dtype)
-            tensors.append(Tensor(name, header.shape, header.dtype, values))
+                continue
+            read_into = archive.read_anywhere if header.fortran else archive.read_in_order
+            values = npy.values_of(partial(read_into, info.filename), header, header.dtype)
+            result.tensors.append(Tensor(name, header.shape, header.dtype, values))
             notices.add(header.notice)
-    warnings = sorted(filter(None, notices))
+    result.warnings = sorted(filter(None, notices))
+    if hint and not any(tensor.dtype.format == hint for tensor in result.tensors):
+        result.warnings.append(
+            f"no array has the width of {hint} and no float type, so --from did nothing"
+        )
     if others:
-        warnings.append(f"left out, as they are not arrays: {some_of(others)}")
+        result.warnings.append(
+            f"not read, and copied only to another .npz, as they are not arrays of numbers: "
+            f"{some_of(item.name for item in result.unread)}"
+        )
     compressed = any(info.compress_type != zipfile.ZIP_STORED for info in members)
-    return Checkpoint(
-        path,
-        "npz",
-        tensors,
-        warnings=warnings,
-        in_order=True,
-        origin=compressed,
-        release=archive.close,
-    )
+    result.origin = _Origin(archive, compressed, others)
+    return result
 
 
 class Output(Writer):
@@ -119,38 +176,55 @@ class Output(Writer):
 
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
+        self._origin = source.origin if isinstance(source.origin, _Origin) else None
+        self._headers = [npy_header.encode_header(entry, source.path) for entry in entries]
+        for entry in entries:
+            name = f"{entry.tensor.local_name}.npy"
+            if (
+                "\0" in name
+                or (os.sep != "/" and os.sep in name)
+                or len(name.encode(errors="replace")) > _MAX_NAME_BYTES
+            ):
+                raise InputError(
+                    f"{source.path}: a zip archive cannot hold the name {name[:-4][:60]!r}; "
+                    "write a .safetensors file"
+                )
         self.warnings += npy_header.loading_advice(entries, "np.load(FILE)[NAME]")
         self._started = 0
         self._member: IO[bytes] | None = None
 
     def open(self, path: Path) -> list[Write]:
-        compressed = self.source.container == "npz" and self.source.origin
-        self._method = zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED
         self._zip = self.resources.enter_context(zipfile.ZipFile(path, "x"))
         self.resources.callback(self._close_member)
+        self._started = 0
         return [partial(self._write, index) for index in range(len(self.entries))]
 
     def _write(self, index: int, start: int, words: Words) -> None:
-        self._start_members(index + 1)
+        self._start_arrays(index + 1)
         assert self._member
         self._member.write(words.view(np.uint8).data)
 
-    def _start_members(self, count: int) -> None:
+    def _start_arrays(self, count: int) -> None:
         """Empty arrays are never written to, so they are started on the way."""
         while self._started < count:
-            entry = self.entries[self._started]
-            self._close_member()
-            info = zipfile.ZipInfo(
-                f"{entry.tensor.local_name}.npy"
-            )  # no time: the same bytes each run
-            info.compress_type = self._method
-            self._member = self._zip.open(info, "w", force_zip64=True)
-            self._member.write(npy_header.encode_header(entry))
+            name = self.entries[self._started].tensor.local_name
+            self._start_member(f"{name}.npy").write(self._headers[self._started])
             self._started += 1
+
+    def _start_member(self, name: str) -> IO[bytes]:
+        self._close_member()
+        info = zipfile.ZipInfo(name)  # with no time, so that each run gives the same bytes
+        if self._origin and self._origin.compressed:
+            info.compress_type = zipfile.ZIP_DEFLATED
+        self._member = self._zip.open(info, "w", force_zip64=True)
+        return self._member
 
     def _close_member(self) -> None:
         if self._member:
             self._member.close()
 
     def finish(self) -> None:
-        self._start_members(len(self.entries))
+        self._start_arrays(len(self.entries))
+        if self._origin:
+            for name in self._origin.others:
+                self._start_member(name).writelines(self._origin.archive.blocks(name))

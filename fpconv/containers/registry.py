@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Container:
-    """Its module has `read` and, if it can be written, `Output`. It is imported on first use."""
+    """Its module has `read` and, if it has extensions, `Output`. It is imported on first use."""
 
     name: str
     extensions: tuple[str, ...]
@@ -25,6 +25,7 @@ class Container:
     nameless: bool = False  # it holds one array, which is named after the file
     takes: tuple[str, ...] = ()  # which of --from and --key apply to it
     extra: str | None = None
+    module: str | None = None  # if it is not named as the container is
 
     def read(self, path: Path, options: "ReadOptions") -> "Checkpoint":
         if options.key is not None and "--key" not in self.takes:
@@ -43,7 +44,7 @@ class Container:
 
     def _module(self, path: Path) -> ModuleType:
         with needs_extra(self.extra, f"{path}: this file") if self.extra else nullcontext():
-            return import_module(f"fpconv.containers.{self.name}")
+            return import_module(f"fpconv.containers.{self.module or self.name}")
 
 
 _TORCH_BEFORE_ZIP = (
@@ -60,12 +61,14 @@ CONTAINERS = {
         Container(
             "torch", _TORCH_EXTENSIONS, _TORCH_BEFORE_ZIP, r"[^/]*/data\.pkl", takes=("--key",)
         ),
+        Container("dcp", (), takes=("--key",), module="dcp.reader"),
         Container("npy", (".npy",), rb"\x93NUMPY", nameless=True, takes=("--from",)),
         Container("npz", (".npz",), rb"PK\x05\x06", r".*\.npy", takes=("--from",)),
         Container("raw", (".raw", ".dat"), nameless=True, takes=("--from",)),
         Container("onnx", (".onnx",), _ONNX, start_is_proof=False, extra="onnx"),
     )
 }
+WRITABLE = tuple(name for name, container in CONTAINERS.items() if container.extensions)
 _BY_EXTENSION = {suffix: c.name for c in CONTAINERS.values() for suffix in c.extensions}
 
 
@@ -75,10 +78,10 @@ def container_by_extension(path: PurePath) -> str | None:
 
 def container_named(name: str) -> str:
     """What `--container` means: a container's name, or one of its extensions."""
-    known = name if name in CONTAINERS else _BY_EXTENSION.get(f".{name.lower().lstrip('.')}")
+    known = name if name in WRITABLE else _BY_EXTENSION.get(f".{name.lower().lstrip('.')}")
     if known is None:
         raise UsageError(
-            f"unknown container {name!r}{did_you_mean(name, CONTAINERS)}; "
-            f"choose from {', '.join(CONTAINERS)}"
+            f"unknown container {name!r}{did_you_mean(name, WRITABLE)}; "
+            f"choose from {', '.join(WRITABLE)}"
         )
     return known

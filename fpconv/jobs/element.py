@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +11,7 @@ import numpy as np
 from fpconv.containers.base import ReadOptions, Tensor
 from fpconv.errors import InputError, UsageError, did_you_mean, some_of
 from fpconv.formats import FLOAT64, Format
-from fpconv.models.model import open_model
-from fpconv.models.source import located
+from fpconv.models.source import open_source
 from fpconv.scalar.inspection import Inspection, inspect_bits
 
 _ELEMENT = re.compile(r"(?P<name>.*)\[(?P<index>[^\[\]]*)\]", re.DOTALL)
@@ -20,13 +20,11 @@ _INTEGER = re.compile(r"\s*-?[0-9]{1,20}\s*")
 
 def read_elements(given: str, wanted: Sequence[str], raw_format: Format | None) -> list[Inspection]:
     """Each is written as `name[3, 7]`. The name may be left out where there is one tensor."""
-    with located(given, ReadOptions(raw_format)) as source:
-        model = open_model(source.path, source.options, with_onnx=True)
+    with open_source(given, ReadOptions(raw_format)) as model, ExitStack() as stack:
+        for shard in model.shards:
+            stack.callback(shard.release)
         tensors = {tensor.name: tensor for tensor in model.tensors}
-        try:
-            return [_read(source.label, *_find(source.label, tensors, text)) for text in wanted]
-        finally:
-            model.release()
+        return [_read(model.label, *_find(model.label, tensors, text)) for text in wanted]
 
 
 def _find(label: str, tensors: dict[str, Tensor], text: str) -> tuple[Tensor, list[str]]:

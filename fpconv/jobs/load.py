@@ -1,33 +1,25 @@
 """`fpconv.load`: every tensor of a source as a NumPy array."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpconv.arrays.dtypes import has_dtype, numpy_dtype
-from fpconv.containers.base import ReadOptions, Tensor
-from fpconv.errors import InputError
+from fpconv.containers.base import Tensor
+from fpconv.errors import InputError, first_line
 from fpconv.formats import FLOAT32
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.numpy_convert import widened
-from fpconv.models.model import open_model
-from fpconv.models.source import StrPath, located
+from fpconv.models.model import Model
 
 
-def load(given: StrPath, reading: ReadOptions) -> dict[str, NDArray[Any]]:
-    with located(given, reading) as source:
-        model = open_model(source.path, source.options, with_onnx=True)
-        for warning in model.warnings:
-            warnings.warn(f"{source.label}: {warning}", stacklevel=3)
-        arrays: dict[str, NDArray[Any]] = {}
-        for shard in model.shards:
-            try:
-                arrays |= {t.name: _array(t, source.label) for t in shard.tensors if not t.marker}
-            finally:
-                model.release()
-        return arrays
+def load(model: Model) -> dict[str, NDArray[Any]]:
+    arrays: dict[str, NDArray[Any]] = {}
+    for shard in model.shards:
+        with shard.reading():
+            arrays |= {t.name: _array(t, model.label) for t in shard.tensors if not t.marker}
+    return arrays
 
 
 def _array(tensor: Tensor, label: str) -> NDArray[Any]:
@@ -53,4 +45,9 @@ def _array(tensor: Tensor, label: str) -> NDArray[Any]:
         else:
             words = widened(words, fmt, FLOAT32) if fmt and not has_dtype(fmt) else words
             part.view(words.dtype)[:] = words
-    return array.reshape(tensor.shape)
+    try:
+        return array.reshape(tensor.shape)
+    except ValueError as error:
+        raise InputError(
+            f"{label}: NumPy cannot hold {tensor.name} ({first_line(error)}); use its own library"
+        ) from error

@@ -1,17 +1,20 @@
 """A model's folder on disk: its files, its shards, and their indexes."""
 
+import os
 import posixpath
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from fpconv.errors import InputError, first_line
-from fpconv.models.folder_files import Files, family, sort_files
+from fpconv.models.folder_files import Files, family, sort_files, weights_of
 from fpconv.models.jsonfile import read_json_object
 
 MAX_DEPTH = 32
+MAX_VISITS = 16  # links that fork and join can lead to one folder in billions of ways
 _HOUSEKEEPING = re.compile(r"\.git|\.cache|\..*\.fpconv-.*|\._.*")  # ._x: macOS's notes on x
 
 
@@ -27,10 +30,13 @@ class Folder:
     root: Path
     files: Files
     indexes: list[Index]
+    dropped: list[PurePosixPath]
+    unlisted: set[PurePosixPath] = field(default_factory=set)  # by the one index that was named
 
     def families(self) -> dict[PurePosixPath, list[PurePosixPath]]:
         """Each set of shards that make one model, by its index or by its files' common name."""
-        sets = {index.path: index.shards for index in self.indexes}
+        by_shards = {tuple(index.shards): index for index in reversed(self.indexes) if index.shards}
+        sets = {index.path: index.shards for index in reversed(by_shards.values())}
         indexed = {shard for shards in sets.values() for shard in shards}
         for path in self.files.weights:
             if path not in indexed:
@@ -38,11 +44,15 @@ class Folder:
         return sets
 
 
-def scan_folder(path: Path, only: frozenset[PurePosixPath] | None) -> Folder:
+def files_in(root: Path) -> list[PurePosixPath]:
+    return list(_walk(root, PurePosixPath(), (), Counter()))
+
+
+def scan_folder(path: Path, found: list[PurePosixPath], drops: Callable[[str], bool]) -> Folder:
     """`path` is the folder, or the one index in it that counts."""
     root, only_index = (path, None) if path.is_dir() else (path.parent, path.name)
-    found = (PurePosixPath(file.relative_to(root).as_posix()) for file in _walk(root, ()))
-    files = sort_files(file for file in found if only is None or file in only)
+    dropped = {path: None for path in found if drops(str(path)) or drops(str(weights_of(path)))}
+    files = sort_files(path for path in found if path not in dropped)
     chosen = [PurePosixPath(only_index)] if only_index else files.indexes
     indexes = [_read_index(root, relative) for relative in chosen]
     for index in indexes:  # an index may miss a whole shard, such as an empty one
@@ -54,40 +64,51 @@ def scan_folder(path: Path, only: frozenset[PurePosixPath] | None) -> Folder:
             if family(p) in names and p.name.rpartition("-of-")[2] in totals
         )
         index.shards = sorted({*index.shards, *kin})
+    others = (*files.weights, *files.indexes, *files.onnx) if only_index else ()
     if only_index:
-        others = (*files.weights, *files.indexes, *files.onnx)
         files.left_out |= dict.fromkeys(others, f"{only_index} does not list them")
         files.weights, files.indexes, files.onnx = [], chosen, []
     listed = {path for index in indexes for path in (index.path, *index.shards)}
     files.weights = sorted({*files.weights, *(s for index in indexes for s in index.shards)})
-    files.copied = [path for path in files.copied if path not in listed]
-    files.left_out = {path: why for path, why in files.left_out.items() if path not in listed}
-    folder = Folder(root, files, indexes)
+    files.forget(listed)
+    folder = Folder(root, files, indexes, list(dropped), set(others))
+    shared = Counter(shard for shards in folder.families().values() for shard in shards)
+    if twice := [shard for shard, count in shared.items() if count > 1]:
+        raise InputError(
+            f"{root / twice[0]}: indexes of different models list it; name the index that you mean"
+        )
     for name, shards in folder.families().items():
         if name not in listed:
             _check_numbering(root, shards)
     return folder
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def _walk(
+    folder: Path, relative: PurePosixPath, above: tuple[Path, ...], visits: Counter[Path]
+) -> Iterator[PurePosixPath]:
     real = folder.resolve()
+    visits[real] += 1
     if real in above or len(above) > MAX_DEPTH:
         raise InputError(
             f"{folder}: it links to a folder above it, or lies over {MAX_DEPTH} deep; remove it"
         )
+    if visits[real] > MAX_VISITS:
+        raise InputError(f"{real}: links lead to it in over {MAX_VISITS} ways; remove them")
     try:
-        children = sorted(folder.iterdir())
+        children = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise InputError(f"{folder}: cannot list it ({first_line(error)})") from error
-    for path in children:
-        if _HOUSEKEEPING.fullmatch(path.name):
+    for entry in children:
+        if _HOUSEKEEPING.fullmatch(entry.name):
             continue
-        if path.is_dir():
-            yield from _walk(path, (*above, real))
-        elif path.is_file():
-            yield path
-        elif not path.exists():
-            raise InputError(f"{path}: a link whose target is missing; download the model again")
+        if entry.is_symlink() and not Path(entry).exists():
+            raise InputError(
+                f"{entry.path}: a link whose target is missing; download the model again"
+            )
+        if entry.is_dir():
+            yield from _walk(Path(entry), relative / entry.name, (*above, real), visits)
+        elif entry.is_file():
+            yield relative / entry.name
 
 
 def listed_shards(path: Path, document: dict[str, Any], at: PurePosixPath) -> list[PurePosixPath]:

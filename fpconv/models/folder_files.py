@@ -1,10 +1,12 @@
-"""What becomes of each file of a model's folder, going by names alone."""
+"""What becomes of each file of a model's folder."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import PurePath, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
+from fpconv.containers.dcp.layout import is_rank_file
+from fpconv.containers.detect import head_of, is_text
 from fpconv.containers.registry import container_by_extension
 from fpconv.errors import some_of
 
@@ -28,6 +30,16 @@ _FOREIGN_SUFFIXES = (
     ".onnx_data",
 )
 _FOREIGN_FOLDERS = (".mlpackage", ".mlmodelc")
+# Binary files that hold no weights: tokenizers, pictures, sound, documents and logs.
+_NO_WEIGHTS = re.compile(
+    r"(?i).*\.(model|spm|png|jpe?g|gif|webp|bmp|ico|wav|mp3|flac|ogg|mp4|webm|pdf|docx?|pyc|ds_store)"
+    r"|tokenizer\.model\.v\d.*|events\.out\.tfevents.*"
+)
+# The names that transformers, diffusers and PEFT look for, with a variant such as fp16 or without.
+LOADER_NAME = re.compile(
+    r"(?P<base>(?:pytorch_|diffusion_pytorch_|adapter_)?model)(?:\.(?P<variant>[^.]+))?"
+    r"\.(?:safetensors|bin)"
+)
 _SHARD_NUMBER = re.compile(r"[-.]\d+-of-\d+")
 
 
@@ -41,6 +53,16 @@ class Files:
     copied: list[PurePosixPath] = field(default_factory=list)
     left_out: dict[PurePosixPath, str] = field(default_factory=dict)  # with the reason
 
+    @property
+    def read(self) -> list[PurePosixPath]:
+        return [*self.weights, *self.indexes, *self.onnx, *self.copied]
+
+    def forget(self, paths: Iterable[PurePosixPath]) -> None:
+        """They turned out to belong to some weights, so are neither copied nor left out."""
+        gone = set(paths)
+        self.copied = [path for path in self.copied if path not in gone]
+        self.left_out = {path: why for path, why in self.left_out.items() if path not in gone}
+
 
 def is_index(path: PurePath) -> bool:
     return re.search(r"\.index(\.\w+)?\.json$", path.name) is not None
@@ -50,39 +72,57 @@ def may_hold_numbers(path: PurePath) -> bool:
     return container_by_extension(path) is not None or path.suffix in (".pkl", ".joblib")
 
 
+def why_unread(path: Path) -> str | None:
+    """Why a file that is only copied must not count as fine. None if it holds no weights."""
+    if _is_trainer_state(path) and (may_hold_numbers(path) or is_rank_file(path)):
+        return "it is a trainer's state"
+    if may_hold_numbers(path):
+        return "it lies beside the model's weights"
+    if _NO_WEIGHTS.fullmatch(path.name) or is_text(head_of(path)):
+        return None
+    return "fpconv does not know its format"
+
+
+def weights_of(path: PurePosixPath) -> PurePosixPath:
+    """The name of the set of weights that a shard or an index belongs to."""
+    name = re.sub(r"(\.\w+)\.index(\.\w+)?\.json$", r"\2\1", path.name)
+    return family(path if name == path.name else path.with_name(name))
+
+
 def family(path: PurePosixPath) -> PurePosixPath:
     """The name that the shards of one set of weights have in common."""
-    return path.with_name(_SHARD_NUMBER.sub("", path.name))
+    return path.with_name(_SHARD_NUMBER.sub("", path.name) or "_") if "-of-" in path.name else path
 
 
 def sort_files(paths: Iterable[PurePosixPath]) -> Files:
     files = Files()
-    paths = sorted(paths)
+    paths = sorted(paths, key=lambda path: path.parts)
     present = {family(path) for path in paths}
     for path in paths:
-        # An index shares the fate of the weights that it is named after.
-        weights = path.with_name(
-            re.sub(r"(\.\w+)\.index(\.\w+)?\.json$", r"\2\1", path.name) or "_"
-        )
+        weights = weights_of(path)  # an index goes the way of the weights that it is named after
         container = container_by_extension(weights)
         if _is_foreign(weights):
             files.left_out[path] = "fpconv does not convert their format"
-        elif weights.suffix == ".bin" and _safetensors_twin(family(weights)) in present:
+        elif weights.suffix == ".bin" and safetensors_twin(weights) in present:
             files.left_out[path] = "loaders take the safetensors files of that name instead"
         elif is_index(path) and container in ("safetensors", "torch"):
             files.indexes.append(path)
-        elif container in ("safetensors", "torch") and not _TRAINER_STATE.match(path.name):
+        elif container in ("safetensors", "torch") and not _is_trainer_state(path):
             files.weights.append(path)
         else:
             (files.onnx if container == "onnx" else files.copied).append(path)
     return files
 
 
-def left_out_warnings(left_out: dict[PurePosixPath, str]) -> list[str]:
+def left_out_warnings(left_out: dict[PurePosixPath, str], what: str = "left out") -> list[str]:
     return [
-        f"left out, as {reason}: {some_of((str(p) for p in left_out if left_out[p] == reason), 6)}"
+        f"{what}, as {reason}: {some_of((str(p) for p in left_out if left_out[p] == reason), 6)}"
         for reason in dict.fromkeys(left_out.values())
     ]
+
+
+def _is_trainer_state(path: PurePath) -> bool:
+    return bool(_TRAINER_STATE.match(path.name)) or is_rank_file(path)
 
 
 def _is_foreign(path: PurePosixPath) -> bool:
@@ -90,9 +130,10 @@ def _is_foreign(path: PurePosixPath) -> bool:
         path.suffix.lower() in _FOREIGN_SUFFIXES
         or path.name.startswith("openvino_")
         or ".data-0" in path.name  # TensorFlow's
+        or path.parts[-2:] == ("metal", "model.bin")  # gpt-oss, for Apple's GPUs
         or any(part.endswith(_FOREIGN_FOLDERS) for part in path.parts)
     )
 
 
-def _safetensors_twin(path: PurePosixPath) -> PurePosixPath:
+def safetensors_twin(path: PurePosixPath) -> PurePosixPath:
     return path.with_name(path.name.removeprefix("pytorch_")).with_suffix(".safetensors")

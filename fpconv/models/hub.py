@@ -3,33 +3,38 @@
 import glob
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 from urllib.parse import unquote
 
-from fpconv.containers.base import ReadOptions
+from fpconv.containers.base import ReadOptions, Unread
 from fpconv.containers.detect import detect
 from fpconv.containers.registry import CONTAINERS
-from fpconv.errors import Error, InputError, UsageError, did_you_mean, first_line, needs_extra
+from fpconv.errors import (
+    Error,
+    InputError,
+    UsageError,
+    did_you_mean,
+    first_line,
+    needs_extra,
+    some_of,
+)
 from fpconv.models.folder import listed_shards
-from fpconv.models.folder_files import is_index, left_out_warnings, sort_files
+from fpconv.models.folder_files import is_index, left_out_warnings, may_hold_numbers, sort_files
 from fpconv.models.jsonfile import read_json_object
-from fpconv.models.scaled.scheme import MODELOPT_FILE
+from fpconv.models.loaders import CONFIG, PIPELINE_INDEX
+from fpconv.models.model import Model
+from fpconv.models.scaled.cleanup import CONFIG_FILES
 
 _ADDRESS = re.compile(
-    r"hf://(?P<repo>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
+    r"hf://(?:models/(?=[^/@]+/))?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
+    r"(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
-_CONFIGS = ("config.json", MODELOPT_FILE)
 
 
-class Fetched(NamedTuple):
-    path: Path
-    name: str
-    files: frozenset[PurePosixPath] | None  # of a folder; the cache may hold more than these
-    warnings: list[str]
-
-
-def fetch(address: str, whole: bool) -> Fetched:
+def fetch(address: str, options: ReadOptions, side_files: bool) -> Model:
+    """The model in the hub's cache, with its weights not yet read."""
     parts = _ADDRESS.fullmatch(address)
     if parts is None:
         raise UsageError(f"{address}: not a hub address; write hf://org/model[@revision][/file]")
@@ -37,8 +42,8 @@ def fetch(address: str, whole: bool) -> Fetched:
         from huggingface_hub import errors
 
     try:
-        repository = _Repository(parts["repo"], parts["revision"])
-        return repository.fetch(address, PurePosixPath(parts["file"] or ""), whole)
+        repository = _Repository(address, parts["repo"], parts["revision"])
+        return repository.fetch(PurePosixPath(parts["file"] or ""), options, side_files)
     except Error:
         raise
     except errors.GatedRepoError as error:
@@ -58,37 +63,63 @@ def fetch(address: str, whole: bool) -> Fetched:
 
 
 class _Repository:
-    def __init__(self, name: str, revision: str | None) -> None:
-        from huggingface_hub import constants, model_info
+    """One commit of a model. A branch is resolved once, as it may move while we work."""
 
-        self.name, self.revision = name, revision and unquote(revision)
-        if constants.HF_HUB_OFFLINE:
-            root = self.download([])
-            names = [
-                path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()
-            ]
-        else:
-            info = model_info(name, revision=self.revision)
-            names = [sibling.rfilename for sibling in info.siblings or ()]
-        self.files = [PurePosixPath(name) for name in names]
-
-    def download(self, files: Iterable[PurePosixPath]) -> Path:
+    def __init__(self, address: str, name: str, revision: str | None) -> None:
         from huggingface_hub import snapshot_download
 
-        patterns = [glob.escape(str(file)) for file in files]
-        return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
+        self.address, self.name = address, name
+        wanted = revision and unquote(revision)
+        self.root = Path(snapshot_download(name, revision=wanted, allow_patterns=[]))
+        listed = self._listing()
+        self.is_listed = listed is not None
+        if listed is None:
+            cached = (path for path in self.root.rglob("*") if path.is_file())
+            listed = [path.relative_to(self.root).as_posix() for path in cached]
+        self.files = [PurePosixPath(file) for file in listed]
 
-    def fetch(self, address: str, inner: PurePosixPath, whole: bool) -> Fetched:
+    def _listing(self) -> list[str] | None:
+        import huggingface_hub as hub
+
+        with suppress(Exception):  # the cache has no list, or the library is too old to keep one
+            return [
+                file.path for file in hub.get_cached_repo_tree(self.name, revision=self.root.name)
+            ]
+        with suppress(Exception):  # offline, or the hub is down
+            return hub.list_repo_files(self.name, revision=self.root.name)
+        return None
+
+    def _download(self, files: Iterable[PurePosixPath]) -> None:
+        from huggingface_hub import snapshot_download
+
+        missing = sorted(str(file) for file in files if not (self.root / file).exists())
+        try:
+            if missing:
+                patterns = list(map(glob.escape, missing))
+                snapshot_download(self.name, revision=self.root.name, allow_patterns=patterns)
+        except OSError as error:
+            raise self._incomplete(missing, first_line(error)) from error
+        if missing := [name for name in missing if not (self.root / name).exists()]:
+            raise self._incomplete(missing)
+
+    def _incomplete(self, missing: list[str], cause: str = "it cannot be reached") -> InputError:
+        return InputError(
+            f"{self.address}: the cache lacks {some_of(missing)}, and the hub did not give "
+            f"{'it' if len(missing) == 1 else 'them'} ({cause.partition('. ')[0]}); retry online"
+        )
+
+    def fetch(self, inner: PurePosixPath, options: ReadOptions, side_files: bool) -> Model:
         if inner in self.files and not is_index(inner):
-            return Fetched(self._one_file(inner), inner.name, None, [])
+            return Model(self.address, self._one_file(inner), options, Path(inner.name))
         folder = inner.parent if inner in self.files else inner
         inside = [file.relative_to(folder) for file in self.files if folder in file.parents]
         if not inside:
             nearest = did_you_mean(str(inner), map(str, self.files))
-            raise InputError(f"{address}: the model has no such file{nearest}; check the name")
-        files = sort_files(inside)
+            raise InputError(f"{self.address}: the model has no such file{nearest}; check the name")
+        files = sort_files(file for file in inside if not options.drops(str(file)))
         if inner in self.files:
-            index = self.download([inner]) / inner
+            self._download([inner])
+            index = self.root / inner
             files.indexes, files.onnx = [PurePosixPath(inner.name)], []
             files.weights = listed_shards(index, read_json_object(index), files.indexes[0])
         elif files.weights:
@@ -97,29 +128,59 @@ class _Repository:
             )
             files.onnx = []
         data = [file for file in inside if any(_is_data_of(file, model) for model in files.onnx)]
-        exports = {file for file in inside if ".onnx" in file.name}
-        others = [
-            file
-            for file in files.copied
-            if file not in exports and (whole or file.name in _CONFIGS)
+        others = [file for file in files.copied if ".onnx" not in file.name]
+        configs = (*CONFIG_FILES, PIPELINE_INDEX)
+        taken = [file for file in others if side_files or file.name in configs]
+        wanted = frozenset((*files.weights, *files.indexes, *files.onnx, *data, *taken))
+        self._download(folder / file for file in wanted)
+
+        path = self.root / (inner if inner in self.files else folder)
+        name = Path(folder.name or self.name.rpartition("/")[2])
+        model = Model(self.address, path, replace(options, only=wanted), name)
+        model.dropped_files = [str(file) for file in inside if options.drops(str(file))]
+        model.notices = left_out_warnings(
+            {p: why for p, why in files.left_out.items() if p not in wanted}
+        )
+        model.unread_files = [
+            Unread(options.prefix + str(file), "it was not fetched", left_out=True)
+            for file in others
+            if file not in wanted and may_hold_numbers(file)
         ]
-        wanted = frozenset((*files.weights, *files.indexes, *files.onnx, *data, *others))
-        root = self.download(folder / file for file in wanted) / folder
-        left_out = {file: why for file, why in files.left_out.items() if file not in wanted}
-        name = folder.name or self.name.rpartition("/")[2]
-        path = root / inner.name if inner in self.files else root
-        return Fetched(path, name, wanted, left_out_warnings(left_out) if whole else [])
+        if not self.is_listed:
+            self._check_parts(folder, {file.parent for file in (*files.weights, *files.onnx)})
+            model.notices.append(
+                "the hub cannot be reached and the cache does not list the model's files, so any "
+                "that were never downloaded, such as a tokenizer's, are missing"
+            )
+        return model
+
+    def _check_parts(self, folder: PurePosixPath, with_weights: set[PurePosixPath]) -> None:
+        """With no list of files, the configs still show some of what must be there."""
+        root = self.root / folder
+        configured = {
+            PurePosixPath(p.parent.relative_to(root).as_posix()) for p in root.glob(CONFIG)
+        }
+        missing = [f"the weights for {part / CONFIG}" for part in configured - with_weights]
+        if (root / PIPELINE_INDEX).exists():
+            missing = [
+                f"{part}/"
+                for part, entry in read_json_object(root / PIPELINE_INDEX).items()
+                if isinstance(entry, list)
+                and any(entry)
+                and PurePosixPath(part) not in with_weights
+                if not (root / part).is_dir() or (root / part / CONFIG).exists()
+            ]
+        if missing:
+            raise self._incomplete(missing)
 
     def _one_file(self, file: PurePosixPath) -> Path:
-        path = (
-            self.download([file, *(other for other in self.files if _is_data_of(other, file))])
-            / file
-        )
-        configs = [file.with_name(name) for name in _CONFIGS if file.with_name(name) in self.files]
+        self._download([file, *(other for other in self.files if _is_data_of(other, file))])
+        path = self.root / file
+        configs = [file.with_name(n) for n in CONFIG_FILES if file.with_name(n) in self.files]
         if configs and file.suffix == ".safetensors" and detect(path) == "safetensors":
             tensors = CONTAINERS["safetensors"].read(path, ReadOptions()).tensors
-            if any(tensor.dtype.bits <= 8 for tensor in tensors):  # its config explains its scales
-                self.download(configs)
+            if any(t.dtype.bits <= 8 or t.dtype.name == "int32" for t in tensors):
+                self._download(configs)  # they explain its scales
         return path
 
 

@@ -1,4 +1,4 @@
-"""From what the user named to a path on this machine."""
+"""The one way in: from what the user named to a `Model`."""
 
 import os
 import shutil
@@ -6,50 +6,91 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fpconv.containers.base import ReadOptions
-from fpconv.errors import Error, InputError, UsageError, first_line
+from fpconv.errors import Error, GateError, InputError, UsageError, first_line
 from fpconv.models.folder_files import is_index
+from fpconv.models.model import Model
+from fpconv.models.reading import read_weights
+from fpconv.staging import check_not_interrupted
 
 StrPath = str | os.PathLike[str]
+Source = StrPath | Any  # or arrays and tensors in memory
 STREAM = "-"
 HUB = "hf://"
 
 
-@dataclass
-class Source:
-    label: str  # as the user gave it
-    path: Path
-    options: ReadOptions
-    namesake: Path | None  # what a default output is named after, and lies beside
-    warnings: list[str] = field(default_factory=list)
+@contextmanager
+def open_source(
+    given: Source, options: ReadOptions | None = None, *, side_files: bool = False
+) -> Iterator[Model]:
+    """Open a file, a folder, an index, a hub address, a stream, or arrays in memory.
+
+    `side_files`: from the hub, fetch a folder's other files as well as its weights.
+    Leaving the block raises InputError if any of the files changed in the meantime.
+    """
+    options = options or ReadOptions()
+    with ExitStack() as stack:
+        if _is_path(given):
+            model = stack.enter_context(_located(os.fspath(given), options, side_files))
+            read_weights(model)
+        else:
+            from fpconv.models.memory import model_in_memory
+
+            model = model_in_memory(given, options)
+        try:
+            yield model
+        except GateError:
+            model.check_unchanged()
+            raise
+        model.check_unchanged()
 
 
 @contextmanager
-def located(given: StrPath, options: ReadOptions, *, whole: bool = False) -> Iterator[Source]:
-    """`whole`: from the hub, fetch a folder's other files as well as its weights."""
-    label = os.fspath(given)
+def open_sources(
+    given: Source, options: ReadOptions, *, side_files: bool = False
+) -> Iterator[list[Model]]:
+    """One source, or a list of paths. Of several, each puts its path before its tensors' names."""
+    several = isinstance(given, list | tuple) and all(map(_is_path, given))
+    sources = list(dict.fromkeys(map(os.fspath, given))) if several else [given]
+    if not sources:
+        raise UsageError("there is no source; name a file or a folder")
+    with ExitStack() as stack:
+        models = []
+        for source in sources:
+            own = (
+                options if len(sources) == 1 else replace(options, prefix=f"{source.rstrip('/')}/")
+            )
+            models.append(stack.enter_context(open_source(source, own, side_files=side_files)))
+        yield models
+
+
+def _is_path(given: object) -> bool:
+    return isinstance(given, str | os.PathLike)
+
+
+@contextmanager
+def _located(label: str, options: ReadOptions, side_files: bool) -> Iterator[Model]:
     if not label:
         raise UsageError("the source's name is empty; name a file or a folder")
+    path = Path(label)
     if label.startswith(HUB):
         from fpconv.models.hub import fetch
 
-        fetched = fetch(label, whole)
-        options = replace(options, only=fetched.files)
-        yield Source(label, fetched.path, options, Path(fetched.name), fetched.warnings)
-        return
-    path = Path(label)
-    if label == STREAM or path.is_fifo():
+        yield fetch(label, options, side_files)
+    elif label == STREAM or path.is_fifo():
         with _spooled(label) as copy:
-            yield Source(label, copy, options, None)
+            yield Model(label, copy, options)
     elif path.exists() and not (path.is_file() or path.is_dir()):
         raise InputError(f"{label}: not an ordinary file or a folder; name one of those")
     else:
-        namesake = path.parent if is_index(path) else path
-        named = namesake.name not in ("", "..")
-        yield Source(label, path, options, namesake if named else namesake.resolve())
+        name = path.parent if is_index(path) else path
+        name = name.resolve() if name.name in ("", "..") else name
+        check_not_interrupted(name)
+        yield Model(label, path, options, name)
 
 
 @contextmanager

@@ -1,93 +1,144 @@
-"""A whole model's cast, planned and checked, whose shards can then be run one by one."""
+"""A whole model's cast, planned and checked, whose files can then be written one by one."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from fpconv.containers.registry import CONTAINERS
 from fpconv.errors import UsageError, some_of
-from fpconv.models.model import Model
+from fpconv.models.model import Model, WeightSet
+from fpconv.models.scaled.cleanup import metadata_after
+from fpconv.pipeline.arrange import Arrangement, PlannedFile, arranged, gathered
+from fpconv.pipeline.loading import Part
 from fpconv.pipeline.options import CastOptions
-from fpconv.pipeline.plan import Planner, Step, settle_scales, unmatched
+from fpconv.pipeline.plan import Planner, Step, settle_scales, write_ties_once
 from fpconv.pipeline.report import Report
 from fpconv.pipeline.run import Advance, Runner
 from fpconv.pipeline.shard import ShardResult, cast_shard, check_nan, jobs_for, lay_out
+from fpconv.shifts.checkpoints import with_shifts
+from fpconv.shifts.tensors import Shift
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All that decides the output's bytes, so that another process arrives at the same plan."""
+
+    options: CastOptions
+    arrangement: Arrangement
+    sets: frozenset[PurePosixPath]  # the model's sets of weights to write
+    writes_config: bool = False
+    held: Mapping[str, str] = field(default_factory=dict)  # what --keep-on found in a trial
+    shifts: Mapping[str, Shift] = field(default_factory=dict)
 
 
 class PlannedCast:
-    """Each shard keeps its container, unless `container` names another.
-
-    `held` is what `held_back` found in a trial, and has the reason for each tensor to keep.
-    """
-
-    def __init__(
-        self, model: Model, options: CastOptions, container: str | None, held: Mapping[str, str]
-    ) -> None:
-        self.model, self.options, self.container, self.held = model, options, container, held
-        outputs = [
-            CONTAINERS[container or shard.container].writer(shard.path) for shard in model.shards
-        ]
-        try:
-            self.steps = settle_scales(
-                [
-                    Planner(options, output.stores, held).plan(shard.tensors)
-                    for shard, output in zip(model.shards, outputs, strict=True)
-                ]
+    def __init__(self, model: Model, recipe: Recipe) -> None:
+        self.model, self.recipe, self.options = model, recipe, recipe.options
+        self.sets = [weights for weights in model.sets if weights.name in recipe.sets]
+        self.files: list[PlannedFile] = []
+        self.indexes: dict[PurePosixPath, dict[str, Any]] = {}
+        self.parts: dict[PurePosixPath, Part] = defaultdict(Part)  # by subfolder
+        self._planner = Planner(self.options, recipe.held)
+        self._writer = cache(lambda container: CONTAINERS[container].writer(model.path))
+        self._stores = cache(lambda container: cache(self._writer(container).stores))
+        for weights in self.sets:
+            self._plan(weights)
+        for part in self.parts.values():
+            part.foresee_loading(recipe.writes_config)
+        if recipe.arrangement.one_file and model.folder:
+            assert recipe.arrangement.container
+            self.files = [gathered(model, self.steps, recipe.arrangement.container)]
+        paths = Counter(file.path for file in self.files)
+        if twice := [path for path, count in paths.items() if count > 1]:
+            raise UsageError(
+                f"{model.label}: two of its files would both become {twice[0]}; --drop one of them"
             )
-        except UsageError as error:
-            raise UsageError(f"{model.path}: {error}") from None
-        self.writers = list(
-            map(lay_out, model.shards, self.steps, outputs, repeat(options.rounding))
-        )
+        self.writers = [
+            lay_out(file, self._writer(file.container), self.options.rounding)
+            for file in self.files
+        ]
         self._runner: Runner | None = None
 
+    def _plan(self, weights: WeightSet) -> None:
+        how = self.recipe.arrangement
+        shards = [with_shifts(shard, self.recipe.shifts) for shard in weights.shards]
+        try:
+            steps = [
+                step
+                for shard in shards
+                for step in self._planner.plan(
+                    shard, weights.loader, self._stores(how.container or shard.container)
+                )
+            ]
+        except UsageError as error:
+            raise UsageError(f"{self.model.label}: {error}") from None
+        decoded = [step.tensor.local_name for step in steps if step.tensor.parts and not step.kept]
+        kept = [step.tensor.local_name for step in steps if step.tensor.parts and step.kept]
+        steps = settle_scales(steps)
+        if how.container == "safetensors" and weights.loader.ties_weights:
+            write_ties_once(steps)
+        self.parts[weights.name.parent].add(weights.loader, steps, decoded, kept)
+        if how.one_file:
+            assert how.container
+            files = [PlannedFile(weights.name, how.container, steps, shards[0])]
+        else:
+            files, indexes = arranged(self.model, weights, shards, steps, how)
+            self.indexes |= indexes
+        for file in files:
+            if decoded:
+                metadata = metadata_after(file.source.metadata, decoded, kept)
+                file = file._replace(source=replace(file.source, metadata=metadata))
+            self.files.append(file)
+
     @property
-    def all_steps(self) -> list[Step]:
-        return [step for steps in self.steps for step in steps]
+    def steps(self) -> list[Step]:
+        return [step for file in self.files for step in file.steps]
 
-    def bytes_read(self, shard: int) -> int:
-        return sum(step.tensor.size for step in self.steps[shard])
+    def bytes_read(self, file: int) -> int:
+        return sum(step.tensor.size for step in self.files[file].steps)
 
-    def run(self, shard: int, path: Path | None, advance: Advance | None = None) -> ShardResult:
+    def run(self, file: int, path: Path | None, advance: Advance | None = None) -> ShardResult:
         options = self.options
         if self._runner is None:
             self._runner = Runner(options.backend, options.threads, options.seed, options.profile)
-            if len(self.steps) > 1:
-                self._runner.prepare(jobs_for(self.all_steps, options.rounding, repeat(None)))
+            if len(self.model.shards) > 1:
+                self._runner.prepare(jobs_for(self.steps, options.rounding, None))
         self._runner.advance = advance
-        try:
-            return cast_shard(
-                self.writers[shard], self.steps[shard], options.rounding, self._runner, path
-            )
-        finally:
-            self.model.release()
+        steps = self.files[file].steps
+        return cast_shard(self.writers[file], steps, options.rounding, self._runner, path)
 
     def held_back(self, trial: Iterable[ShardResult]) -> "PlannedCast":
-        """The plan that keeps each tensor in which a trial met one of the `keep_on` events."""
+        """The plan that keeps each tensor in which a trial met one of the `keep_on` gates."""
         held = {
-            tensor.name: f"--keep-on {event}"
+            tensor.name: reason
             for result in trial
             for tensor in result.tensors
-            for event in reversed(self.options.keep_on)
-            if getattr(tensor.stats, event) and not tensor.kept
+            if not tensor.kept and (reason := self.options.keeps(tensor.stats))
         }
-        return PlannedCast(self.model, self.options, self.container, held) if held else self
+        return PlannedCast(self.model, replace(self.recipe, held=held)) if held else self
 
-    def report(self, label: str, results: Sequence[ShardResult]) -> Report:
-        report = Report(label, None, self.options.target.name)
+    def report(self, results: Sequence[ShardResult]) -> Report:
+        model = self.model
+        report = Report(model.label, None, self.options.target.name)
         report.tensors = [tensor for result in results for tensor in result.tensors]
-        check_nan(label, self.all_steps, report.tensors)
-        report.bytes_in, report.bytes_out = self.model.size, sum(result.size for result in results)
-        report.exponents = dict(sum((result.exponents for result in results), Counter()))
+        check_nan(model.label, self.steps, report.tensors)
+        report.bytes_in = sum(model.size_of(s) for weights in self.sets for s in weights.shards)
+        report.bytes_out = sum(result.size for result in results)
+        exponents: Counter[int] = Counter()
+        for result in results:
+            exponents.update(result.exponents)
+        report.exponents = dict(exponents)
         report.warnings = list(dict.fromkeys(self._warnings(results)))
+        by_name = {tensor.name: tensor for tensor in report.tensors}
+        for part in self.parts.values():
+            report.warnings += part.settle_loading(by_name)
         return report
 
     def _warnings(self, results: Sequence[ShardResult]) -> Iterable[str]:
-        tensors, steps = self.model.tensors, self.all_steps
-        yield from self.model.warnings
-        yield from unmatched("--rule", (pattern for pattern, _ in self.options.rules), tensors)
-        yield from unmatched("--keep", self.options.keep, tensors)
+        steps = self.steps
         for writer in self.writers:
             yield from writer.warnings
         for target, stored in dict.fromkeys((s.target, s.stored) for s in steps if s.target):
@@ -99,12 +150,9 @@ class PlannedCast:
         for limit in dict.fromkeys(colliding.values()):
             names = some_of(name for name in colliding if colliding[name] == limit)
             yield f"whole numbers above {limit:,} collide in {names}; --keep leaves them exact"
-        if not self.keeps_scales and (markers := [t.name for t in tensors if t.marker]):
-            yield f"dropped along with the weights' scales: {some_of(markers)}"
-        if any(step.tensor.parts for step in steps) and self.keeps_scales:
+        written = {step.tensor.name for step in steps}
+        markers = (t.name for weights in self.sets for t in weights.tensors if t.marker)
+        if gone := [name for name in markers if name not in written]:
+            yield f"dropped along with the weights' scales: {some_of(gone)}"
+        if any(part.decoded and part.kept for part in self.parts.values()):
             yield "some weights keep their scales, so loading still needs quantisation support"
-
-    @property
-    def keeps_scales(self) -> bool:
-        decoded = sum(bool(step.tensor.parts) for step in self.all_steps)
-        return decoded < sum(bool(tensor.parts) for tensor in self.model.tensors)

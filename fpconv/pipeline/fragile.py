@@ -3,13 +3,16 @@
 import re
 from typing import NamedTuple
 
+from fpconv.containers.base import Tensor
 from fpconv.formats import Format
+from fpconv.models.loaders import Loader
 
 
 class Fragile(NamedTuple):
     ending: str  # a regular expression for the last dotted parts of a name
     reason: str
     only_range: bool = False  # only formats with a small range, such as float16, do harm
+    guess: bool = False  # at what a loader does, for when no config names the architecture
 
 
 FRAGILE = (
@@ -32,6 +35,11 @@ FRAGILE = (
     Fragile(
         r"DenseReluDense\.wo\.weight", "T5's wo, whose activations pass 65504", only_range=True
     ),
+    Fragile(r"expert_bias", "close values that decide between experts"),
+    Fragile(r"gate\.weight", "a router, which loaders hold in float32", guess=True),
+    Fragile(
+        r"scale_shift_table|time_embedder\.[\w.]+", "diffusers holds it in float32", guess=True
+    ),
     Fragile(
         r"(weight|input|output|activation|k|v|kv)_(global_)?scale(_inv|_2)?|scale_(weight|input)|scaled_fp8",
         "a quantisation scale or marker",
@@ -44,10 +52,22 @@ _ANY = re.compile(
 )
 
 
-def fragility(name: str, target: Format) -> str | None:
-    """Why a tensor of this name should not be narrowed to `target`, if there is a reason."""
-    match = _ANY.search(name[-300:])
-    if not (match and match.lastgroup):
+_MOST_EXPERTS = 1024  # a taller matrix called gate is that of a gated MLP
+
+
+def fragility(tensor: Tensor, target: Format, loader: Loader) -> str | None:
+    """Why the tensor should not be narrowed to `target`, if there is a reason."""
+    if tensor.follows_model:
         return None
-    entry = FRAGILE[int(match.lastgroup[1:])]
-    return None if entry.only_range and target.max_exponent >= 32 else entry.reason
+    match = _ANY.search(tensor.name[-300:])
+    if match and match.lastgroup:
+        entry = FRAGILE[int(match.lastgroup[1:])]
+        is_tall = len(tensor.shape) == 2 and tensor.shape[0] > max(tensor.shape[1], _MOST_EXPERTS)
+        unfounded = entry.guess and (
+            loader.knows_architecture or (is_tall and "gate" in entry.ending)
+        )
+        if not (unfounded or (entry.only_range and target.max_exponent >= 32)):
+            return entry.reason
+    if loader.library and loader.holds_in_float32(tensor.local_name, target):
+        return f"{loader.library} holds it in float32"
+    return None

@@ -1,21 +1,24 @@
 """Casting the tensors of one file into another."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
 
-from fpconv.containers.base import Checkpoint, DType, Entry, Tensor, Write, Writer
+from fpconv.containers.base import DType, Entry, Write, Writer
 from fpconv.errors import InputError, some_of
 from fpconv.formats import FLOAT32, Format
 from fpconv.kernels.conversion import Conversion, carrier_of, nan_refusal
+from fpconv.kernels.formulas import as_float
 from fpconv.kernels.kernel import CHUNK
-from fpconv.kernels.numpy_convert import ARRAYS, widened
+from fpconv.kernels.numpy_convert import widened
 from fpconv.kernels.stats import Stats
-from fpconv.models.scaled.scheme import metadata_after
+from fpconv.pipeline.arrange import PlannedFile
+from fpconv.pipeline.other_floats import scan
 from fpconv.pipeline.plan import Step
 from fpconv.pipeline.report import TensorReport
 from fpconv.pipeline.run import Job, Runner
@@ -30,35 +33,40 @@ class ShardResult:
     exponents: Counter[int] = field(default_factory=Counter)
 
 
-def lay_out(
-    source: Checkpoint, steps: Sequence[Step], output: type[Writer], rounding: Rounding
-) -> Writer:
-    """The writer for these steps. Whatever the output cannot hold is refused here."""
+def lay_out(file: PlannedFile, output: type[Writer], rounding: Rounding) -> Writer:
+    """The file's writer. Whatever its container cannot hold is refused here."""
+    steps, source = file.steps, file.source
     for step in steps:
         if not output.stores(step.stored):
-            _refuse(source, step.tensor, step.stored.name)
-    entries = [Entry(step.tensor, step.stored, _changes(step, rounding)) for step in steps]
-    decoded = (step.tensor.local_name for step in steps if step.tensor.parts)
-    writer = output(entries, replace(source, metadata=metadata_after(source.metadata, decoded)))
+            _refuse(step, step.stored.name)
+    entries = [
+        Entry(tensor, dtype, _changes(step, rounding))
+        for step in steps
+        for tensor, dtype in step.outputs
+    ]
+    ties = [(step, step.tensor.tied_to) for step in steps if step.tensor.tied_to]
+    once = {step.tensor.local_name: first.local_name for step, first in ties if not step.written}
+    writer = output(entries, replace(source, metadata=source.metadata | once) if once else source)
     for step in steps:
         if step.tensor.layout != "dense" and not writer.holds_sparse:
-            _refuse(source, step.tensor, step.tensor.layout)
+            _refuse(step, step.tensor.layout)
     if not writer.holds_metadata and (lost := [key for key in source.metadata if key != "format"]):
         writer.warnings.append(
             f"only safetensors has metadata, so this is left out: {some_of(lost)}"
         )
-    ties = [f"{t.name} = {t.tied_to.name}" for t, _, _ in entries if t.tied_to]
-    if ties and not writer.keeps_ties:
-        writer.warnings.append(
-            f"tied tensors are written under each of their names: {some_of(ties)}"
-        )
+    for written, how in ((True, "under each of their names"), (False, "once, as loaders expect")):
+        pairs = [
+            f"{step.tensor.name} = {first.name}" for step, first in ties if step.written == written
+        ]
+        if pairs and not writer.keeps_ties:
+            writer.warnings.append(f"tied tensors are written {how}: {some_of(pairs)}")
     return writer
 
 
-def _refuse(source: Checkpoint, tensor: Tensor, kind: str) -> None:
+def _refuse(step: Step, kind: str) -> None:
     raise InputError(
-        f"{source.path}: {tensor.name} is {kind}, which the output's container cannot hold; "
-        f"write a file of the source's own kind"
+        f"{step.shard.path}: {step.tensor.name} is {kind}, which the output's container cannot "
+        "hold; write a file of the source's own kind, or leave it out with --drop"
     )
 
 
@@ -71,55 +79,59 @@ def _changes(step: Step, rounding: Rounding) -> bool:
 
 @cache
 def _conversions(
-    source: Format | None, target: Format | None, stored: DType, rounding: Rounding
+    source: Format | None,
+    target: Format | None,
+    stored: DType,
+    loaded_as: Format | None,
+    rounding: Rounding,
 ) -> tuple[Conversion, ...]:
+    """The loader's, if it narrows the tensor, and then ours."""
     if source is None or stored.format is None:
         return ()
+    on_load = (Conversion(source, loaded_as, loaded_as),) if loaded_as else ()
     if target is None:  # kept, but still scanned for NaN and infinity
         scanned_as = source if source.has_zero else FLOAT32
-        return (Conversion(source, scanned_as, scanned_as),)
-    return (Conversion(source, target, stored.format, rounding),)
+        return (*on_load, Conversion(source, scanned_as, scanned_as))
+    return (*on_load, Conversion(source, target, stored.format, rounding))
 
 
 def jobs_for(
-    steps: Sequence[Step], rounding: Rounding, writes: Iterable[Write | None]
+    steps: Sequence[Step], rounding: Rounding, writes: Iterator[Write] | None
 ) -> list[Job]:
-    return [
-        Job(
-            step.tensor,
-            _conversions(step.tensor.dtype.format, step.target, step.stored, rounding),
-            write,
-            step.target is None,
-        )
-        for step, write in zip(steps, writes, strict=False)
-    ]
+    jobs = []
+    for step in steps:
+        source = step.tensor.dtype.format
+        conversions = _conversions(source, step.target, step.stored, step.loaded_as, rounding)
+        own = list(islice(writes, len(step.outputs))) if writes else []
+        jobs.append(Job(step.tensor, conversions, own[0] if own else None, step.target is None))
+    return jobs
 
 
 def cast_shard(
     writer: Writer, steps: Sequence[Step], rounding: Rounding, runner: Runner, path: Path | None
 ) -> ShardResult:
     """With no `path`, only measure."""
-    source = writer.source
+    result = ShardResult([], {}, writer.size)
     try:
         with writer.resources:
-            writes = writer.open(path) if path else [None] * len(steps)
-            in_order = source.in_order or (writer.in_order and path is not None)
-            measured = runner.run(jobs_for(steps, rounding, writes), in_order=in_order)
-            reports = [
-                _report(step, *result.stats) for step, result in zip(steps, measured, strict=True)
-            ]
-            colliding = {
-                step.tensor.name: 2 << step.target.mantissa_bits
-                for step, report in zip(steps, reports, strict=True)
-                if step.target and _collides(step, report.stats)
-            }
-            source.verify()
+            writes = iter(writer.open(path)) if path else None
+            # A source at a time, as there may be more of them than files that we can hold open.
+            for shard, members in groupby(steps, lambda step: step.shard):
+                own = list(members)
+                in_order = shard.in_order or (writer.in_order and path is not None)
+                with shard.reading():
+                    measured = runner.run(jobs_for(own, rounding, writes), in_order=in_order)
+                    for step, found in zip(own, measured, strict=True):
+                        result.tensors.append(report_of(step, found.stats))
+                        if step.target and _collides(step, result.tensors[-1].stats):
+                            result.colliding[step.tensor.name] = 2 << step.target.mantissa_bits
             if path:
                 writer.finish()
     finally:
-        source.release()
-    size = path.stat().st_size if path else writer.size
-    return ShardResult(reports, colliding, size, runner.take_exponents())
+        writer.source.release()
+    result.size = path.stat().st_size if path else writer.size
+    result.exponents = runner.take_exponents()
+    return result
 
 
 def check_nan(where: object, steps: Sequence[Step], reports: Sequence[TensorReport]) -> None:
@@ -128,14 +140,19 @@ def check_nan(where: object, steps: Sequence[Step], reports: Sequence[TensorRepo
             raise nan_refusal(f"{where}: {report.name}", step.target)
 
 
-def _report(step: Step, stats: Stats | None = None) -> TensorReport:
-    tensor, stats = step.tensor, stats or Stats()
+def report_of(step: Step, measured: Sequence[Stats]) -> TensorReport:
+    tensor, stats = step.tensor, measured[-1] if measured else Stats()
     if step.target is None:
         stats.subnormal = 0  # nothing became one
+    if not measured and (found := scan(tensor)):
+        stats.elements, stats.nan, stats.inf = found.elements, found.nan, found.inf
     target = step.target.name if step.target else tensor.dtype.name
-    return TensorReport(
+    report = TensorReport(
         tensor.name, tensor.shape, tensor.type_name, target, step.kept, stats, bool(tensor.parts)
     )
+    if step.loaded_as:
+        report.loaded_as, report.on_load = step.loaded_as.name, measured[0]
+    return report
 
 
 def _collides(step: Step, stats: Stats) -> bool:
@@ -149,7 +166,7 @@ def _collides(step: Step, stats: Stats) -> bool:
     seen: set[float] = set()
     for start in range(0, tensor.count, CHUNK):
         words = tensor.read(start, np.empty(min(CHUNK, tensor.count - start), tensor.dtype.word))
-        values = np.abs(ARRAYS.as_float(widened(words, source, carrier_of(source))))
+        values = np.abs(as_float(widened(words, source, carrier_of(source))))
         with np.errstate(invalid="ignore"):
             if not np.array_equal(values, np.rint(values)):
                 return False

@@ -9,6 +9,7 @@ from fpconv.errors import counted, some_of
 from fpconv.formats import BY_NAME
 from fpconv.kernels.stats import Stats
 from fpconv.pipeline.report import Report, TensorReport
+from fpconv.render.findings import findings_lines
 from fpconv.render.sections import and_more, named_table, section
 from fpconv.render.text import figure, printable, share, shortened, size
 
@@ -18,15 +19,22 @@ _NOTABLE_UNDERFLOW = 0.01  # of a tensor's values; a few tiny weights vanish in 
 _NOTABLE_ERROR = 0.01
 
 
-def cast_lines(report: Report, width: int, *, verbose: bool, dry_run: bool) -> list[Text]:
+def cast_lines(report: Report, width: int, *, verbose: bool) -> list[Text]:
     if report.output:
-        title = f"Wrote {'standard output' if report.output == '-' else report.output}"
+        title = f"Wrote {'standard output' if report.output == '-' else some_of(report.outputs, 2)}"
     else:
-        title = "Dry run: nothing was written" if dry_run else "Nothing was written"
+        title = "Dry run: nothing was written" if report.dry_run else "Nothing was written"
     lines = [Text(printable(title), "bold green" if report.output else "bold")]
     harmed = any(tensor.stats.overflow or tensor.stats.nan for tensor in report.tensors)
     for label, paragraphs in summary(report, verbose).items():
         lines += section(label, paragraphs, width, alarm=harmed and label == "Values")
+    if report.rescale:
+        from fpconv.render.rescale import rescale_lines
+
+        lines += rescale_lines(report.rescale, width)
+    # A model's check has a part of its own.
+    gates = [verdict for verdict in report.gates if verdict.gate not in ("--check", "--rescale")]
+    lines += findings_lines(gates, report.unread, report.dropped, width)
     for graph in report.graphs:
         from fpconv.render.onnx import graph_lines
 
@@ -40,12 +48,20 @@ def cast_lines(report: Report, width: int, *, verbose: bool, dry_run: bool) -> l
     shown = report.tensors if verbose else suffering[:_MOST_TENSORS]
     if shown:
         lines += [Text(), *_table(shown, width), *and_more(len(suffering) - len(shown))]
-    if advice := list(hints(report)):
-        lines += [Text(), *section("Next", advice, width)]
+    if report.check:
+        from fpconv.render.check import check_lines
+
+        lines += [Text(), *check_lines(report.check, width, verbose=verbose)]
+    for number, tip in enumerate(report.tips):
+        lines += [Text()] * (number == 0) + section("" if number else "Next", [tip.text], width)
+        if tip.command:  # never wrapped, so that it pastes whole
+            lines.append(Text.assemble("  ", (printable(tip.command), "bold")))
     return lines
 
 
 def summary(report: Report, verbose: bool) -> dict[str, list[str]]:
+    if not (report.tensors or report.bytes_in):  # it stopped before the cast
+        return {}
     totals = report.totals
     in_a_graph = any(graph.file == report.source for graph in report.graphs)  # it says so itself
     return {
@@ -71,18 +87,23 @@ def _sizes(report: Report) -> str:
         else ""
     )
     change = f" → {size(report.bytes_out)}" if report.bytes_out else ""
-    return f"{size(report.bytes_in)}{change} in {report.seconds:.2f} s{rate}"
+    line = f"{size(report.bytes_in - report.bytes_omitted)}{change} in {report.seconds:.2f} s{rate}"
+    if report.bytes_omitted:
+        line += f", not counting the {size(report.bytes_omitted)} dropped"
+    elif any(item.left_out for item in report.unread):
+        line += ", counting only the files that were cast"
+    return line
 
 
 def _conversions(tensors: list[TensorReport]) -> list[str]:
-    def fate(tensor: TensorReport) -> str:
+    def outcome(tensor: TensorReport) -> str:
         if tensor.kept:
             return "kept" if tensor.source in BY_NAME else f"{tensor.source} copied"
         if tensor.source == tensor.target:
             return f"already {tensor.target}"
         return f"{'scaled ' if tensor.scaled else ''}{tensor.source} → {tensor.target}"
 
-    counts = Counter(map(fate, tensors)).most_common()
+    counts = Counter(map(outcome, tensors)).most_common()
     return [some_of((f"{count:,} {what}" for what, count in counts), 6) or "none"]
 
 
@@ -90,7 +111,8 @@ def _error(totals: Stats) -> str:
     if not totals.inexact:
         return "none: every value is exact"
     return (
-        f"{figure(totals.relative_error)} relative, {figure(totals.max_abs_error)} at most; "
+        f"{figure(totals.relative_error)} relative, {figure(totals.max_abs_error)} at most"
+        f"{', not counting what overflowed' if totals.overflow else ''}; "
         f"{share(totals.inexact, totals.elements)} of the values changed"
     )
 
@@ -99,7 +121,10 @@ def _kept(tensors: list[TensorReport], verbose: bool) -> list[str]:
     by_reason = defaultdict(list)
     for tensor in tensors:
         if tensor.kept and tensor.source in BY_NAME:
-            by_reason[tensor.kept].append(shortened(tensor.name, 56))
+            again = (
+                f"; from_pretrained narrows it to {tensor.loaded_as}" if tensor.loaded_as else ""
+            )
+            by_reason[tensor.kept + again].append(shortened(tensor.name, 56))
     rows = [f"{some_of(names, 1)} ({reason})" for reason, names in by_reason.items()]
     if verbose or len(rows) <= _MOST_REASONS:
         return rows
@@ -144,18 +169,4 @@ def _table(tensors: list[TensorReport], width: int) -> list[Text]:
 
 
 def hints(report: Report) -> Iterator[str]:
-    suffering = list(filter(_suffered, report.tensors))
-    totals = Stats.total(tensor.stats for tensor in suffering)
-    narrow = {t.target for t in suffering if t.stats.overflow or t.stats.underflow}
-    if totals.overflow:
-        yield "--keep-on overflow leaves the tensors that overflow as they are."
-    elif any(t.stats.underflow > _NOTABLE_UNDERFLOW * t.stats.elements for t in suffering):
-        yield "--keep-on underflow leaves the tensors that lose values as they are."
-    elif any(t.stats.relative_error > _NOTABLE_ERROR for t in suffering):
-        yield "--rule 'GLOB=bf16' or --keep GLOB spares the tensors that matter most."
-    if narrow and not narrow & {"bfloat16", "float32", "tfloat32"}:
-        yield "--to bf16 has the range of float32."
-    if totals.nan:
-        yield "The NaNs were in the source. `fpconv stats` says where; --fail-on nan stops on them."
-    if any(tensor.kept and tensor.kept.startswith("fragile") for tensor in report.tensors):
-        yield "--all casts the fragile tensors too."
+    return (" ".join(filter(None, tip)) for tip in report.tips)

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from fpconv.errors import counted, some_of
 from fpconv.jobs.diff.report import DiffReport, TensorDiff
+from fpconv.render.findings import findings_lines
 from fpconv.render.sections import and_more, named_table, section
 from fpconv.render.text import figure, share
 
@@ -46,8 +47,13 @@ def diff_lines(report: DiffReport, width: int, *, verbose: bool) -> list[Text]:
     rest = [f"and {len(mismatches) - most:,} more"] if len(mismatches) > most else []
     lines += section("Mismatch", mismatches[:most] + rest, width, alarm=True)
 
+    if report.rescaled:
+        shifted = f"{counted(report.rescaled, 'tensor')} compared after their recorded shifts"
+        lines += section("Rescaled", [shifted], width)
+    lines += findings_lines(report.gates, report.unread, report.dropped, width)
+
     differing = sorted(
-        (t for t in report.tensors if t.difference.different), key=_severity, reverse=True
+        (t for t in report.tensors if t.difference.different), key=severity, reverse=True
     )
     shown = (
         [tensor for tensor in report.tensors if not tensor.mismatch]
@@ -78,12 +84,12 @@ def _verdict(report: DiffReport) -> str:
     if not others:
         return f"{scope}B is exactly the rounding of A (to nearest, ties to even)."
     return (
-        "B is not just A rounded: "
-        f"{others:,} of {counted(len(compared), 'tensor')} differ otherwise."
+        f"B is not just A rounded: in {others:,} of {counted(len(compared), 'tensor')}, "
+        "some values are not what rounding to nearest gives."
     )
 
 
-def _severity(tensor: TensorDiff) -> tuple[float, ...]:
+def severity(tensor: TensorDiff) -> tuple[float, ...]:
     difference = tensor.difference
     return difference.incomparable, not difference.is_rounding, difference.relative_error
 

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from fpconv.render.text import printable
+
 
 @contextmanager
 def progress_bar(label: str, wanted: bool = True) -> Iterator[Callable[[int, int], None] | None]:
@@ -26,12 +28,24 @@ def progress_bar(label: str, wanted: bool = True) -> Iterator[Callable[[int, int
         expand=True,
         redirect_stdout=False,
     )
+    columns = bar.columns
     task = bar.add_task(label, total=None)
 
     def update(done: int, total: int) -> None:
+        bar.columns = columns
         bar.update(task, completed=done, total=total)
         bar.start()  # not before there is work to show: a download draws bars of its own
 
+    def say(stage: str) -> None:
+        """Running a model has stages, and no bytes to count."""
+        bar.columns = (
+            progress.SpinnerColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+        )
+        bar.update(task, description=f"Running the model: {printable(stage)}")
+        bar.start()
+
+    vars(update)["say"] = say
     try:
         yield update
     finally:

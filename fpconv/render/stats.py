@@ -9,10 +9,12 @@ from fpconv.errors import counted
 from fpconv.formats import get_format
 from fpconv.jobs.stats.report import StatsReport, TensorStats, sort_column, worst_first
 from fpconv.render.columns import folded
+from fpconv.render.findings import findings_lines
 from fpconv.render.histogram import histogram_lines
 from fpconv.render.sections import INDENT, and_more, named_table, section
 from fpconv.render.text import figure, printable, share, shortened, size
 
+TOP = 5
 _MOST_BROKEN = 4
 
 
@@ -25,6 +27,7 @@ def stats_lines(report: StatsReport, width: int, top: int | None, sort: str | No
         lines += section("Values", values(report), width)
         for event, label in (("nan", "NaN"), ("inf", "Infinity")):
             lines += section(label, _broken(report, event, top), width, alarm=True)
+    lines += findings_lines(report.gates, report.unread, report.dropped, width)
     if profile.finite:
         lines += [Text(), *_costs(report, width)]
     if report.exponents:
@@ -62,12 +65,14 @@ def values(report: StatsReport) -> list[str]:
         return [counts]
     return [
         f"from {figure(profile.low)} to {figure(profile.high)}, mean {figure(profile.mean)}, "
-        f"deviation {figure(profile.std)}",
+        f"std {figure(profile.std)}",
         counts,
     ]
 
 
-def cost_rows(report: StatsReport) -> list[list[str]]:
+def cost_rows(
+    report: StatsReport, figure: Callable[[float | None], str] = figure
+) -> list[list[str]]:
     totals = report.totals
     measures: dict[str, Callable[[str], str]] = {
         "size": lambda to: size(report.size_as(to)),
@@ -77,7 +82,7 @@ def cost_rows(report: StatsReport) -> list[list[str]]:
         "changed": lambda to: share(totals.costs[to].inexact, totals.costs[to].elements),
         "relative error": lambda to: figure(totals.costs[to].relative_error),
         "largest error": lambda to: figure(totals.costs[to].max_abs_error),
-        "worst error ÷ spread": lambda to: figure(
+        "worst error vs std": lambda to: figure(
             max((t.spread_error(to) or 0 for t in report.tensors), default=0)
         ),
     }
@@ -116,7 +121,7 @@ def _tensors(
         own, per_format = (
             ([name, *own], per_format) if name in ("from", *tensors[0].figures()) else (own, [name])
         )
-    titles = {"spread_error": "÷spread", "relative_error": "error", "max_abs": "largest"}
+    titles = {"spread_error": "vs std", "relative_error": "error", "max_abs": "largest"}
 
     def cell(value: str | float | None) -> str:
         return (

@@ -150,7 +150,8 @@ def test_a_gate_or_a_dry_run_writes_nothing(run, model, here):
     gated = run("cast", model, "--to", "fp16", "--fail-on", "underflow,overflow", "--json")
     gated.refused("overflow", "fc.bias", code=3)
     dry = run("cast", model, "--to", "fp16", "--dry-run", "--json")
-    assert gated.json == dry.json and dry.json["output"] is None and contents(here) == before
+    assert gated.json | {"gates": []} == dry.json and dry.json["output"] is None
+    assert contents(here) == before
     assert run("cast", model, "--to", "fp16", "--json").json["totals"] == dry.json["totals"]
     with pytest.raises(fpconv.GateError) as failure:
         fpconv.cast_file(model, to="fp32", keep="*", fail_on="nan")

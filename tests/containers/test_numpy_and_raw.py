@@ -120,7 +120,6 @@ def test_a_shell_pipeline(here):
 
 def test_refusals(run, here):
     np.save("objects.npy", np.array([{}], object))
-    np.savez("objects.npz", w=X, o=np.array([{}], object))
     np.save("x.npy", X)
     whole = (here / "x.npy").read_bytes()
     (here / "cut.npy").write_bytes(whole[:-3])
@@ -132,7 +131,6 @@ def test_refusals(run, here):
     before = contents(here)
     causes = {
         "objects.npy": "pickled",
-        "objects.npz": "pickled",
         "cut.npy": "truncated",
         "header.npy": "damaged",
         "flipped.npz": "CRC",

@@ -70,7 +70,9 @@ def test_weights_that_are_not_converted_are_named(run, folder, here):
     ) == 5
     assert all(name in warnings for name in left_out)
     assert "not converted: optimizer.pt, voice.bin" in warnings
-    run("cast", "m", "--to", "bf16", "-o", "m", "--force").refused("in place would lose")
+    before = contents(folder)
+    assert run("cast", "m", "--to", "bf16", "-o", "m", "--force").code == 0
+    assert contents(folder) == contents(here / "m-bf16") | {name: before[name] for name in left_out}
 
 
 def test_a_pipeline_of_subfolders_and_variants(here):
@@ -171,7 +173,9 @@ def test_force_replaces_only_an_earlier_output(run, folder, here):
     (here / "notes/thesis.txt").write_text("years of work")
     saved(here / "models/other/model.safetensors", ALL)
     before = contents(here)
-    run("cast", "m", "--to", "fp16", "-o", "models", "--force").refused("would delete other/")
+    run("cast", "m", "--to", "fp16", "-o", "models", "--force").refused(
+        "other", "not an earlier output"
+    )
     run("stats", "m", "--html", f"m/{LAST}", "--force").refused("report.html", code=2)
     run("cast", "m", "--to", "fp16", "-o", "out").refused("--force")
     run("cast", "m", "--to", "fp16", "-o", "out", "--force", "--fail-on", "inexact").refused(code=3)

@@ -37,7 +37,7 @@ def test_resume_redoes_only_unfinished_shards(run, local, here, number):
     stopped = interrupt(number)
     assert ("--resume" in stopped.stderr) == (number == signal.SIGTERM)
     assert not (here / "m-bf16").exists()
-    finished = {path.name: path.stat().st_mtime_ns for path in here.glob(".*/out/*")}
+    finished = {path.name: path.stat().st_mtime_ns for path in here.glob(".*/new/m-bf16/*")}
     assert len(finished) == 2
 
     report = run("cast", "m", *FLAGS, "--resume", "--json").json

@@ -136,9 +136,10 @@ def _located(label: str) -> Path:
         raise UsageError("the source's name is empty; name a model's folder")
     if not label.startswith("hf://"):
         return Path(label)
+    from fpconv.containers.base import ReadOptions
     from fpconv.models.hub import fetch
 
-    return fetch(label, whole=True).path
+    return fetch(label, ReadOptions(), side_files=True).path
 
 
 def _graphs_in(path: Path) -> dict[str, Path]:

@@ -19,11 +19,11 @@ from fpconv.activations.samples.built_in import built_in_sample
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.saved import OwnCodeError, SavedModel
 from fpconv.arrays.bridge import to_torch
-from fpconv.containers.base import ReadOptions
 from fpconv.errors import InputError, UsageError, counted, did_you_mean, some_of
 from fpconv.formats import Format
 from fpconv.jobs.check.options import CheckOptions, Inputs
 from fpconv.jobs.load import load as load_arrays
+from fpconv.models.source import open_source
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,8 @@ def given_sample(inputs: Inputs, module: nn.Module) -> Sample:
 def read_sample(path: str | os.PathLike[str], module: nn.Module) -> Sample:
     """Arrays by argument, where a.b is the entry b of the dict a; or arrays with no names."""
     label = os.fspath(path)
-    arrays = load_arrays(path, ReadOptions())
+    with open_source(path) as source:
+        arrays = load_arrays(source)
     if not arrays or any(array.dtype.kind in "OSUMm" for array in arrays.values()):
         raise InputError(f"{label}: it must hold arrays of numbers; save one for each argument")
     tensors = {name: to_torch(np.array(array)) for name, array in arrays.items()}

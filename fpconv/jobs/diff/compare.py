@@ -1,73 +1,113 @@
 """Pairing the tensors of two sources by name, and reading the pairs side by side."""
 
+import filecmp
 from collections import Counter, defaultdict
-from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
-from fpconv.containers.base import ReadOptions, Tensor
-from fpconv.containers.detect import detect
+from fpconv.containers.base import Checkpoint, Tensor, Unread
+from fpconv.containers.registry import CONTAINERS
 from fpconv.jobs.diff.report import Difference, DiffReport, TensorDiff
 from fpconv.jobs.diff.values import compare_chunk, is_numeric
+from fpconv.jobs.sources import idle_drops
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.threads import map_on_threads
-from fpconv.models.model import Model, is_folder, open_model
-from fpconv.models.source import Source, StrPath, located
+from fpconv.models.model import Model
+from fpconv.models.reading import TREES, read_weights
 from fpconv.pipeline.options import Progress
 from fpconv.pipeline.run import Tally
+from fpconv.shifts.checkpoints import between, recorded
+from fpconv.shifts.tensors import shifted_all
 
 _SPAN = 16 * CHUNK
-_NAMELESS = ("npy", "raw")
+
+Held = tuple[Tensor, Checkpoint]
 
 
 def compare(
-    given: tuple[StrPath, StrPath],
-    reading: tuple[ReadOptions, ReadOptions],
-    backend: str,
-    threads: int | None,
-    progress: Progress | None,
+    a: Model, b: Model, backend: str, threads: int | None, progress: Progress | None
 ) -> DiffReport:
-    with located(given[0], reading[0]) as first, located(given[1], reading[1]) as second:
-        a, b = _opened(first, second)
-        left, right = ({t.name: t for t in model.tensors if not t.marker} for model in (a, b))
-        if len(left) == len(right) == 1 and any(
-            s.container in _NAMELESS for s in a.shards + b.shards
-        ):
-            right = dict(zip(left, right.values(), strict=True))
-        pairs = {left[name]: right[name] for name in left if name in right}
-        tensors = {tensor: _paired(tensor, other) for tensor, other in pairs.items()}
-        comparable = {
-            tensor: other for tensor, other in pairs.items() if not tensors[tensor].mismatch
-        }
-        for tensor, difference in _differences(
-            a, b, comparable, backend, threads, progress
-        ).items():
-            tensors[tensor].difference = difference
-    warnings = [
-        f"{side.label}: {text}"
-        for side, model in ((first, a), (second, b))
-        for text in model.warnings
-    ]
+    _read_whole_trees(a, b)
+    shifts = between(recorded(a.shards), recorded(b.shards))
+    left = {
+        tensor.name: (tensor, shard)
+        for shard in a.shards
+        for tensor in shifted_all(shard.tensors, shifts)
+        if not tensor.marker
+    }
+    right = {t.name: (t, shard) for shard in b.shards for t in shard.tensors if not t.marker}
+    right = _renamed(right, left, a.shards + b.shards)
+    _add_tied_names(left, right)
+    _add_tied_names(right, left)
+    tensors = {name: _paired(left[name][0], right[name][0]) for name in left if name in right}
+    pairs = {name: (left[name], right[name]) for name in tensors if not tensors[name].mismatch}
+    for name, difference in _differences(pairs, backend, threads, progress).items():
+        tensors[name].difference = difference
+    for name, tensor in tensors.items():
+        tensor.name = name
+    warnings = [f"{model.label}: {text}" for model in (a, b) for text in model.warnings]
     only_a, only_b = [n for n in left if n not in right], [n for n in right if n not in left]
-    return DiffReport(first.label, second.label, list(tensors.values()), only_a, only_b, warnings)
+    report = DiffReport(a.label, b.label, list(tensors.values()), only_a, only_b, warnings)
+    report.warnings += idle_drops([a, b])
+    report.rescaled = sum(name in tensors for name in shifts)
+    report.dropped = list(dict.fromkeys(a.dropped + b.dropped))
+    report.unread = list({item.name: item for item in a.unread + b.unread}.values())
+    on_both_sides = {item.name for item in a.unread} & {item.name for item in b.unread}
+    report.uncompared = [
+        item
+        for item in report.unread
+        if item.name in on_both_sides and not _is_same_file(a, b, item)
+    ]
+    return report
 
 
-def _opened(*sides: Source) -> tuple[Model, Model]:
+def _read_whole_trees(a: Model, b: Model) -> None:
     """Two PyTorch files of one structure are compared whole. Otherwise, their weights are."""
+    if all(not m.folder and m.shards[0].container in TREES for m in (a, b)):
+        for flat in (False, True):
+            read_weights(a, flat=flat)
+            read_weights(b, flat=flat)
+            if {tensor.name for tensor in a.tensors} & {tensor.name for tensor in b.tensors}:
+                return
 
-    def both(flat: bool) -> tuple[Model, Model]:
-        a, b = (open_model(s.path, replace(s.options, flat=flat), with_onnx=True) for s in sides)
-        return a, b
 
-    if all(
-        s.path.is_file() and not is_folder(s.path) and detect(s.path, raw_allowed=True) == "torch"
-        for s in sides
-    ):
-        a, b = both(flat=False)
-        if {tensor.name for tensor in a.tensors} & {tensor.name for tensor in b.tensors}:
-            return a, b
-    return both(flat=True)
+def _renamed(
+    right: dict[str, Held], left: dict[str, Held], shards: list[Checkpoint]
+) -> dict[str, Held]:
+    """Under A's names, where the two sides have none in common but clearly hold the same."""
+    if left.keys() & right.keys():
+        return right
+    if len(left) == len(right) == 1 and any(map(_is_nameless, shards)):
+        return dict(zip(left, right.values(), strict=True))
+    names = {
+        tensor.local_name: name for name, (tensor, _) in left.items()
+    }  # a folder's and a file's
+    renamed = {names.get(held[0].local_name, name): held for name, held in right.items()}
+    return renamed if (len(names), len(renamed)) == (len(left), len(right)) else right
+
+
+def _is_nameless(shard: Checkpoint) -> bool:
+    container = CONTAINERS.get(shard.container)
+    by_stem = [tensor.name for tensor in shard.tensors] == [shard.path.stem]
+    return by_stem or bool(container and container.nameless)
+
+
+def _add_tied_names(side: dict[str, Held], other: dict[str, Held]) -> None:
+    """A tensor that the other side has under two names may be written here under one."""
+    for name, (tensor, _) in other.items():
+        if name not in side and tensor.tied_to and tensor.tied_to.name in side:
+            side[name] = side[tensor.tied_to.name]
+
+
+def _is_same_file(a: Model, b: Model, item: Unread) -> bool:
+    paths = [model.folder.root / item.name for model in (a, b) if model.folder]
+    return (
+        len(paths) == 2
+        and all(p.is_file() for p in paths)
+        and filecmp.cmp(paths[0], paths[1], shallow=False)
+    )
 
 
 def _paired(a: Tensor, b: Tensor) -> TensorDiff:
@@ -100,26 +140,24 @@ def _rounding(a: Tensor, b: Tensor) -> Conversion | None:
 
 
 def _differences(
-    a: Model,
-    b: Model,
-    pairs: dict[Tensor, Tensor],
+    pairs: dict[str, tuple[Held, Held]],
     backend: str,
     threads: int | None,
     progress: Progress | None,
-) -> dict[Tensor, Difference]:
+) -> dict[str, Difference]:
     sizes: Counter[Conversion | None] = Counter()
-    for tensor, other in pairs.items():
+    for (tensor, _), (other, _) in pairs.values():
         sizes[_rounding(tensor, other)] += tensor.count
     kernels = {
         conversion: Kernel(conversion, backend, size) if conversion else None
         for conversion, size in sizes.items()
     }
-    tally = Tally(progress, sum(tensor.dtype.size_of(tensor.count) for tensor in pairs))
+    tally = Tally(progress, sum(t.dtype.size_of(t.count) for (t, _), _ in pairs.values()))
 
-    def compare_span(task: tuple[Tensor, int]) -> Difference:
-        tensor, first = task
-        other, stop = pairs[tensor], min(first + _SPAN, tensor.count)
-        rounder = kernels[_rounding(tensor, other)]
+    def compare_span(task: tuple[str, int]) -> Difference:
+        name, first = task
+        (tensor, _), (other, _) = pairs[name]
+        stop, rounder = min(first + _SPAN, tensor.count), kernels[_rounding(tensor, other)]
         chunks = [
             compare_chunk(tensor, other, rounder, at, min(CHUNK, stop - at))
             for at in range(first, stop, CHUNK)
@@ -127,17 +165,16 @@ def _differences(
         tally(tensor.dtype.size_of(stop - first))
         return Difference.total(chunks)
 
-    in_order = any(shard.in_order for shard in a.shards + b.shards)
-    parts = defaultdict(list)
-    for shard in a.shards:
-        tasks = [
-            (t, start) for t in shard.tensors if t in pairs for start in range(0, t.count, _SPAN)
-        ]
-        try:
-            results = map_on_threads(compare_span, tasks, 1 if in_order else threads)
-        finally:
-            a.release()
-            b.release()
-        for (tensor, _), result in zip(tasks, results, strict=True):
-            parts[tensor].append(result)
-    return {tensor: Difference.total(spans) for tensor, spans in parts.items()}
+    by_shards = defaultdict(list)
+    for name, ((_, shard), (_, other)) in pairs.items():
+        by_shards[shard, other].append(name)
+    differences = {}
+    for (shard, other), names in by_shards.items():
+        tasks = [(name, at) for name in names for at in range(0, pairs[name][0][0].count, _SPAN)]
+        with shard.reading(), other.reading():
+            results = map_on_threads(
+                compare_span, tasks, 1 if shard.in_order or other.in_order else threads
+            )
+        for name, spans in groupby(zip(tasks, results, strict=True), lambda done: done[0][0]):
+            differences[name] = Difference.total(result for _, result in spans)
+    return differences

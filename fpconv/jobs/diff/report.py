@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from math import inf, isfinite
 from typing import Any
 
+from fpconv.containers.base import Unread
+from fpconv.displayed import Displayed
 from fpconv.errors import GateError
 from fpconv.kernels.stats import Norm
-from fpconv.pipeline.report import SCHEMA
+from fpconv.pipeline.gates import Verdict, unread_cause
+from fpconv.pipeline.report import SCHEMA, findings_to_dict
 
 _COUNTS = ("elements", "different", "new_nan", "new_inf", "incomparable")
 
@@ -81,8 +84,8 @@ class TensorDiff:
 
 
 @dataclass
-class DiffReport:
-    """`to_dict()` is what `--json` prints."""
+class DiffReport(Displayed):
+    """`to_dict()` is what `--json` prints, and `print` gives its text."""
 
     a: str
     b: str
@@ -90,6 +93,11 @@ class DiffReport:
     only_in_a: list[str]
     only_in_b: list[str]
     warnings: list[str]
+    gates: list[Verdict] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
+    uncompared: list[Unread] = field(default_factory=list)  # on both sides, and not the same bytes
+    dropped: list[str] = field(default_factory=list)
+    rescaled: int = 0  # tensors that were compared after their recorded shifts
 
     @property
     def totals(self) -> Difference:
@@ -110,6 +118,7 @@ class DiffReport:
             "a": self.a,
             "b": self.b,
             "warnings": self.warnings,
+            **findings_to_dict(self.gates, self.unread, self.dropped),
             "is_rounding": self.is_rounding,
             "totals": self.totals.to_dict(),
             "tensors": [tensor.to_dict() for tensor in self.tensors],
@@ -128,10 +137,13 @@ class DiffReport:
                 t.name for t in self.tensors if t.difference.relative_error > tolerance
             ],
         }
-        for fault, names in faults.items():
-            if names:
-                raise GateError(
-                    f"{self.b} is not within --tolerance of {self.a}: {names[0]} {fault}"
-                    + (f" (and {len(names) - 1:,} more)" if len(names) > 1 else ""),
-                    self,
-                )
+        failing = [name for names in faults.values() for name in names]
+        causes = (
+            f"{names[0]} {fault}" + (f" (and {len(names) - 1:,} more)" if names[1:] else "")
+            for fault, names in faults.items()
+            if names
+        )
+        cause = next(causes, None) or unread_cause(self.uncompared)
+        self.gates = [Verdict(f"--tolerance {tolerance:g}", list(dict.fromkeys(failing)), cause)]
+        if cause:
+            raise GateError(f"{self.b} is not within --tolerance of {self.a}: {cause}", self)

@@ -1,18 +1,18 @@
 """Advice in plain words, each point with its evidence, and the command that follows from it."""
 
 import glob
-import shlex
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from math import frexp
 
-from fpconv.containers.base import ReadOptions
 from fpconv.errors import counted, some_of
-from fpconv.formats import BFLOAT16, FLOAT16, Format, get_format
+from fpconv.formats import Format, get_format
+from fpconv.jobs.sources import check_command, command_line
 from fpconv.jobs.stats.report import StatsReport, TensorStats
 from fpconv.kernels.stats import Stats
-from fpconv.pipeline.fragile import fragility
+from fpconv.models.model import Model
 from fpconv.rounding import Rounding
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Value
@@ -33,10 +33,12 @@ class _Candidate:
     overflowing: list[TensorStats]
     underflowing: list[TensorStats]
     crowded: list[TensorStats]
+    keeps_some: bool
 
     @staticmethod
     def of(report: StatsReport, name: str) -> "_Candidate":
-        floats = [tensor for tensor in report.tensors if tensor.costs]
+        """It speaks of the tensors that a cast would narrow."""
+        floats = [t for t in report.tensors if t.costs and name not in t.kept_in]
         inexact = [tensor for tensor in floats if tensor.costs[name].inexact]
         crowded = [
             tensor
@@ -46,7 +48,7 @@ class _Candidate:
         ]
         return _Candidate(
             get_format(name),
-            report.totals.costs[name],
+            Stats.total(tensor.costs[name] for tensor in floats),
             any(tensor.source != name for tensor in floats),
             inexact,
             [tensor for tensor in inexact if tensor.costs[name].overflow],
@@ -56,6 +58,7 @@ class _Candidate:
                 if t.costs[name].underflow > MUCH_UNDERFLOW * (t.profile.finite - t.profile.zeros)
             ],
             sorted(crowded, key=lambda tensor: -(tensor.spread_error(name) or 0)),
+            any(t.costs and name in t.kept_in for t in report.tensors),
         )
 
     @property
@@ -67,13 +70,11 @@ class _Candidate:
         """Keeping the tensors that would change still leaves most of the saving."""
         return sum(tensor.parameters for tensor in self.inexact) <= FEW_KEPT * self.cost.elements
 
-    def unprotected(self, tensors: list[TensorStats]) -> list[TensorStats]:
-        return [tensor for tensor in tensors if not fragility(tensor.name, self.format)]
-
 
 def advise(
-    report: StatsReport, reading: ReadOptions, *, scaled: bool
+    report: StatsReport, models: Sequence[Model], *, partial: bool
 ) -> tuple[list[str], str | None]:
+    """`partial`: only some of the tensors were read."""
     if not report.totals.profile.elements:
         return ["There are no float values here, so a cast has nothing to change."], None
     advice = list(_broken_values(report))
@@ -82,26 +83,38 @@ def advise(
     candidates = [_Candidate.of(report, name) for name in report.targets]
     for candidate in candidates:
         advice += _findings(report, candidate)
+    scaled = any(tensor.parts for model in models for tensor in model.tensors)
     usable = [c for c in candidates if c.changes and (c.format.bits >= 16 or not scaled)]
+    for graph in (s for model in models for s in model.sets if s.is_graph):
+        for candidate in [c for c in usable if c.format not in graph.shards[0].origin]:
+            if all(weights.is_graph for model in models for weights in model.sets):
+                advice.append(
+                    f"The operators of {graph.name} do not compute in {candidate.format}."
+                )
+                usable.remove(candidate)
     if not usable:
         return advice, None
 
-    wo = [
-        t.name
-        for t in report.tensors
-        if fragility(t.name, FLOAT16) and not fragility(t.name, BFLOAT16)
-    ]
-    best = min(usable, key=lambda candidate: _rank(candidate, bool(wo)))
+    wide = [t.name for t in report.tensors if t.name.endswith("DenseReluDense.wo.weight")]
+    best = min(usable, key=lambda candidate: _rank(candidate, bool(wide)))
     if any(_has_small_range(candidate.format) for candidate in usable):
-        known = f" T5's are known to, in {some_of(wo, 1)}." if wo else ""
+        known = f" T5's are known to, in {some_of(wide, 1)}." if wide else ""
+        check = check_command(models)
+        test = (
+            f"`{check}` runs the model to see."
+            if check
+            else "Test on real inputs, or use bfloat16."
+        )
         advice.append(
             "Weights cannot show activation overflow: activations may pass float16's 65504 even "
-            f"if every weight fits.{known} Test on real inputs, or use bfloat16."
+            f"if every weight fits.{known} {test}"
         )
     if any(not c.changes and c.format.bits <= best.format.bits for c in candidates):
         advice.append(f"A cast would save no space. Run this only if you need {best.format}.")
-    command = _command(report, reading, best)
-    return [*advice, command], command
+    if partial:
+        advice.append("Only the selected tensors were read, but the command casts them all.")
+    command = _command(report, models, best, partial)
+    return [*advice, *filter(None, [command])], command
 
 
 def _has_small_range(fmt: Format) -> bool:
@@ -109,7 +122,7 @@ def _has_small_range(fmt: Format) -> bool:
 
 
 def _rank(candidate: _Candidate, large_activations: bool) -> tuple[object, ...]:
-    harmed = candidate.unprotected(candidate.overflowing + candidate.underflowing)
+    harmed = candidate.overflowing + candidate.underflowing
     return (
         bool(harmed) or (large_activations and _has_small_range(candidate.format)),
         not candidate.cheaply_exact,
@@ -138,13 +151,16 @@ def _broken_values(report: StatsReport) -> Iterator[str]:
 
 def _findings(report: StatsReport, candidate: _Candidate) -> Iterator[str]:
     fmt, cost = candidate.format, candidate.cost
+    which = " that a cast narrows" if candidate.keeps_some else ""
     error = f"The relative error is {cost.relative_error:.3g}."
-    if not candidate.changes:
+    if not cost.elements:
+        yield f"A cast to {fmt} would keep every tensor as it is."
+    elif not candidate.changes:
         yield f"It is already {fmt}."
     elif not cost.inexact:
         yield (
             f"{fmt} loses nothing: "
-            f"every one of the {cost.elements:,} values is exactly a {fmt} value."
+            f"each of the {cost.elements:,} values{which} is exactly a {fmt} value."
         )
     elif candidate.nearly_exact:
         yield (
@@ -155,7 +171,7 @@ def _findings(report: StatsReport, candidate: _Candidate) -> Iterator[str]:
     elif not (candidate.overflowing or candidate.underflowing):
         yield (
             f"{fmt} has the range: "
-            f"nothing overflows (the largest magnitude is {cost.max_abs:.3g}). {error}"
+            f"nothing{which} overflows (the largest magnitude is {cost.max_abs:.3g}). {error}"
         )
     if candidate.overflowing:
         yield (
@@ -174,8 +190,8 @@ def _findings(report: StatsReport, candidate: _Candidate) -> Iterator[str]:
         yield (
             f"{fmt} blurs values that crowd together, in {_names(candidate.crowded)}: "
             "the error is up to "
-            f"{worst.spread_error(fmt.name):.0%} of their spread, at a relative error of only "
-            f"{worst.costs[fmt.name].relative_error:.2g}."
+            f"{worst.spread_error(fmt.name):.0%} of their standard deviation, "
+            f"at a relative error of only {worst.costs[fmt.name].relative_error:.2g}."
         )
 
 
@@ -203,18 +219,26 @@ def _scale(report: StatsReport, candidate: _Candidate) -> str:
     )
 
 
-def _command(report: StatsReport, reading: ReadOptions, best: _Candidate) -> str:
-    words = ["fpconv", "cast", report.source, "--to", best.format.short_name]
-    if reading.source_format:
-        words += ["--from", reading.source_format.short_name]
-    if reading.key is not None:
-        words += ["--key", reading.key]
-    if best.cheaply_exact:
-        return shlex.join(words + (["--keep-on", "inexact"] if best.cost.inexact else []))
-    if best.unprotected(best.overflowing):
-        words += ["--keep-on", "overflow"]
-    harmed = {tensor.name: None for tensor in best.unprotected(best.underflowing + best.crowded)}
-    if len(harmed) < len(report.tensors):
-        for name in list(harmed)[:_MOST_KEEPS]:
-            words += ["--keep", glob.escape(name)]
-    return shlex.join(words)
+def _command(
+    report: StatsReport, models: Sequence[Model], best: _Candidate, partial: bool
+) -> str | None:
+    reading, keep_on, keep = models[0].options, [], []
+    if best.cheaply_exact and not partial:
+        keep_on = ["inexact"] if best.cost.inexact else []
+    else:
+        if best.overflowing or (partial and _has_small_range(best.format)):
+            keep_on = ["overflow"]
+        harmed = {tensor.name: None for tensor in best.underflowing + best.crowded}
+        if partial or len(harmed) < len(report.tensors):
+            keep = [glob.escape(name) for name in harmed]
+        if len(keep) > _MOST_KEEPS:  # one pattern for the same tensor of every layer
+            keep = list(dict.fromkeys(re.sub(r"\d+", "*", pattern) for pattern in keep))
+    flags = {
+        "to": best.format,
+        "from_": reading.source_format,
+        "key": reading.key,
+        "drop": [pattern.pattern for pattern in reading.drop],
+        "keep_on": keep_on,
+        "keep": keep,
+    }
+    return command_line("cast", models, flags)

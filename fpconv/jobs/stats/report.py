@@ -7,15 +7,16 @@ from math import isfinite, sqrt
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
 from fpconv.arrays.dtypes import stored_as
+from fpconv.containers.base import Unread
+from fpconv.displayed import Displayed
 from fpconv.errors import UsageError, did_you_mean
 from fpconv.formats import get_format
 from fpconv.jobs.stats.columns import SORT_COLUMNS
 from fpconv.kernels.profile import Profile
 from fpconv.kernels.stats import Stats
-from fpconv.pipeline.report import SCHEMA
+from fpconv.pipeline.gates import Verdict
+from fpconv.pipeline.report import SCHEMA, findings_to_dict
 
 
 @dataclass(slots=True)
@@ -30,6 +31,7 @@ class TensorStats:
     profile: Profile
     costs: dict[str, Stats]
     sparse: bool = False
+    kept_in: tuple[str, ...] = ()  # the formats to which a plain cast would not narrow it
 
     def spread_error(self, target: str) -> float | None:
         """The root-mean-square error over the values' standard deviation."""
@@ -49,7 +51,11 @@ class TensorStats:
         """An index in C order as coordinates. A sparse tensor's counts its stored values."""
         if index is None:
             return None
-        return [index] if self.sparse else list(map(int, np.unravel_index(index, self.shape)))
+        place = []
+        for extent in (index + 1,) if self.sparse else reversed(self.shape):
+            index, coordinate = divmod(index, extent)
+            place.append(coordinate)
+        return place[::-1]
 
     def figures(self) -> dict[str, Any]:
         profile = self.profile
@@ -95,18 +101,20 @@ def _stored_bits(target: str) -> int:
 
 
 @dataclass
-class StatsReport:
-    """`to_dict()` is what `--json` prints."""
+class StatsReport(Displayed):
+    """`to_dict()` is what `--json` prints, and `print` gives its text."""
 
     source: str
     targets: list[str]
     tensors: list[TensorStats] = field(repr=False)
     exponents: dict[int, int] = field(repr=False)  # how many values lie in [2^e, 2^(e+1))
     warnings: list[str]
-    advice: list[str] = field(
-        default_factory=list
-    )  # the last is a command, if there is one to give
+    advice: list[str] = field(default_factory=list)  # the last is `command`, if there is one
     command: str | None = None
+    gates: list[Verdict] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    sorted_by: str | None = None
 
     @cached_property
     def totals(self) -> TensorStats:
@@ -117,7 +125,7 @@ class StatsReport:
             "",
             sum(tensor.parameters for tensor in self.tensors),
             sum(tensor.size for tensor in self.tensors),
-            Profile.total(tensor.profile for tensor in floats),
+            Profile.total(tensor.profile for tensor in self.tensors if tensor.profile.elements),
             {to: Stats.total(tensor.costs[to] for tensor in floats) for to in self.targets},
         )
 
@@ -143,6 +151,7 @@ class StatsReport:
             "schema": SCHEMA,
             "source": self.source,
             "warnings": self.warnings,
+            **findings_to_dict(self.gates, self.unread, self.dropped),
             "totals": totals | {"formats": self.formats(), "as": costs},
             "exponents": {str(power): count for power, count in sorted(self.exponents.items())},
             "tensors": [tensor.to_dict(self.targets) for tensor in self.tensors],

@@ -1,87 +1,158 @@
-"""One read of a source, through every candidate format's kernel."""
+"""One read of the sources, through every candidate format's kernel."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 
-from fpconv.containers.base import ReadOptions, Tensor
-from fpconv.errors import GateError, some_of
-from fpconv.formats import Format
+from fpconv.containers.base import Tensor, Unread
+from fpconv.errors import UsageError
+from fpconv.formats import Format, get_format
+from fpconv.globs import Glob
+from fpconv.jobs.sources import idle_drops, label_of
 from fpconv.jobs.stats.advice import advise
-from fpconv.jobs.stats.report import StatsReport, TensorStats
+from fpconv.jobs.stats.report import StatsReport, TensorStats, sort_key
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.profile import Profile
-from fpconv.models.model import open_model
-from fpconv.models.source import StrPath, located
-from fpconv.pipeline.options import Progress
-from fpconv.pipeline.plan import Glob, unmatched
+from fpconv.kernels.stats import Stats
+from fpconv.models.model import Model, WeightSet
+from fpconv.models.reading import read_side_files
+from fpconv.pipeline.gates import Gate, Verdict, raise_failure
+from fpconv.pipeline.options import CastOptions, Flags, Progress, as_tuple, parse_gates
+from fpconv.pipeline.other_floats import scan
+from fpconv.pipeline.plan import Planner, unmatched
 from fpconv.pipeline.run import Job, Measured, Runner, Tally
 
 
-def survey(
-    given: StrPath,
-    reading: ReadOptions,
-    targets: Sequence[Format],
-    select: Sequence[str],
-    runner: Runner,
-    progress: Progress | None,
-) -> StatsReport:
-    names, globs = [target.name for target in targets], list(map(Glob, select))
+@dataclass(frozen=True, kw_only=True)
+class StatsOptions:
+    casts: tuple[CastOptions, ...]  # one for each format to try
+    select: tuple[str, ...]
+    sort: str | None
+    fail_on: tuple[Gate, ...]
+    progress: Progress | None
 
-    @cache
-    def conversions(source: Format | None) -> tuple[Conversion, ...]:
-        return tuple(Conversion(source, target, target) for target in targets) if source else ()
-
-    def is_selected(tensor: Tensor) -> bool:
-        return not tensor.marker and (not globs or any(glob.matches(tensor) for glob in globs))
-
-    with located(given, reading) as source:
-        model = open_model(source.path, source.options, with_onnx=True)
-        chosen = [list(filter(is_selected, shard.tensors)) for shard in model.shards]
-        jobs = [
-            [Job(t, conversions(t.dtype.format)) for t in tensors if t.dtype.format]
-            for tensors in chosen
-        ]
-        runner.advance = Tally(progress, sum(job.tensor.size for lot in jobs for job in lot))
-        runner.prepare([job for lot in jobs for job in lot])
-        measured: dict[Tensor, Measured] = {}
-        for shard, lot in zip(model.shards, jobs, strict=True):
-            try:
-                results = runner.run(lot, in_order=shard.in_order)
-                shard.verify()
-            finally:
-                model.release()
-            measured.update(zip((job.tensor for job in lot), results, strict=True))
-
-    tensors = [_described(t, measured.get(t), names) for tensors in chosen for t in tensors]
-    warnings = model.warnings + unmatched("--select", select, model.tensors)
-    if model.folder and model.folder.files.weights and model.folder.files.onnx:
-        warnings.append(
-            f"not read; name one to see its weights: {some_of(map(str, model.folder.files.onnx))}"
+    @staticmethod
+    def parse(flags: Flags) -> "StatsOptions":
+        to = flags["to"]
+        listed = (
+            to.split(",") if isinstance(to, str) else to if isinstance(to, list | tuple) else [to]
         )
-    report = StatsReport(source.label, names, tensors, dict(runner.take_exponents()), warnings)
-    scaled = any(tensor.parts for tensor in model.tensors)
-    report.advice, report.command = advise(report, reading, scaled=scaled)
+        targets = list(dict.fromkeys(map(get_format, listed)))
+        if not targets:
+            raise UsageError("no format to try; name one, such as fp16")
+        if flags["sort"]:
+            sort_key(flags["sort"], [target.name for target in targets])  # to refuse it early
+        speed = {"backend": flags["backend"], "threads": flags["threads"]}
+        return StatsOptions(
+            casts=tuple(CastOptions(target, **speed) for target in targets),
+            select=as_tuple(flags["select"]),
+            sort=flags["sort"],
+            fail_on=parse_gates(flags["fail_on"]),
+            progress=flags["progress"],
+        )
+
+
+def survey(models: Sequence[Model], options: StatsOptions) -> StatsReport:
+    sets = [weights for model in models for weights in model.sets]
+    # A gate passes only on what was read, so it reads the files beside the weights too.
+    beside = (
+        [s for m in models for s in read_side_files(m, left_out=True)] if options.fail_on else []
+    )
+    first = options.casts[0]
+    runner = Runner(first.backend, first.threads, profile=True)
+    tensors = _measure(sets, beside, options, runner)
+
+    everything = [tensor for weights in (*sets, *beside) for tensor in weights.tensors]
+    warnings = [*dict.fromkeys(warning for model in models for warning in model.warnings)]
+    warnings += unmatched("--select", options.select, everything) + idle_drops(models)
+    names = [cast.name for cast in options.casts]
+    report = StatsReport(label_of(models), names, tensors, dict(runner.take_exponents()), warnings)
+    report.unread = [item for model in models for item in model.unread]
+    report.dropped = [name for model in models for name in model.dropped]
+    if options.fail_on and options.select and not tensors:
+        raise UsageError(
+            f"{report.source}: --select matches no tensor, "
+            "so --fail-on would check nothing; mend the pattern"
+        )
+    report.advice, report.command = advise(report, models, partial=bool(options.select))
+    if options.sort:
+        report.sorted_by = options.sort
+        report.tensors.sort(key=sort_key(options.sort, names))
+    globs = list(map(Glob, options.select))
+    unread = [u for u in report.unread if not globs or any(g.covers(u.name) for g in globs)]
+    report.gates = [_judge(gate, report, unread) for gate in options.fail_on]
+    raise_failure(report.source, report.gates, report)
     return report
 
 
-def _described(tensor: Tensor, measured: Measured | None, targets: list[str]) -> TensorStats:
-    return TensorStats(
-        tensor.name,
-        tensor.shape,
-        tensor.type_name,
-        tensor.count,
-        tensor.size,
-        (measured and measured.profile) or Profile(),
-        dict(zip(targets, measured.stats, strict=True)) if measured else {},
-        sparse=tensor.layout != "dense",
-    )
+def _measure(
+    sets: list[WeightSet], beside: list[WeightSet], options: StatsOptions, runner: Runner
+) -> list[TensorStats]:
+    globs, planners = list(map(Glob, options.select)), [Planner(cast, {}) for cast in options.casts]
+    names = [cast.name for cast in options.casts]
 
+    @cache
+    def conversions(source: Format | None) -> tuple[Conversion, ...]:
+        targets = (cast.target for cast in options.casts)
+        return tuple(Conversion(source, target, target) for target in targets) if source else ()
 
-def enforce(report: StatsReport, fail_on: Sequence[str]) -> None:
-    """An event counts if it would occur in any of the candidate formats."""
-    for event in fail_on:
-        names = [t.name for t in report.tensors if any(getattr(c, event) for c in t.costs.values())]
-        if names:
-            raise GateError(
-                f"{report.source}: --fail-on {event} was met in {some_of(names)}", report
+    def is_selected(tensor: Tensor) -> bool:
+        return not tensor.marker and (not globs or any(g.matches(*tensor.names) for g in globs))
+
+    lots = [
+        (
+            weights,
+            shard,
+            [Job(t, conversions(t.dtype.format)) for t in shard.tensors if is_selected(t)],
+        )
+        for weights in (*sets, *beside)
+        for shard in weights.shards
+    ]
+    floats = [job for *_, jobs in lots for job in jobs if job.conversions]
+    runner.advance = Tally(options.progress, sum(job.tensor.size for job in floats))
+    runner.prepare(floats)
+    described, copied = [], set(beside)
+    for weights, shard, jobs in lots:
+        with shard.reading():
+            results = iter(
+                runner.run([job for job in jobs if job.conversions], in_order=shard.in_order)
             )
+            for tensor, has_format, *_ in jobs:
+                found = next(results) if has_format else Measured((), scan(tensor))
+                kept = tuple(
+                    name
+                    for name, planner in zip(names, planners, strict=True)
+                    if weights in copied or isinstance(planner.decide(tensor, weights.loader), str)
+                )
+                described.append(
+                    TensorStats(
+                        tensor.name,
+                        tensor.shape,
+                        tensor.type_name,
+                        tensor.count,
+                        tensor.size,
+                        found.profile or Profile(),
+                        dict(zip(names, found.stats, strict=False)),
+                        sparse=tensor.layout != "dense",
+                        kept_in=kept,
+                    )
+                )
+    return described
+
+
+def _judge(gate: Gate, report: StatsReport, unread: Sequence[Unread]) -> Verdict:
+    """An event counts if it would occur in any of the formats."""
+    if gate.is_about_source:
+        counts = (
+            (t.name, Stats(t.parameters, t.profile.nan, t.profile.inf)) for t in report.tensors
+        )
+        return gate.judge(counts, unread)
+    verdicts = [
+        gate.judge(
+            ((t.name, t.costs[to]) for t in report.tensors if to in t.costs),
+            unread,
+            f" when cast to {to}",
+        )
+        for to in report.targets
+    ]
+    return max(verdicts, key=lambda verdict: len(verdict.tensors))

@@ -127,8 +127,8 @@ class GraphPlanner:
         found = {}
         every = self._store.stats([self._store.payload(w, self.flow.target) for w in self._own])
         for weight, stats in zip(self._own, every, strict=True):
-            if event := next((e for e in self._options.keep_on if getattr(stats, e)), None):
-                found[weight.name] = f"{reasons.KEEP_ON} {event}"
+            if reason := self._options.keeps(stats):
+                found[weight.name] = reason
         return found
 
     def _tied_to_inputs(self, kept: dict[Unit, str]) -> Findings:

@@ -77,7 +77,7 @@ def _diff(report: DiffReport) -> list[str]:
             scientific(None if tensor.mismatch else tensor.difference.max_abs_error),
             scientific(None if tensor.mismatch else tensor.difference.relative_error),
         )
-        for tensor in sorted(report.tensors, key=diff._severity, reverse=True)[:_MOST_TENSORS]
+        for tensor in sorted(report.tensors, key=diff.severity, reverse=True)[:_MOST_TENSORS]
     )
     lines = diff.diff_lines(report, UNWRAPPED, verbose=False)
     headings = ("tensor", "A", "B", "values that differ", "largest error", "relative error")

@@ -46,7 +46,7 @@ def test_places_that_cannot_be_written(run, model, here):
         "missing.safetensors", "no such file"
     )
     run("cast", model, "--to", "bf16", "-o", "no/m.safetensors").refused("no folder")
-    run("cast", model, "--to", "bf16", "-o", ".", "--force").refused("give its name")
+    run("cast", model, "--to", "bf16", "-o", "no/deeper/").refused("no folder")
     os.mkfifo("pipe")
     run("cast", model, "--to", "bf16", "-o", "pipe", "--force").refused("not an ordinary file")
 

@@ -1,0 +1,1 @@
+"""`fpconv cast`: from open sources to published outputs and their report."""

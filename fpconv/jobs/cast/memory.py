@@ -1,0 +1,77 @@
+"""Casting arrays and tensors in memory, under the rules and gates of a file's cast."""
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+from fpconv.arrays.casting import as_arrays, cast_array
+from fpconv.arrays.trees import identity, map_tree
+from fpconv.containers.base import Checkpoint, Tensor
+from fpconv.errors import UsageError, some_of
+from fpconv.formats import Format
+from fpconv.kernels.stats import Stats
+from fpconv.models.loaders import Loader
+from fpconv.models.memory import LABEL, PATH, described
+from fpconv.pipeline.options import CastOptions
+from fpconv.pipeline.plan import Planner, Step, unmatched
+from fpconv.pipeline.report import Report, TensorReport
+from fpconv.pipeline.run import Runner
+from fpconv.pipeline.shard import jobs_for, report_of
+
+
+def cast_in_memory(data: Any, out: Any, options: CastOptions) -> tuple[Any, Stats]:
+    if out is not None:
+        raise UsageError(
+            "out could be left half done by a rule or a gate; leave out one or the other"
+        )
+    leaves: dict[str, Any] = {}
+    data = map_tree(
+        as_arrays(data), lambda leaf, name: leaves.setdefault(f"{len(leaves)} {name}", leaf)
+    )
+    tied: dict[object, list[Tensor]] = defaultdict(list)
+    for key, leaf in leaves.items():
+        tied[identity(leaf)].append(described(key.partition(" ")[2] or "array", leaf))
+    by_identity = {identity(leaf): leaf for leaf in leaves.values()}
+
+    report, results = Report(LABEL, None, options.name), {}
+    for key, names in tied.items():
+        results[key], outcome = _cast_leaf(by_identity[key], names, options)
+        report.tensors.append(outcome)
+    tensors = [tensor for names in tied.values() for tensor in names]
+    report.warnings += unmatched("rule", (pattern for pattern, _ in options.rules), tensors)
+    report.warnings += unmatched("keep", options.keep, tensors)
+    for warning in report.warnings:
+        warnings.warn(warning, stacklevel=4)
+    report.enforce(options.fail_on)
+    return map_tree(data, lambda leaf, name: results[identity(leaf)]), report.totals
+
+
+def _cast_leaf(leaf: Any, names: list[Tensor], options: CastOptions) -> tuple[Any, TensorReport]:
+    """Tied tensors stay tied, so a pattern that matches one of their names decides for all."""
+    planner, tensor = Planner(options, {}), names[0]
+    decisions = {planner.decide(name, Loader()) for name in names}
+    asked = decisions - {options.target} or decisions
+    if (
+        len({d for d in asked if isinstance(d, Format)}) + any(isinstance(d, str) for d in asked)
+        > 1
+    ):
+        raise UsageError(
+            f"{some_of(t.name for t in names)} are one tensor, and cannot have two formats; "
+            "give all of its names one rule"
+        )
+    decision = min(asked, key=str)
+    if isinstance(decision, Format):
+        speed: dict[str, Any] = {"backend": options.backend, "threads": options.threads}
+        result, stats = cast_array(
+            leaf, decision, options.rounding, name=tensor.name, seed=options.seed, **speed
+        )
+        if not (reason := options.keeps(stats)):
+            return result, TensorReport(
+                tensor.name, tensor.shape, tensor.type_name, decision.name, None, stats
+            )
+        decision = reason
+    step = Step(tensor, Checkpoint(PATH, "memory", [tensor]), None, tensor.dtype, decision)
+    (found,) = Runner(options.backend, options.threads).run(
+        jobs_for([step], options.rounding, None)
+    )
+    return leaf, report_of(step, found.stats)

@@ -1,1 +1,0 @@
-"""Casting a folder into a folder: shard by shard, resumably, here or on a cluster."""

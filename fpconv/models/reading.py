@@ -1,0 +1,265 @@
+"""Reading the headers of a file or a folder into a `Model`."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from fpconv.containers.base import Checkpoint, ReadOptions, Unread
+from fpconv.containers.dcp.layout import is_distributed
+from fpconv.containers.detect import UnknownContentError, detect
+from fpconv.containers.registry import CONTAINERS, container_by_extension
+from fpconv.errors import Error, InputError, UsageError, first_line, some_of
+from fpconv.models.folder import Folder, Index, files_in, scan_folder
+from fpconv.models.folder_files import LOADER_NAME, family, is_index, weights_of, why_unread
+from fpconv.models.jsonfile import read_json_object
+from fpconv.models.loaders import CONFIG, PIPELINE_INDEX, Loader
+from fpconv.models.model import Model, WeightSet
+from fpconv.models.scaled.pairing import pair_scales
+
+TREES = ("torch", "dcp")  # the containers whose tensors may lie in a tree
+
+
+def read_weights(model: Model, **changes: bool) -> None:
+    """Fill in `model.sets`, or read them anew with these changes to the options."""
+    model.options = replace(model.options, **changes)
+    model.sets = []
+    path, only = model.path, model.options.only
+    if path.is_dir() or (is_index(path) and path.is_file()):
+        root = path if path.is_dir() else path.parent
+        found = [file for file in files_in(root) if only is None or file in only]
+        if path.is_dir() and is_distributed(path, list(map(str, found))):
+            model.watch(*(root / file for file in found))
+            _read_file(model, "dcp")
+        else:
+            _read_folder(model, found)
+    else:
+        model.watch(path)
+        _read_file(model, detect(path, raw_allowed=model.options.source_format is not None))
+    if not model.options.flat and any(
+        shard.container in TREES and any(tensor.parts for tensor in shard.tensors)
+        for shard in model.shards
+    ):
+        read_weights(model, flat=True)  # the tree holds the encoded tensors
+
+
+def _read_file(model: Model, container: str) -> None:
+    path, options = model.path, model.options
+    shard = _read(model, path, container, options)
+    weights = WeightSet(PurePosixPath(path.name), [shard])
+    if LOADER_NAME.fullmatch(family(weights.name).name):
+        with suppress(InputError):  # a file that only lies beside a config is read without it
+            weights.loader = Loader.of(read_json_object(path.with_name(CONFIG)))
+    _add(model, weights, path, options.prefix)
+    if options.prefix and CONTAINERS[shard.container].nameless:
+        for tensor in shard.tensors:
+            tensor.name = model.label
+
+
+def _read(model: Model, path: Path, container: str, options: ReadOptions) -> Checkpoint:
+    shard = CONTAINERS[container].read(path, options)
+    shard.release()
+    model.watch(*shard.data_files)
+    for tensor in shard.tensors if CONTAINERS[container].nameless else ():
+        tensor.follows_model = True  # a file's name says nothing of what its array is for
+    return shard
+
+
+def _add(model: Model, weights: WeightSet, where: Path, prefix: str) -> None:
+    """Pair its scales, give its tensors their full names, and apply --drop."""
+    if weights.shards[0].container not in ("onnx", "npy", "raw"):
+        pair_scales(
+            weights.shards, where if where.is_dir() else where.parent, where, model.options.backend
+        )
+    weights.prefix = prefix
+    if prefix:
+        for tensor in {part for whole in weights.tensors for part in (whole, *whole.parts)}:
+            tensor.name = prefix + tensor.name
+    for shard in weights.shards:
+        shard.unread = [item._replace(name=prefix + item.name) for item in shard.unread]
+        shard.dropped = [prefix + name for name in shard.dropped]
+        apply_drop(shard, model.options)
+    if len(weights.shards) > 1 and any(tensor.parts for tensor in weights.tensors):
+        releases = [shard.release for shard in weights.shards]
+        for shard in weights.shards:  # a weight's scales may lie in any of the shards
+            shard.release = lambda: _call_all(releases)
+        _call_all(releases)
+    model.sets.append(weights)
+
+
+def _call_all(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
+
+
+def apply_drop(shard: Checkpoint, options: ReadOptions) -> None:
+    if not options.drop:
+        return
+    gone = {tensor for tensor in shard.tensors if options.drops(*tensor.names)}
+    shard.dropped += [tensor.name for tensor in shard.tensors if tensor in gone]
+    shard.dropped += [item.name for item in shard.unread if options.drops(item.name)]
+    shard.tensors = [tensor for tensor in shard.tensors if tensor not in gone]
+    shard.unread = [item for item in shard.unread if not options.drops(item.name)]
+    heirs = {}  # of tied tensors whose first name went, the next takes its place
+    for tensor in shard.tensors:
+        if tensor.tied_to in gone:
+            heir = heirs.setdefault(tensor.tied_to, tensor)
+            tensor.tied_to = None if heir is tensor else heir
+
+
+def _read_folder(model: Model, found: list[PurePosixPath]) -> None:
+    options = model.options
+    folder = model.folder = scan_folder(model.path, found, options.drops)
+    files = folder.files
+    model.dropped_files += [options.prefix + str(path) for path in folder.dropped]
+    model.watch(*(folder.root / path for path in files.read))
+    _read_shards(model, folder)
+    _read_graphs(model, folder)
+    if not (model.sets or model.broken_graphs):
+        _read_arrays(model, folder)
+    elif options.source_format or options.key is not None:
+        raise UsageError(f"{model.label}: --from and --key are for single files; leave them out")
+    if not model.sets:
+        raise next(iter(model.broken_graphs.values()), None) or InputError(
+            f"{model.label}: it holds no safetensors, PyTorch, NumPy or ONNX files; "
+            "name a model's folder, or one file"
+        )
+    unread = [
+        *((p, first_line(e), False) for p, e in model.broken_graphs.items()),
+        *((p, why_unread(folder.root / p), False) for p in files.copied),
+        *((p, why, True) for p, why in files.left_out.items() if p not in folder.unlisted),
+    ]
+    listed = (
+        Unread(options.prefix + str(p), why, out)
+        for p, why, out in unread
+        if why and not is_index(p)
+    )
+    model.unread_files = list(dict.fromkeys((*model.unread_files, *listed)))
+
+
+def _read_shards(model: Model, folder: Folder) -> None:
+    files, opened = folder.files, {}
+    for relative in files.weights:
+        if shard := _read_shard(model, folder, relative):
+            opened[relative] = shard
+        else:
+            files.copied.append(relative)
+    files.weights = list(opened)
+    in_pipeline = PurePosixPath(PIPELINE_INDEX) in files.copied
+    configs = {path.parent for path in files.copied if path.name == CONFIG}
+    taken: set[str] = set()
+    # Of a model and its variants, the plain one has the shortest name and goes first.
+    for key, members in sorted(folder.families().items(), key=lambda item: len(item[0].name)):
+        indexes = tuple(index for index in folder.indexes if index.shards == members)
+        weights = WeightSet(weights_of(key), [opened[member] for member in members], "", indexes)
+        _check_unique(folder.root / key, weights)
+        for index in indexes if not model.options.drop else ():
+            model.notices += _index_mismatches(index, weights)
+        if key.parent in configs:
+            weights.loader = Loader.of(
+                read_json_object(folder.root / key.with_name(CONFIG)), in_pipeline
+            )
+        prefix = _subfolder(model, key)
+        if any(prefix + tensor.name in taken for tensor in weights.tensors):
+            prefix = f"{model.options.prefix}{key}/"
+        _add(model, weights, folder.root / key.parent, prefix)
+        taken.update(tensor.name for tensor in weights.tensors)
+    model.sets.sort(key=lambda weights: weights.shards[0].path)
+
+
+def _subfolder(model: Model, path: PurePosixPath) -> str:
+    return model.options.prefix + (f"{path.parent}/" if path.parent.name else "")
+
+
+def _read_shard(model: Model, folder: Folder, relative: PurePosixPath) -> Checkpoint | None:
+    path = folder.root / relative
+    try:
+        container = detect(path)
+    except UnknownContentError:
+        # Many things are called .bin. Those named as a model's weights must be readable.
+        indexed = any(relative in index.shards for index in folder.indexes)
+        if indexed or path.suffix != ".bin" or "_model" in path.name:
+            raise
+        return None
+    if container not in ("safetensors", "torch"):
+        raise InputError(f"{path}: it is {container}, whatever its name says; rename it")
+    options = replace(
+        model.options, source_format=None, key=None, prefix=_subfolder(model, relative)
+    )
+    return _read(model, path, container, options)
+
+
+def _read_graphs(model: Model, folder: Folder) -> None:
+    files = folder.files
+    for relative in files.onnx:
+        path = folder.root / relative
+        try:
+            shard = _read(model, path, "onnx", ReadOptions())
+        except Error as error:  # only a cast of the graph itself has to stop
+            model.broken_graphs[relative] = error
+            continue
+        _add(model, WeightSet(relative, [shard]), path, f"{model.options.prefix}{relative}/")
+        data = {file.resolve() for file in shard.data_files}
+        files.forget(
+            p
+            for p in (*files.copied, *files.left_out)
+            if data and (folder.root / p).resolve() in data
+        )
+
+
+def _read_arrays(model: Model, folder: Folder) -> None:
+    """A folder with no model in it is a data set, whose arrays are each cast on their own."""
+    files = folder.files
+    arrays = [path for path in files.copied if container_by_extension(path) in ("npy", "npz")]
+    files.forget(arrays)
+    files.weights = arrays
+    for relative in arrays:
+        path = folder.root / relative
+        shard = _read(model, path, detect(path), model.options)
+        nameless = CONTAINERS[shard.container].nameless
+        prefix = _subfolder(model, relative) if nameless else f"{model.options.prefix}{relative}/"
+        _add(model, WeightSet(relative, [shard]), path, prefix)
+
+
+def read_side_files(model: Model, *, left_out: bool) -> list[WeightSet]:
+    """For a gate: open what can be opened of `model.unread_files`, which keeps the rest."""
+    side = replace(model, sets=[])
+    options = ReadOptions(flat=False, backend=model.options.backend, drop=model.options.drop)
+    for index, item in enumerate(model.unread_files):
+        if model.folder and (left_out or not item.left_out):
+            relative = PurePosixPath(item.name.removeprefix(model.options.prefix))
+            path, prefix = model.folder.root / relative, f"{item.name}/"
+            model.watch(path)
+            try:
+                shard = _read(model, path, detect(path), replace(options, prefix=prefix))
+                _add(side, WeightSet(relative, [shard]), path, prefix)
+            except Error as error:
+                cause = str(error).removeprefix(f"{path}: ").partition("; ")[0]
+                model.unread_files[index] = item._replace(reason=cause)
+    opened = {weights.prefix for weights in side.sets}
+    model.unread_files = [item for item in model.unread_files if f"{item.name}/" not in opened]
+    model.unread_files += [item for shard in side.shards for item in shard.unread]
+    return side.sets
+
+
+def _index_mismatches(index: Index, weights: WeightSet) -> list[str]:
+    present = {tensor.name: None for tensor in weights.tensors}
+    listed = index.document["weight_map"]
+    faults = {
+        "lists tensors that no shard has": [name for name in listed if name not in present],
+        "misses tensors that the shards have": [name for name in present if name not in listed],
+    }
+    return [
+        f"{index.path} {fault} ({some_of(names)}); the shards were trusted"
+        for fault, names in faults.items()
+        if names
+    ]
+
+
+def _check_unique(where: Path, weights: WeightSet) -> None:
+    counts = Counter(tensor.name for tensor in weights.tensors)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise InputError(
+            f"{where}: several shards hold {some_of(repeated)}; download the model again"
+        )
