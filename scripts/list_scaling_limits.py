@@ -25,7 +25,7 @@ from fpconv.models.scaled.select_layers import EXPERT
 from fpconv.models.scaled.write_config import compressed_tensors_settings
 from fpconv.models.scaled.write_limits import LIMITS_FILE
 
-TASKS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
+TASKS = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
 SIZES = {"num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"}
 LIMITS = ("regrouped", "renamed", "needs_weight")
 
