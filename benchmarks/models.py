@@ -11,12 +11,11 @@ from huggingface_hub import hf_hub_download
 import fpconv
 
 TORCH_CAST = """
-import os, sys, torch
+import sys, torch
 from safetensors.torch import load_file, save_file
 dtype = getattr(torch, sys.argv[3])
 tensors = load_file(sys.argv[1])
 save_file({k: v.to(dtype) if v.is_floating_point() else v for k, v in tensors.items()}, sys.argv[2])
-os.fsync(os.open(sys.argv[2], os.O_RDONLY))
 """
 
 
