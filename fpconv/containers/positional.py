@@ -107,11 +107,19 @@ class OutputFile:
 
 def unpack(packed: Words, bits: int, out: Words) -> Words:
     """Values of less than a byte lie end to end, the first in the lowest bits."""
+    if bits == 4:
+        spread = packed.astype("<u2")
+        out[:] = ((spread | spread << 4) & 0x0F0F).view(np.uint8)[: out.size]
+        return out
     stream = np.unpackbits(packed, count=out.size * bits, bitorder="little")
     out[:] = np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little")[:, 0]
     return out
 
 
 def pack(words: Words, bits: int) -> Words:
+    if bits == 4 and words.size % 2 == 0:
+        pairs = np.ascontiguousarray(words).view("<u2") & 0x0F0F
+        packed: Words = (pairs | pairs >> 4).astype(np.uint8)
+        return packed
     stream = np.unpackbits(words[:, None], axis=1, count=bits, bitorder="little")
     return np.packbits(stream, bitorder="little")
