@@ -8,6 +8,7 @@ from fpconv.errors import counted, some_of
 from fpconv.render.sections import section
 from fpconv.render.text import share
 from fpconv.shifts.report import Rescaled, RescaleReport, why_stuck
+from fpconv.shifts.solve import Stuck
 
 _MOST_STUCK = 3
 
@@ -55,7 +56,9 @@ def _done(model: Rescaled) -> list[str]:
 
 def _stuck(model: Rescaled) -> list[str]:
     """The first overflow behind each operator that pins one."""
-    firsts = {value.pinned_by: value for value in reversed(model.stuck)}
-    reasons = [why_stuck(value) for value in model.stuck if firsts[value.pinned_by] is value]
+    firsts: dict[object, Stuck] = {}
+    for value in [value for value in model.stuck if value.pinned_by] or model.stuck:
+        firsts.setdefault(value.pinned_by, value)
+    reasons = list(map(why_stuck, firsts.values()))
     hidden = len(reasons) - _MOST_STUCK
     return reasons[:_MOST_STUCK] + [f"and {hidden:,} more; --json lists all"] * (hidden > 0)

@@ -60,6 +60,7 @@ class Rescaled:
             },
             "float32_change": self.drift,
             "relative_error": self.error,
+            "problem": self.problem,
             "stuck": [
                 {
                     **value.site._asdict(),
@@ -95,8 +96,8 @@ class RescaleReport:
         model = next((model for model in self.models if model.problem), None)
         if model is None:
             return None
-        cause = f"{model.problem}: {why_stuck(model.stuck[0])}" if model.stuck else model.problem
-        way_out = f"keep {some_of(model.keep, 4)} in float32, or use" if model.keep else "try"
+        cause = f"no shift helps: {why_stuck(model.stuck[0])}" if model.stuck else model.problem
+        way_out = f"keep {some_of(model.keep, 2)} in float32, or use" if model.keep else "try"
         return f"{self.source}: {model.about(str(cause))}; {way_out} bfloat16"
 
     @property

@@ -6,7 +6,8 @@
 4. Each activation has a factor of 8 to spare.
 5. The least shifting.
 
-A weight that moves anyway is then lifted clear of the subnormals, if it lay among them.
+A weight that moves anyway is then lifted clear of the subnormals, if it lay among them, and an
+epsilon that moves anyway follows its norms as closely as it can.
 """
 
 from collections.abc import Iterable, Iterator
@@ -76,13 +77,14 @@ def solve(constraints: Constraints, target: Format) -> Solution:
         no_worse = [(degree, max(most, 0)) for degree, most in _precise(values, target)]
         program.meet(goal([*no_worse, *_epsilons(constraints, target)]))
         program.meet(goal(_below(activations, target.max / REPAIRED_HEADROOM)))
-        least = {Degree.of(name) * sign: 0 for name in constraints.unknowns for sign in (1, -1)}
+        least = _equal_to({Degree.of(name): 0 for name in constraints.unknowns})
         program.meet(least, hold=False)
         before = program.exponents
         program.equations += [Degree.of(name) for name in before if not before[name]]
         program.meet(goal(_precise(weights, target)))
         if program.exponents != before:
-            program.meet(least)
+            program.meet(least, hold=False)
+        _match_epsilons(program, constraints)
 
     solution = Solution({name: k for name, k in program.exponents.items() if k}, [])
     for value in values:
@@ -96,6 +98,18 @@ def solve(constraints: Constraints, target: Format) -> Solution:
 def uneven_norms(constraints: Constraints, solution: Solution, target: Format) -> list[Norm]:
     """The norms that change by more than a rounding, as their epsilons did not scale with them."""
     return [norm for norm in constraints.norms if solution.change(norm) > target.eps / 4]
+
+
+def _match_epsilons(program: Program, constraints: Constraints) -> None:
+    """With the weights as they are, bring each epsilon that moves in step with its norms."""
+    at = program.exponents
+    if any(at[name] for name in at if name not in constraints.weights):
+        program.meet(_equal_to({Degree.of(name): at[name] for name in constraints.weights}))
+        program.meet(_equal_to({norm.mismatch: 0 for norm in constraints.norms}))
+
+
+def _equal_to(wanted: Goal) -> Goal:
+    return {degree * sign: value * sign for degree, value in wanted.items() for sign in (1, -1)}
 
 
 def _below(values: list[Value], limit: float) -> Limits:

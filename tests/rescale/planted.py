@@ -70,3 +70,39 @@ def language_model(family, **settings):
 
 def tokens(seed, count=24):
     return torch.randint(3, 96, (2, count), generator=torch.Generator().manual_seed(seed))
+
+
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+PLANTED = {
+    "tied embeddings": (
+        "llama",
+        {"tie_word_embeddings": True},
+        {"embed_tokens.weight": 30, "up_proj.weight": 100, "down_proj.weight": 2000},
+    ),
+    "biases and positions": (
+        "gpt2",
+        {},
+        {"wte.weight": 30, "wpe.weight": 30, "c_fc.weight": 30, "mlp.c_proj.weight": 2e4},
+    ),
+    "a scaled, tied embedding": (
+        "gemma",
+        {},
+        {"embed_tokens.weight": 5, "up_proj.weight": 100, "down_proj.weight": 2000},
+    ),
+    "(1 + w) norms that feed the stream": ("gemma3_text", {}, {"embed_tokens.weight": 5}),
+    "fused gate and up": ("phi3", {}, {"gate_up_proj.weight": 400, "down_proj.weight": 1e-4}),
+    "fused experts": (
+        "mixtral",
+        EXPERTS,
+        {"embed_tokens.weight": 30, "gate_up_proj": 400, "experts.down_proj": 1e-1},
+    ),
+}
+
+
+def planted(name):
+    family, settings, factors = PLANTED[name]
+    model = scale(language_model(family, **settings), factors)
+    for key, weight in model.named_parameters():
+        if family == "gemma3_text" and ".post_" in key:
+            weight.data.uniform_(20, 4e4 if "feedforward" in key else 200)
+    return model

@@ -267,13 +267,25 @@ def test_where_no_shift_helps_the_operator_and_the_tensors_are_named(middle, ope
     assert same_weights(module, before)
 
 
-def test_every_output_keeps_its_scale():
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: torch.distributions.Normal(x, 1, False)])
+def test_every_output_keeps_its_scale(wrap):
     def forward(m, x):
         hidden = m.a(x)
-        return {"normed": m.norm(hidden), "more": [hidden]}
+        return {"normed": m.norm(hidden), "more": wrap(hidden)}
 
     module = scale(Net(forward, a=linear(), norm=nn.LayerNorm(D)), {"a.weight": 1e5})
     with pytest.raises(fpconv.GateError, match="the output needs it unscaled"):
+        fpconv.rescale(module, torch.randn(8, D))
+
+
+def test_the_latents_of_an_autoencoder_keep_their_scale():
+    class Autoencoder(Net):
+        def encode(self, x):
+            return self.b(self.a(x))
+
+    net = layer_norm()
+    module = Autoencoder(lambda m, x: m.norm(m.encode(x)), a=net.a, b=net.b, norm=net.norm)
+    with pytest.raises(fpconv.GateError, match="encode needs it unscaled"):
         fpconv.rescale(module, torch.randn(8, D))
 
 

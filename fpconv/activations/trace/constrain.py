@@ -73,6 +73,8 @@ class Reader:
         for user, view in self._uses.get(step.results[0].node, ()):
             if user.operator == "div" and view is user.args["other"]:
                 powers.add(1.0)
+            elif user.operator == "_to_copy":
+                powers.add(self.divides_by(user))
             elif (exponent := exponent_of(user)) < 0:
                 powers.add(-exponent)
             else:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from inspect import ismethod
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fpconv.activations.lazy import LazyWeight, is_wide_float, read_all
-from fpconv.activations.running import in_format, tensors_in
+from fpconv.activations.running import in_format
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.trace.experts import Routing
 from fpconv.activations.trace.tape import Magnitudes, Node, Step, View
+from fpconv.activations.trace.weights import named_tensors
 from fpconv.shifts.constraints import Site
 
 TRACED = torch.bfloat16
@@ -38,15 +40,15 @@ def record(
 ) -> list[Step]:
     """One forward pass. `weights` maps each name of a weight to its first name."""
     recorder = _Recorder(routing)
-    originals = module.state_dict(keep_vars=True)
+    originals = named_tensors(module)
     with in_format(module, TRACED), ExitStack() as stack:
-        swapped = module.state_dict(keep_vars=True)
+        swapped = named_tensors(module)
         for name, weight in weights.items():
             recorder.add_weight(weight, swapped[name], originals[name])
         stack.enter_context(recorder.following(module))
         for name in _ENTRY_POINTS:
-            if callable(method := vars(type(module)).get(name)):
-                vars(module)[name] = recorder.pinning(name, partial(method, module))
+            if ismethod(method := getattr(module, name, None)):
+                vars(module)[name] = recorder.pinning(name, method)
         args, kwargs = sample.in_format(TRACED)
         with _Exports(recorder), recorder:
             recorder.pin(OUTPUT, module(*args, **kwargs))
@@ -85,7 +87,7 @@ class _Recorder(TorchDispatchMode):
 
     def pin(self, reason: str, tree: Any) -> None:
         """Record a step that no rule knows."""
-        views = [self._view(tensor) for _, tensor in tensors_in(tree)]
+        views = [self._view(tensor) for tensor in _reachable(tree, set())]
         self.steps.append(Step(Site(reason, self._places[-1]), {}, views))
 
     def pinning(self, reason: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -169,6 +171,20 @@ class _Exports(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _reachable(value: Any, seen: set[int]) -> Iterator[Tensor]:
+    """Even inside objects, such as a distribution. A cache is only ever handed back to its model."""
+    is_apart = isinstance(value, nn.Module | type) or type(value).__name__.endswith("Cache")
+    if isinstance(value, Tensor):
+        yield value
+    elif not (is_apart or id(value) in seen):
+        seen.add(id(value))
+        items = value.values() if isinstance(value, Mapping) else ()
+        items = value if isinstance(value, list | tuple | set) else items
+        names = (*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ()))
+        for item in (*items, *(getattr(value, name, None) for name in names)):
+            yield from _reachable(item, seen)
+
+
 def _measured(tensor: Tensor) -> Magnitudes | None:
     if tensor.dtype != TRACED or tensor.layout != torch.strided:
         return None
@@ -206,7 +222,7 @@ def _measure_added_epsilon(step: Step, args: dict[str, Any]) -> None:
     name = {"add": "other", "clamp_min": "min", "clamp": "min"}.get(step.operator, "")
     epsilon = args.get(name)
     if isinstance(epsilon, float) and 0 < epsilon <= MAX_EPSILON and args.get("max") is None:
-        variance = read_all(args["self"]).abs().float()
+        variance = torch.as_tensor(read_all(args["self"])).abs().float()
         step.epsilon, step.share = epsilon, _typical_share(epsilon / (variance + epsilon))
 
 

@@ -97,11 +97,14 @@ def _filled(context: Context, step: Step) -> AnyDegree:
     )
 
 
-@rule("""
-    ones_like new_ones rand_like randn_like
-    argmax argmin sign signbit isnan isinf isposinf isneginf any all nonzero count_nonzero
-""")
+@rule("ones_like new_ones rand_like randn_like")
+def _shaped_like(context: Context, step: Step) -> AnyDegree:
+    return ZERO
+
+
+@rule("argmax argmin sign signbit isnan isinf isposinf isneginf any all nonzero count_nonzero")
 def _unaffected(context: Context, step: Step) -> AnyDegree:
+    context.degree(step.arg(0))  # any one factor will do, but neither bands nor an offset
     return ZERO
 
 
@@ -142,7 +145,7 @@ def _sum(context: Context, step: Step) -> AnyDegree:
         context.norm(step, context.degree(first), power)
         return context.degree(first)
     is_offset = isinstance(other, int | float) and not is_scale_free(other)
-    if step.operator == "add" and first.node.weight and is_offset:
+    if step.operator == "add" and is_offset and isinstance(first, View) and first.node.weight:
         return context.with_offset(step, first.node.weight, other * step.args["alpha"])
     return _mixed(context, step)
 
@@ -179,7 +182,7 @@ def exponent_of(step: Step) -> float:
 @rule("linalg_vector_norm norm")
 def _length(context: Context, step: Step) -> AnyDegree:
     counts = step.args.get("ord", step.args.get("p")) == 0
-    return ZERO if counts else context.degree(step.arg(0))
+    return (_unaffected if counts else _same)(context, step)
 
 
 @rule("_prelu_kernel grid_sampler_2d grid_sampler_3d")

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from math import ldexp
+from math import inf, ldexp, sqrt
 
 import torch
 from torch import Tensor, nn
 
-from fpconv.activations.lazy import read_all
+from fpconv.activations.lazy import read_all, stored_type
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.trace.constrain import Reader
 from fpconv.activations.trace.epsilons import Epsilon, configured_epsilons
 from fpconv.activations.trace.experts import MAX_PASSES, Routing
 from fpconv.activations.trace.record import record
-from fpconv.activations.trace.weights import Weights
+from fpconv.activations.trace.tape import blocks
+from fpconv.activations.trace.weights import Weights, bands_of
 from fpconv.formats import Format
 from fpconv.shifts.constraints import Constraints
 from fpconv.shifts.report import Cost
@@ -37,13 +38,13 @@ class Trace:
     def __init__(self, module: nn.Module, samples: list[Sample]) -> None:
         self.module, self.weights = module, Weights(module)
         routing, names = Routing(module), self.weights.first_names
-        self._steps = [step for s in samples for step in record(module, s, names, routing)]
+        self.steps = [step for s in samples for step in record(module, s, names, routing)]
         routing.is_steering = True
         # A choice that only looked like a router's may not bear being changed.
         with suppress(RuntimeError, LookupError, ValueError, AssertionError):
             for _ in range(MAX_PASSES):
                 if not routing.is_complete:
-                    self._steps += record(module, samples[0], names, routing)
+                    self.steps += record(module, samples[0], names, routing)
 
     def repair(self, target: Format, may_edit: Callable[[Epsilon], bool]) -> Repair:
         """`may_edit` says which of the config's epsilons could be scaled."""
@@ -55,7 +56,7 @@ class Trace:
 
     def _solve(self, target: Format, epsilons: list[Epsilon]) -> Repair:
         holders = {(place, e.value): e.name for e in epsilons for place, _ in e.holders}
-        reader = Reader(self._steps, self.weights, holders)
+        reader = Reader(self.steps, self.weights, holders)
         solution = solve(reader.constraints, target)
         exponents, found = solution.exponents, reader.unknowns.shifts(solution.exponents)
         return Repair(
@@ -89,31 +90,39 @@ class Trace:
         for epsilon, value in repair.epsilons.items():
             epsilon.set(self.module, value)
 
-    def cost(self, repair: Repair, target: Format) -> Cost:
-        cost = Cost()
-        for name, values in self._shifted(repair):
-            offset, before = (
-                repair.shifts[name].offset,
-                read_all(self.weights.tensors[name].detach()),
-            )
-            if not offset:
-                was_normal = before.abs() >= target.smallest_normal
-                cost.subnormals += int((was_normal & (values.abs() < target.smallest_normal)).sum())
-            rounded = values.to(getattr(torch, target.name)).float()
-            error = float((rounded - values).norm() / (values.float() + offset).norm())
-            cost.values += values.numel()
-            if error > cost.worst_error:
-                cost.worst_error, cost.worst_tensor = error, name
-        return cost
-
     def _shifted(self, repair: Repair) -> Iterator[tuple[str, Tensor]]:
         for name, weight in self.weights.tensors.items():
             if shift := repair.shifts.get(name):
-                values = read_all(weight.detach())
-                factors = torch.tensor(2.0 ** shift.along_axis(tuple(weight.shape)))
-                wide = torch.float64 if shift.offset else torch.float32
-                factors = factors.to(torch.promote_types(wide, values.dtype))
-                result = values.to("cpu", factors.dtype) * factors
-                if shift.offset:
-                    result += shift.offset * (factors - 1)
-                yield name, result.to(values.device, values.dtype)
+                is_exact = stored_type(weight) == torch.bfloat16 and not shift.offset
+                dtype = torch.bfloat16 if is_exact else weight.dtype
+                result = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+                parts = (part for band in bands_of(result, shift) for part in blocks(band))
+                for part, (_, after) in zip(parts, _shifted_blocks(weight, shift), strict=True):
+                    part.copy_(after)
+                yield name, result
+
+    def cost(self, repair: Repair, target: Format) -> Cost:
+        cost, least = Cost(), target.smallest_normal
+        for name, weight in self.weights.tensors.items():
+            if shift := repair.shifts.get(name):
+                lost = total = 0.0
+                for before, after in _shifted_blocks(weight, shift):
+                    was_normal = (before + shift.offset).abs() >= least
+                    cost.subnormals += int(
+                        (was_normal & ((after + shift.offset).abs() < least)).sum()
+                    )
+                    lost += float((after.to(getattr(torch, target.name)) - after).square().sum())
+                    total += float((after + shift.offset).square().sum())
+                cost.values += weight.numel()
+                if total and cost.worst_error < (error := sqrt(lost / total)) < inf:
+                    cost.worst_error, cost.worst_tensor = error, name
+        return cost
+
+
+def _shifted_blocks(weight: Tensor, shift: Shift) -> Iterator[tuple[Tensor, Tensor]]:
+    """Its values before and after, in float64."""
+    for band, exponent in zip(bands_of(weight, shift), shift.exponents, strict=True):
+        for block in blocks(band):
+            before, factor = read_all(block).cpu().double(), 2.0**exponent
+            after = before * factor
+            yield before, after + shift.offset * (factor - 1) if shift.offset else after

@@ -26,7 +26,7 @@ class Magnitudes(NamedTuple):
         peak = total = highest = 0.0
         if not tensor.numel():
             return Magnitudes()
-        for block in _blocks(tensor.detach()):
+        for block in blocks(tensor.detach()):
             values = read_all(block).float()
             values = values + offset if offset else values
             low, high = map(float, values.aminmax())
@@ -38,14 +38,15 @@ class Magnitudes(NamedTuple):
         return Magnitudes(peak, total / tensor.numel(), highest)
 
 
-def _blocks(tensor: Tensor) -> Iterator[Tensor]:
+def blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """Parts that are small enough to copy."""
     if tensor.numel() <= _BLOCK:
         yield tensor
     elif len(tensor) == 1:
-        yield from _blocks(tensor[0])
+        yield from blocks(tensor[0])
     else:
         for block in tensor.split(max(_BLOCK * len(tensor) // tensor.numel(), 1)):
-            yield from _blocks(block)
+            yield from blocks(block)
 
 
 @dataclass(eq=False, slots=True)

@@ -1,6 +1,6 @@
 """A module's weights, and the unknown exponents that they get."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,6 +23,18 @@ class Layout(NamedTuple):
     offset: float = 0.0
 
 
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and the buffers that are saved with them, by each of their names."""
+    saved = module.state_dict().keys()
+    buffers = {n: b for n, b in module.named_buffers(remove_duplicate=False) if n in saved}
+    return {**dict(module.named_parameters(remove_duplicate=False)), **buffers}
+
+
+def bands_of(tensor: Tensor, layout: Layout | Shift) -> Sequence[Tensor]:
+    tensor = tensor.detach()
+    return tensor.tensor_split(layout.edges, layout.axis) if layout.edges else [tensor]
+
+
 class Weights:
     """The float tensors of the state dict. One with several names goes by the first."""
 
@@ -32,8 +44,8 @@ class Weights:
         self.fixed: set[str] = set()
         self._magnitudes: dict[tuple[str, Layout], list[Magnitudes]] = {}
         seen: dict[object, str] = {}
-        for name, tensor in module.state_dict(keep_vars=True).items():
-            if isinstance(tensor, Tensor) and is_wide_float(tensor.dtype) and not tensor.is_sparse:
+        for name, tensor in named_tensors(module).items():
+            if is_wide_float(tensor.dtype) and not tensor.is_sparse:
                 first = self.first_names[name] = seen.setdefault(_identity(tensor), name)
                 self.tensors.setdefault(first, tensor)
         self.fixed |= _overlapping(self.tensors)
@@ -41,8 +53,7 @@ class Weights:
     def magnitudes(self, name: str, layout: Layout) -> list[Magnitudes]:
         """Of each band."""
         if (name, layout) not in self._magnitudes:
-            tensor = self.tensors[name].detach()
-            bands = tensor.tensor_split(layout.edges, layout.axis) if layout.edges else [tensor]
+            bands = bands_of(self.tensors[name], layout)
             self._magnitudes[name, layout] = [Magnitudes.of(b, layout.offset) for b in bands]
         return self._magnitudes[name, layout]
 

@@ -85,7 +85,7 @@ def _shifts_of(
 def _samples(saved: SavedModel, module: nn.Module, options: CheckOptions) -> list[Sample]:
     """The user's, and a built-in one too, as a few words may reach no high peak."""
     samples = [given_sample(inputs, module) for inputs in options.inputs]
-    if options.prompts:
+    if options.prompts and saved.library == "transformers":
         samples.append(built_in_sample(saved, module, 0, options.prompts))
     with suppress(*[InputError] * bool(samples)):
         samples.append(built_in_sample(saved, module, 0))

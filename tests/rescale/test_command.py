@@ -1,0 +1,164 @@
+"""`cast --rescale`, judged by loading its output in transformers and diffusers."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from tests.rescale.planted import PLANTED, error, language_model, output, planted, scale, tokens
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def rescale(run, here):
+    def call(*flags, source="in", out="out"):
+        return run("cast", source, "-o", out, "--to", "fp16", "--rescale", *flags)
+
+    return call
+
+
+def runs_in_float16(model, folder, inputs, within=5e-3):
+    loaded = type(model).from_pretrained(folder)
+    expected = output(model, inputs, torch.float32)
+    assert error(output(model, inputs, torch.float16), expected) > 0.05
+    assert error(output(loaded, inputs, torch.float16), expected) < within
+
+
+def rewrite(path, rename):
+    tensors = {rename(name): values for name, values in load_file(path).items()}
+    save_file(tensors, path, {"format": "pt"})
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_the_output_runs_in_float16_and_is_a_rounding_of_its_source(name, rescale, run):
+    model = planted(name)
+    model.save_pretrained("in")
+    outcome = rescale("--json")
+    assert outcome.code == 0, outcome.err
+    runs_in_float16(model, "out", tokens(1))
+    assert {values.dtype for values in load_file(f"out/{WEIGHTS}").values()} == {torch.float16}
+    with safe_open(f"out/{WEIGHTS}", "pt") as file:
+        record = json.loads(file.metadata()["fpconv.shifts"])
+    shifts = outcome.json["rescale"]["shifts"]
+    assert record == {"version": 1, "shifts": {name: [shift] for name, shift in shifts.items()}}
+    assert "rounding" in run("diff", "in", "out").out
+
+
+def test_shards_of_bfloat16_without_the_models_prefix(rescale):
+    model = planted("biases and positions").bfloat16()
+    model.save_pretrained("in")
+    rewrite(f"in/{WEIGHTS}", lambda name: name.removeprefix("transformer."))
+    assert rescale().code == 0
+    runs_in_float16(model, "out", tokens(1))
+
+
+def test_an_epsilon_is_scaled_in_the_config(rescale):
+    model = language_model("llama", rms_norm_eps=1e-3)
+    scale(model, {"up_proj.weight": 100, "down_proj.weight": 2000})
+    model.save_pretrained("in", max_shard_size="30KB")
+    outcome = rescale()
+    assert "rms_norm_eps in the config went from 0.001" in outcome.out + outcome.err
+    assert "LoRAs" in outcome.out + outcome.err
+    assert json.loads(Path("out/config.json").read_text())["rms_norm_eps"] < 1e-4
+    runs_in_float16(model, "out", tokens(1))
+
+
+def test_a_healthy_model_comes_out_as_from_a_plain_cast(rescale):
+    model = language_model("llama")
+    model.save_pretrained("in")
+    assert rescale("--json").json["rescale"]["shifts"] == {}
+    for name, values in load_file(f"out/{WEIGHTS}").items():
+        assert torch.equal(values, model.state_dict()[name].half())
+
+
+def test_rescaling_twice_shifts_once(rescale, run):
+    planted("tied embeddings").save_pretrained("in")
+    assert rescale().code == 0
+    assert rescale("--json", source="out", out="again").json["rescale"]["shifts"] == {}
+    assert "rounding" in run("diff", "in", "again").out
+
+
+def test_where_no_shift_helps_nothing_is_written(rescale, here):
+    model = language_model("gpt2", activation_function="gelu")
+    scale(model, {"ln_2.weight": 300, "c_fc.weight": 1000}).save_pretrained("in")
+    outcome = rescale()
+    assert outcome.code == 3
+    message = outcome.err.splitlines()[-1]
+    assert "gelu in transformer.h.0.mlp.act needs it unscaled" in message
+    assert "transformer.h.0.mlp.c_fc.weight" in message
+    assert [path.name for path in here.iterdir()] == ["in"]
+
+
+def autoencoder():
+    """As in SDXL's, the decoder's stream grows past float16 between its group norms."""
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    model = AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[8, 16],
+        norm_num_groups=2,
+    ).eval()
+    scale(model.decoder, {"up_blocks.0.resnets.1.conv2.weight": 3e5, "to_out.0.weight": 100})
+    return model
+
+
+def test_each_model_of_a_pipeline_is_repaired(rescale):
+    from transformers import T5Config, T5EncoderModel
+
+    vae = autoencoder()
+    vae.save_pretrained("in/vae")
+    old = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+    for new in old:
+        weights = "in/vae/diffusion_pytorch_model.safetensors"
+        rewrite(weights, lambda name, new=new: name.replace(new, old[new]))
+    config = T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=2)
+    encoder = scale(T5EncoderModel(config), {"wi.weight": 100, "wo.weight": 2000}).eval()
+    encoder.save_pretrained("in/text_encoder")
+    index = {
+        "_class_name": "PixArtAlphaPipeline",
+        "vae": ["diffusers", "AutoencoderKL"],
+        "text_encoder": ["transformers", "T5EncoderModel"],
+    }
+    Path("in/model_index.json").write_text(json.dumps(index))
+    outcome = rescale("--json")
+    assert outcome.code == 0, outcome.err
+    assert {name.partition("/")[0] for name in outcome.json["rescale"]["shifts"]} == {
+        "vae",
+        "text_encoder",
+    }
+    runs_in_float16(vae, "out/vae", torch.rand(1, 3, 32, 32))
+    runs_in_float16(encoder, "out/text_encoder", tokens(1))
+
+    # This one reads an inner layer of its encoder, which must therefore keep its scale.
+    Path("in/model_index.json").write_text(json.dumps(index | {"_class_name": "Lumina2Pipeline"}))
+    outcome = rescale(out="other")
+    assert outcome.code == 3
+    assert "the output needs it unscaled" in outcome.err
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "google/flan-t5-base"])
+def test_flan_t5_runs_in_pure_float16(name, rescale):
+    from transformers import AutoTokenizer, T5ForConditionalGeneration
+
+    assert rescale(source=f"hf://{name}").code == 0
+    tokenize = AutoTokenizer.from_pretrained("out")
+    text = "Summarize: The harbour froze in January, so the ferries stood idle until the thaw."
+    inputs = tokenize(text, text_target="Ice stopped the ferries.", return_tensors="pt")
+    original = T5ForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    repaired = T5ForConditionalGeneration.from_pretrained("out").half()
+    with torch.no_grad():
+        assert error(repaired(**inputs).logits, original(**inputs).logits) <= 2e-3
+    assert Path("out", WEIGHTS).stat().st_size <= 0.51 * 4 * original.num_parameters()
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_a_real_healthy_model_is_left_unshifted(name, rescale):
+    assert rescale("--json", source=f"hf://{name}").json["rescale"]["shifts"] == {}

@@ -1,0 +1,55 @@
+"""Whatever exponents the traced constraints allow, the function stays the same."""
+
+import random
+
+import pytest
+import torch
+
+from fpconv.activations.samples.sample import Sample
+from fpconv.activations.trace.constrain import Reader
+from fpconv.activations.trace.search import Repair, Trace
+from fpconv.shifts.degree import Degree
+from fpconv.shifts.program import Program
+from fpconv.shifts.solve import Solution
+from tests.rescale.planted import error, language_model, output, tokens
+
+
+def shift_at_random(module, inputs):
+    """As near to random exponents as the constraints let it, with each epsilon left negligible."""
+    trace, rng = Trace(module, [Sample.of(inputs)]), random.Random(0)
+    reader = Reader(trace.steps, trace.weights, {})
+    stated = reader.constraints
+    equations = [*stated.ties, *stated.pins, *(n.mismatch for n in stated.norms if n.share > 1e-7)]
+    program = Program(stated.unknowns, equations)
+    wishes = {name: rng.choice([-2, -1, 1, 2]) for name in stated.unknowns}
+    program.meet({Degree.of(name) * s: k * s for name, k in wishes.items() for s in (1, -1)})
+    found = reader.unknowns.shifts(program.exponents)
+    trace.apply(Repair(found, {}, stated, Solution({}, []), []))
+    return found
+
+
+def stirred(module):
+    """With no weight left at 0 or 1, which would hide a wrong shift, and with tiny epsilons."""
+    for parameter in module.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.05
+    for part in module.modules():
+        for name, value in vars(part).items():
+            if "eps" in name and isinstance(value, float):
+                setattr(part, name, 1e-14)
+    return module
+
+
+FAMILIES = """
+    bloom cohere falcon gemma2 glm gpt_neox gpt_oss granitemoe jamba mamba olmo2 opt phi qwen2_moe
+    qwen3 stablelm starcoder2
+"""
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in FAMILIES.split())]
+)
+def test_any_allowed_shifts_keep_a_language_model(family):
+    model = stirred(language_model(family))
+    expected = output(model, tokens(1), torch.float32)
+    assert shift_at_random(model, tokens(0, count=6))
+    assert error(output(model, tokens(1), torch.float32), expected) < 1e-4
