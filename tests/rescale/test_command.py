@@ -135,11 +135,14 @@ def test_each_model_of_a_pipeline_is_repaired(rescale):
     runs_in_float16(vae, "out/vae", torch.rand(1, 3, 32, 32))
     runs_in_float16(encoder, "out/text_encoder", tokens(1))
 
-    # This one reads an inner layer of its encoder, which must therefore keep its scale.
-    Path("in/model_index.json").write_text(json.dumps(index | {"_class_name": "Lumina2Pipeline"}))
-    outcome = rescale(out="other")
+
+def test_a_hidden_state_that_a_pipeline_reads_keeps_its_scale(rescale):
+    planted("tied embeddings").model.save_pretrained("in/text_encoder")
+    index = {"_class_name": "Pipeline", "text_encoder": ["transformers", "LlamaModel"]}
+    Path("in/model_index.json").write_text(json.dumps(index))
+    outcome = rescale()
     assert outcome.code == 3
-    assert "the output needs it unscaled" in outcome.err
+    assert "the output needs it unscaled; keep text_encoder/" in outcome.err
 
 
 @pytest.mark.models

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -328,6 +329,13 @@ def test_weights_that_share_memory_are_shifted_once():
     module.d.weight.data = module.c.weight.data
     scale(module, {"b.weight": 1e-2, "b.bias": 1e-2, "c.weight": 300})
     repaired(module, torch.randn(8, D), torch.randn(8, D))
+
+
+def test_the_example_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs/rescale.md").read_text()
+    names = {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    assert names["report"].shifts
 
 
 def test_values_that_become_subnormal_are_counted():

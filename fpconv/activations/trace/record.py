@@ -4,7 +4,7 @@ The run is in bfloat16. That cannot overflow, and it shows which values the mode
 float32, where float16's limit does not apply.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -51,7 +51,7 @@ def record(
                 vars(module)[name] = recorder.pinning(name, method)
         args, kwargs = sample.in_format(TRACED)
         with _Exports(recorder), recorder:
-            recorder.pin(OUTPUT, module(*args, **kwargs))
+            recorder.pin(OUTPUT, sample.forward(module, *args, **kwargs))
     return recorder.steps
 
 
@@ -106,7 +106,7 @@ class _Recorder(TorchDispatchMode):
         if func is torch.ops.aten.view.dtype:
             self.pin("a view of the bits", args[0])
         if func.is_view or torch.Tag.inplace_view in func.tags:
-            return func(*args, **kwargs)
+            return self._aliasing(args[0], func(*args, **kwargs))
         schema = func._schema
         operator = schema.name.removeprefix("aten::").removesuffix("_")
         given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
@@ -121,8 +121,7 @@ class _Recorder(TorchDispatchMode):
         result = self._routing.steer(step.site, named, func(*args, **kwargs))
 
         if operator == "_to_copy" and isinstance(result, LazyWeight):
-            self._nodes[_storage(result)] = operands[0].node  # still that weight
-            return result
+            return self._aliasing(args[0], result)
         if "empty" in operator:  # or what was left in memory would be measured
             result.zero_()
         if not written and _aliases(result, args):  # such as _unsafe_view
@@ -135,6 +134,13 @@ class _Recorder(TorchDispatchMode):
                 self._overwrite(step, tensor)
             step.results.append(self._produce(tensor))
         self.steps.append(step)
+        return result
+
+    def _aliasing(self, source: Tensor, result: Any) -> Any:
+        """A lazy weight's casts and views may have storage of their own, but are still it."""
+        if isinstance(source, LazyWeight) or id(source) in self._originals:
+            for tensor in tree_leaves(result):
+                self._nodes[_storage(tensor)] = self._view(source).node
         return result
 
     def _overwrite(self, step: Step, tensor: Tensor) -> None:
@@ -172,13 +178,13 @@ class _Exports(TorchFunctionMode):
 
 
 def _reachable(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    """Even inside objects, such as a distribution. A cache is only ever handed back to its model."""
+    """Even inside objects, such as a distribution, but for a cache: only its model reads that."""
     is_apart = isinstance(value, nn.Module | type) or type(value).__name__.endswith("Cache")
     if isinstance(value, Tensor):
         yield value
     elif not (is_apart or id(value) in seen):
         seen.add(id(value))
-        items = value.values() if isinstance(value, Mapping) else ()
+        items: Iterable[Any] = value.values() if isinstance(value, Mapping) else ()
         items = value if isinstance(value, list | tuple | set) else items
         names = (*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ()))
         for item in (*items, *(getattr(value, name, None) for name in names)):

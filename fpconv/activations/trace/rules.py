@@ -67,7 +67,7 @@ def _factor(context: Context, operand: Any) -> AnyDegree:
 
 
 @rule("""
-    clone _to_copy repeat repeat_interleave roll flip tril triu diag_embed unfold_copy
+    clone _to_copy _unsafe_view repeat repeat_interleave roll flip tril triu diag_embed unfold_copy
     embedding index index_select gather take masked_select _unsafe_index
     pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im
     reflection_pad1d reflection_pad2d reflection_pad3d

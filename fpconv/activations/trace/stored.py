@@ -26,7 +26,8 @@ class StoredNames:
 
     def shifts(self, shifts: Mapping[str, Shift]) -> tuple[dict[str, Shift], set[str]]:
         """By stored name, and the weights whose shifts the files cannot express."""
-        found, failed = {}, set()
+        found: dict[str, Shift] = {}
+        failed = set()
         for name, shift in shifts.items():
             sources = self.sources[name]
             group = {owner for source in sources for owner in self._owners[source].values()}

@@ -2,19 +2,16 @@
 
 import gc
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from importlib import import_module
-from inspect import getmembers, isfunction, unwrap
 from typing import Any
 
 from torch import nn
 
 from fpconv.activations.judge import Judge
-from fpconv.activations.loading import load, quietly
+from fpconv.activations.loading import load
 from fpconv.activations.samples.built_in import built_in_sample
 from fpconv.activations.samples.sample import Sample
-from fpconv.activations.saved import PIPELINE_INDEX, SavedModel
+from fpconv.activations.saved import SavedModel
 from fpconv.activations.trace.epsilons import Epsilon
 from fpconv.activations.trace.stored import StoredNames
 from fpconv.errors import InputError, UsageError
@@ -22,7 +19,6 @@ from fpconv.formats import Format
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.torch_models import given_sample
 from fpconv.jobs.rescale.repair import described, is_in_doubt, traced, try_out
-from fpconv.models.jsonfile import read_json_object
 from fpconv.models.model import Model
 from fpconv.shifts.report import Rescaled
 
@@ -89,23 +85,7 @@ def _samples(saved: SavedModel, module: nn.Module, options: CheckOptions) -> lis
         samples.append(built_in_sample(saved, module, 0, options.prompts))
     with suppress(*[InputError] * bool(samples)):
         samples.append(built_in_sample(saved, module, 0))
-    if saved.name and saved.library == "transformers" and _gives_hidden_states(saved):
-        return [replace(s, kwargs=s.kwargs | {"output_hidden_states": True}) for s in samples]
     return samples
-
-
-def _gives_hidden_states(saved: SavedModel) -> bool:
-    """Whether its pipeline takes the states of inner layers, which must then keep their scale."""
-    name = read_json_object(saved.folder.parent / PIPELINE_INDEX).get("_class_name")
-    diffusers = import_module("diffusers")
-    with quietly(diffusers):
-        pipeline = getattr(diffusers, str(name), None)
-    codes = [unwrap(method).__code__ for _, method in getmembers(pipeline, isfunction)]
-    return not codes or any(
-        saved.name in (*code.co_names, *code.co_varnames)
-        and "output_hidden_states" in repr(code.co_consts)
-        for code in codes
-    )
 
 
 def _is_in(config: Any, epsilon: Epsilon) -> bool:
