@@ -40,8 +40,7 @@ def main(task="", *rest):
         run("fpconv", "cast", "fixtures/tiny.safetensors", "--to", "fp16", "--force")
     elif task == "test":
         install(".[dev]")
-        workers = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
-        run("pytest", "-q", "-rfEs", *workers, *rest)  # the summary says what was skipped, and why
+        run("pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *rest)
     elif task == "lint":
         install(".[dev]")
         run("ruff", "check")

@@ -20,7 +20,8 @@ _INTEGER = re.compile(r"\s*-?[0-9]{1,20}\s*")
 
 def read_elements(given: str, wanted: Sequence[str], raw_format: Format | None) -> list[Inspection]:
     """Each is written as `name[3, 7]`. The name may be left out where there is one tensor."""
-    with open_source(given, ReadOptions(raw_format)) as model, ExitStack() as stack:
+    options = ReadOptions(raw_format, flat=False)  # as `stats` names them
+    with open_source(given, options) as model, ExitStack() as stack:
         for shard in model.shards:
             stack.callback(shard.release)
         tensors = {tensor.name: tensor for tensor in model.tensors}

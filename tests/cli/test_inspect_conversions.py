@@ -112,6 +112,16 @@ def test_a_file_of_one_array_needs_no_name(run, weights):
     assert run("inspect", "w.raw", "--from", "fp32", "--json").json["totals"]["elements"] == 12
 
 
+def test_the_place_of_a_nan_that_stats_gives_can_be_inspected(run, here):
+    import torch
+
+    broken = torch.tensor([[1, 2], [float("nan"), 4]], dtype=torch.bfloat16)
+    torch.save({"model": {"w": broken.T}, "optimizer": {"m": broken.to_sparse()}}, "run.pt")
+    tensors = run("stats", "run.pt", "--json").json["tensors"]
+    elements = [f"{tensor['name']}{tensor['first_nan']}" for tensor in tensors if tensor["nan"]]
+    assert facts(run("inspect", "run.pt", *elements, "--json"), "class") == [("nan",)] * 2
+
+
 def test_a_scaled_element_is_decoded(run, here):
     elements = np.arange(8, dtype=np.float32).reshape(2, 4).astype(ml_dtypes.float8_e4m3fn)
     scales = np.array([[2], [0.25]], np.float32)

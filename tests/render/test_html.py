@@ -11,6 +11,8 @@ from safetensors.numpy import save_file
 import fpconv
 from fpconv.kernels.stats import Stats
 from fpconv.render.html import charts, frame, notebook_html, page_of
+from fpconv.shifts.report import Rescaled, RescaleReport
+from fpconv.shifts.tensors import Shift
 from tests.browser import browser, open_page  # noqa: F401
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">$source.1.w"
@@ -139,7 +141,7 @@ def test_a_layer_that_overflows_is_the_worst(page, job):
     (overflowed,) = page.boxes("circle.overflow")
     assert overflowed["bottom"] < min(box["top"] for box in page.boxes("circle.series0"))
     assert page.find("text.worst").text.endswith("source.1")
-    assert "leave out" in page.find("body").text
+    assert re.search("(leave out|not counting) .* overflow", page.find("body").text)
 
 
 def test_one_ruined_tensor_marks_its_layer(page):
@@ -155,8 +157,8 @@ def test_a_chart_marks_what_is_past_its_limit(page):
     peaks = {"float32": [10.0, None, 0.0, 7e4, float("nan"), float("inf")]}
     chart = charts.by_layer("Peaks", list("abcdef"), peaks, limit=("limit", 65504.0))
     page.open(frame.page("check", "m", [chart]))
-    assert page.each("circle.series0") == ["a: 10 in float32"]
-    assert [title[0] for title in page.each("circle.overflow")] == ["d", "e", "f"]
+    assert page.each("circle.series0") == ["a: 10 in float32", "d: 7e+04 in float32"]
+    assert [title[0] for title in page.each("circle.over-limit, circle.overflow")] == list("def")
     assert page.find("text.worst").text == "e"
 
 
@@ -172,6 +174,33 @@ def test_an_onnx_page_names_each_kept_node_and_why(page):
     page.open()
     rows = page.each("[data-noun=node] tbody tr", "[...e.cells].map((c) => c.textContent)")
     assert ["first", "Exp", "--keep-op"] in rows and [HOSTILE, "Exp", "--keep-op"] in rows
+
+
+@pytest.mark.parametrize("command", [("stats",), ("cast", "--to", "fp16")])
+def test_gates_and_what_was_not_read_come_first(page, run, command):
+    np.savez("a.npz", w=np.array([np.nan, 1], np.float32), odd=np.array([{}], object))
+    assert run(*command, "a.npz", "--fail-on", "nan", "--html", "r.html").code == 3
+    page.open()
+    assert page.find("h1 + .banner.failed").text == "--fail-on nan failed\n1 value is NaN in w"
+    assert any("Not read" in text and "odd: " in text for text in page.each(".banner"))
+
+
+def test_a_gate_that_passed_and_a_tip_are_shown(page):
+    fpconv.cast_file(model(2), to="fp16", fail_on="nan", drop="layers.0.w", html="r.html")
+    page.open()
+    assert page.each(".banner.passed") == ["Passed: --fail-on nan"]
+    assert "layers.0.w" in page.each("dd")
+    assert page.find("pre").text.startswith("fpconv cast m.safetensors")
+
+
+def test_a_cast_shows_its_check_and_its_shifts():
+    import torch
+
+    report = fpconv.Report("m", None, "float16")
+    report.check = fpconv.check(torch.nn.Sequential(torch.nn.ReLU()), torch.full((2,), 1e5))
+    report.rescale = RescaleReport("m", "float16", [Rescaled("", [], {"a.w": Shift((-5,))})])
+    html = page_of(report)
+    assert "Running the output" in html and "Fails" in html and '["a.w","2^-5"]' in html
 
 
 def test_a_target_that_is_not_a_format():

@@ -110,12 +110,15 @@ def by_layer(
     worst = max(points, key=lambda point: (point.value, -point.layer))
     parts.append(_callout(*place(worst), shortened_apart([names[worst.layer]], 24)[0]))
     colours = {name: f"series{number % _COLOURS}" for number, name in enumerate(series)}
-    beyond = {point for point in points if point.value == inf or point.value > min(limits or [inf])}
+    highest = limit[1] if limit else inf
     for point in points:
         x, y = place(point)
         # The first series has larger points, so that it shows behind another that agrees with it.
-        radius = 4 if point.series == points[0].series else 2.5
-        kind, radius = ("overflow", 5) if point in beyond else (colours[point.series], radius)
+        kind, radius = colours[point.series], 4 if point.series == points[0].series else 2.5
+        if point.value == inf:
+            kind, radius = "overflow", 5
+        elif point.value > highest:
+            kind += " over-limit"
         parts.append(
             f'<circle class="{kind}" cx="{x:.2%}" cy="{y:.1f}" r="{radius}">'
             f"<title>{text(spelled(point))}</title></circle>"
@@ -126,7 +129,7 @@ def by_layer(
     grouped = f" Each point is the worst of {per_point:,} layers." if per_point > 1 else ""
     return (
         _svg(title, axis.bottom + 125, parts)
-        + _legend(keys + [("overflow", "overflow")] * bool(beyond))
+        + _legend(keys + [("overflow", "overflow")] * overflows)
         + note(f"The worst is {spelled(worst)}.{grouped}")
     )
 

@@ -28,7 +28,7 @@ def notebook_html(report: Report | StatsReport | DiffReport) -> str:
     if len(report.tensors) > _MOST_TENSORS:
         count = f"The worst {_MOST_TENSORS} of {len(report.tensors):,} tensors"
         parts.append(f"<p>{count}; <code>.tensors</code> has all.</p>")
-    alerts = {notice.title: notice.lines for notice in notices(report)}
+    alerts = {notice.title: notice.lines or [" "] for notice in notices(report)}
     return f'<div style="{_BOX}">{_summary(alerts)}{"".join(parts)}</div>'
 
 
@@ -63,7 +63,7 @@ def _stats(report: StatsReport) -> list[str]:
     summary = {"Holds": stats.contents(report), "Values": stats.values(report)}
     return [
         _summary({"Source": [report.source], **summary, "Advice": report.advice}),
-        tables.plain(["cast to", *report.targets], stats.cost_rows(report)),
+        tables.plain(["cast to", *report.targets], stats.cost_rows(report, scientific)),
         tables.plain(headings, rows),
     ]
 

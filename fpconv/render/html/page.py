@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
-from fpconv.errors import UsageError
+from fpconv.errors import UsageError, some_of
 from fpconv.formats import Format, get_format
 from fpconv.jobs.stats.report import StatsReport, worst_first
 from fpconv.kernels.stats import Stats
@@ -21,6 +21,7 @@ from fpconv.render.sections import UNWRAPPED, labelled_in
 if TYPE_CHECKING:
     from fpconv.jobs.check.report import CheckReport
     from fpconv.onnx.summary import GraphReport
+    from fpconv.shifts.report import RescaleReport
 
 # Columns, by their keys in the JSON.
 _TENSOR = {"name": Column("tensor", "name"), "shape": Column("shape", "text")}
@@ -56,6 +57,7 @@ _EVENTS = (
     "leaves out what overflowed."
 )
 _ERROR_VS_STD = "Error vs std is the RMS error over the tensor's standard deviation."
+_MOST_NAMES = 12
 
 
 def page_of(report: "Report | StatsReport | CheckReport") -> str:
@@ -71,10 +73,24 @@ def page_of(report: "Report | StatsReport | CheckReport") -> str:
 
 def _cast_parts(report: Report) -> Iterator[str]:
     yield from starmap(frame.banner, notices(report))
-    output = {"Output": [report.output or "nothing was written"]}
-    yield frame.facts(output | cast.summary(report, verbose=True))
-    yield frame.section("What to do next", frame.bullets(cast.hints(report)))
+    unwritten = "nothing was written" + ": it was a dry run" * report.dry_run
+    outputs = (report.outputs or [report.output]) if report.output else [unwritten]
+    summary = {"Output": [some_of(outputs, _MOST_NAMES)], **cast.summary(report, verbose=True)}
+    yield frame.facts(summary | _dropped(report))
+    tips = (
+        frame.bullets([tip.text]) + (frame.command(tip.command) if tip.command else "")
+        for tip in report.tips
+    )
+    yield frame.section("What to do next", *tips)
+    if report.rescale:
+        yield _rescaling(report.rescale)
+    if report.check:
+        from fpconv.render.html.check import check_parts
+
+        yield frame.section("Running the output", *check_parts(report.check))
     yield from (_graph(graph, report.source) for graph in report.graphs)
+    if not report.tensors:
+        return
     converted: dict[str, list[tuple[str, Stats]]] = {}
     for tensor in report.tensors:
         if not tensor.kept:
@@ -88,11 +104,12 @@ def _cast_parts(report: Report) -> Iterator[str]:
 
 def _stats_parts(report: StatsReport) -> Iterator[str]:
     yield from starmap(frame.banner, notices(report))
-    yield frame.facts({"Holds": stats.contents(report), "Values": stats.values(report)})
+    summary = {"Holds": stats.contents(report), "Values": stats.values(report)}
+    yield frame.facts(summary | _dropped(report))
     overflow = any(cost.overflow for cost in report.totals.costs.values())
     yield frame.section(
         "What a cast would cost",
-        tables.plain(["cast to", *report.targets], stats.cost_rows(report)),
+        tables.plain(["cast to", *report.targets], stats.cost_rows(report, tables.scientific)),
         frame.note(_ERROR_VS_STD + " The errors leave out the values that overflow." * overflow),
     )
     yield frame.section(
@@ -113,6 +130,19 @@ def _stats_parts(report: StatsReport) -> Iterator[str]:
         costs = [facts["as"][to][key] for to in report.targets for key in _STATS_COSTS]
         rows.append(_cells(facts, _STATS) + costs)
     yield _tensors(columns, rows, f"{_EVENTS} {_ERROR_VS_STD}")
+
+
+def _dropped(report: Report | StatsReport) -> dict[str, list[str]]:
+    return {"Dropped": [some_of(report.dropped, _MOST_NAMES)]} if report.dropped else {}
+
+
+def _rescaling(report: "RescaleReport") -> str:
+    from fpconv.render.rescale import summary
+
+    columns = [Column("tensor", "name"), Column("multiplied by", "choice")]
+    rows = ((name, str(shift)) for name, shift in report.shifts.items())
+    shifts = tables.sortable("shifted tensor", columns, rows)
+    return frame.section("Rescaling", frame.facts(summary(report)), shifts)
 
 
 def _graph(graph: "GraphReport", source: str) -> str:
@@ -154,4 +184,4 @@ def _cells(facts: dict[str, Any], columns: Iterable[str]) -> list[Cell]:
 
 def _tensors(columns: list[Column], rows: Iterable[list[Cell]], meaning: str) -> str:
     table = tables.sortable("tensor", columns, rows)
-    return frame.section("Tensors", frame.note(meaning if table else "There are none."), table)
+    return frame.section("Tensors", frame.note(meaning), table) if table else ""
