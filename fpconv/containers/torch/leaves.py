@@ -92,7 +92,7 @@ def _rebuilt(node: Node, function: Global, args: Any) -> Leaf | None:
             return _dense(args, call, flags=rest[2] if len(rest) > 2 else None)
         case "tensor_v3", (_, _, _, _, requires_grad, _, named, *rest):
             dtype, call = dtype_named(named), Call(node, is_wrapped, bool(requires_grad))
-            return dtype and _dense(args, call, dtype, rest[0] if rest else None)
+            return _dense(args, call, dtype, rest[0] if rest else None) if dtype else None
         case "parameter" | "parameter_with_state", (data, _, _, *state):
             return _with_state(_leaf(data), state[0] if state else None)
         case "from_type" | "from_type_v2", (Global() as inner, _, tuple() as inner_args, state):

@@ -108,7 +108,7 @@ class Record:
                 while left >= 0 and (block := inflater.decompress(data, BLOCK)):
                     data, left = inflater.unconsumed_tail, left - len(block)
                     yield block
-        except zlib_ng.error as error:
+        except zlib_ng.error as error:  # type: ignore[misc]  # its stub calls it an instance
             raise damaged(self.source.path, f"{self.name}: {first_line(error)}") from error
         if left:
             raise damaged(self.source.path, f"{self.name} unpacks to the wrong size")
