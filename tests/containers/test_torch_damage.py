@@ -81,6 +81,7 @@ PAST_A_LIMIT = {
     "levels of nesting": b")" + b"\x85" * 20_000,
     "for each byte stored": TENSOR % (pickle.dumps(10**15, 2)[2:-1], b"K\0"),
     "values on a pickle's stack": b"(" * 70_000,
+    "10,000,000 objects": b"](ca\nB\nq\0(" + b"N" * 9000 + b"tq\1R" + b"h\0h\1R" * 2000 + b"e",
     "outside its storage": TENSOR % (b"K\2", b"K\1"),
     "outside the file": b"\x82\1",
 }

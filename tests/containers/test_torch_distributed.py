@@ -200,10 +200,11 @@ def test_parts_of_a_model_are_never_taken_for_the_whole(run, here, files, words)
     assert all((here / "out" / name).read_bytes() == before[str(Path("m", name))] for name in files)
 
 
-def test_a_lora_of_some_rank_is_a_whole_model(here):
-    saved(here / "m" / "lora_rank16.pt", {"w": weights(3)})
+@pytest.mark.parametrize("name", ["model_lora_rank16.pt", "1000/mp_rank_00_model_states.pt"])
+def test_whole_models_with_a_rank_in_their_names(here, name):
+    saved(here / "m" / name, {"w": weights(3)})
     fpconv.cast_file("m", "out", to="bf16")
-    assert_equal(torch.load("out/lora_rank16.pt"), {"w": weights(3).bfloat16()})
+    assert_equal(torch.load(here / "out" / name), {"w": weights(3).bfloat16()})
 
 
 @pytest.mark.parametrize("rounds", [150, pytest.param(10_000, marks=pytest.mark.exhaustive)])

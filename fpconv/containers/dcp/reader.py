@@ -15,7 +15,6 @@ from fpconv.containers.torch.limits import (
     MAX_PICKLE_BYTES,
     LimitError,
     UnsupportedError,
-    check_expansion,
     explained,
 )
 from fpconv.containers.torch.naming import contents_of
@@ -33,9 +32,8 @@ def read(folder: Path, options: ReadOptions) -> Checkpoint:
     shards = Shards(folder, items)
     with ExitStack() as stack, explained(folder):
         stack.callback(shards.release)
-        contents = contents_of(folder, Tree({}), _tree_of(items, shards), options)
-        stored = sum(source.path.stat().st_size for source in shards.sources.values())
-        check_expansion(sum(tensor.count for tensor in contents.leaves), stored)
+        size = sum(source.path.stat().st_size for source in shards.sources.values())
+        contents = contents_of(folder, size, Tree({}), _tree_of(items, shards), options)
 
     def release() -> None:
         shards.release()

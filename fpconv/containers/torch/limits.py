@@ -12,6 +12,7 @@ MAX_INFLATION = 200  # of a compressed pickle, past its first megabyte
 MAX_OPCODES = 100_000_000
 MAX_OBJECTS = 10_000_000
 MAX_STACK = 2_000_000  # values that wait to be put in a container
+MAX_CLASS_NAME = 1000
 MAX_DEPTH = 100
 MAX_TENSORS = 1_000_000
 MAX_DIMENSIONS = 256
@@ -39,12 +40,6 @@ _MALFORMED = (
     struct.error,
     zipfile.BadZipFile,
 )
-
-
-def check_expansion(values: int, stored_bytes: int) -> None:
-    """With strides of 0, a few bytes could keep a pass busy for years."""
-    if values > MAX_EXPANSION * stored_bytes + (1 << 32):
-        raise LimitError(MAX_EXPANSION, "values for each byte stored")
 
 
 def damaged(where: object, cause: str) -> InputError:

@@ -16,7 +16,7 @@ from fpconv.containers.torch.choice import (
 )
 from fpconv.containers.torch.dtypes import holds_floats
 from fpconv.containers.torch.leaves import Leaf, Opaque
-from fpconv.containers.torch.limits import MAX_SAME_NAME, LimitError, check_expansion
+from fpconv.containers.torch.limits import MAX_EXPANSION, MAX_SAME_NAME, LimitError
 from fpconv.containers.torch.pickles import is_dict
 from fpconv.containers.torch.quantised import fixed_by_quantisation
 from fpconv.containers.torch.tree import Found, Keys, Place, Role, Tree, flattened
@@ -38,7 +38,8 @@ class Contents:
     records: set[object] = field(default_factory=set)  # those that the whole tree accounts for
 
 
-def contents_of(path: Path, tree: Tree, root: Any, options: ReadOptions) -> Contents:
+def contents_of(path: Path, size: int, tree: Tree, root: Any, options: ReadOptions) -> Contents:
+    """`size` is that of the files, in bytes."""
     contents = Contents(root)
     found, others = _narrowed(contents, path, tree, options)
     is_whole = options.key == WHOLE_TREE
@@ -65,9 +66,9 @@ def contents_of(path: Path, tree: Tree, root: Any, options: ReadOptions) -> Cont
             tensor.follows_model |= Role.FOLLOWS in role and not name.endswith(_RUNS_IN_FLOAT32)
         contents.leaves[tensor] = leaf
     _tie(contents.leaves)
-    views = [p.view for leaf in contents.leaves.values() for p in (leaf, *leaf.indices) if p.view]
-    stored = sum(record.size for record in {view.record for view in views})
-    check_expansion(sum(view.place.count for view in views), stored)
+    shown = sum(part.count for tensor in contents.leaves for part in (tensor, *tensor.positions))
+    if shown > MAX_EXPANSION * size + (1 << 32):  # strides of 0 could keep a pass busy for years
+        raise LimitError(MAX_EXPANSION, "values for each byte stored")
     if shards := some_of(t.name for t, leaf in contents.leaves.items() if leaf.is_local_shard):
         contents.warnings.append(
             f"this file has only one rank's shard of each DTensor, and that was read: {shards}"

@@ -1,17 +1,18 @@
 """NumPy arrays, whose values lie inside the pickle."""
 
 import re
-from functools import cache
-from math import prod
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fpconv.arrays.strided import read_range
-from fpconv.containers.base import DType
-from fpconv.containers.torch.dtypes import DTYPES, part_size
+from fpconv.arrays.strided import Strided
+from fpconv.containers.torch.dtypes import DTYPES
 from fpconv.containers.torch.leaves import Leaf, Opaque, sizes
 from fpconv.containers.torch.pickles import Global, Node
+from fpconv.containers.torch.records import Record, Source
+from fpconv.containers.torch.views import View
 from fpconv.kernels.conversion import Words
 
 _UNKNOWN = Opaque("it is a NumPy array of a type that fpconv does not read")
@@ -52,23 +53,15 @@ def _array(
     shape, content = sizes(size), _content(data)
     if content is None:
         return _UNKNOWN
-    if len(content) != dtype.size_of(prod(shape)):
+    place = Strided.dense(shape[::-1] if fortran else shape)
+    axes = axes or tuple(range(len(shape)))[:: -1 if fortran else 1]
+    if len(content) != dtype.size_of(place.count) or sorted(axes) != list(range(len(shape))):
         raise ValueError("a NumPy array has the wrong length")
-    stored = np.broadcast_to(0, shape)  # lets NumPy check the shape and the axes
-    shown = stored.transpose(axes).shape if axes else shape
-
-    @cache
-    def words() -> Words:
-        array = _words(content, dtype, order == ">").reshape(shape, order="F" if fortran else "C")
-        return array.transpose(axes) if axes else array
-
-    return Leaf(
-        shown,
-        dtype,
-        read=lambda start, buffer: read_range(words(), start, buffer),
-        fixed="a NumPy array, which is copied as it is",
-        is_array=True,
-    )
+    place = Strided(0, *(tuple(numbers[axis] for axis in axes) for numbers in place[1:]))
+    source = Source(Path(), partial(_read_into, content))
+    view = View(Record(source, "", 0, len(content), big_endian=order == ">"), dtype, place)
+    fixed = "a NumPy array, which is copied as it is"
+    return Leaf(place.shape, dtype, view, fixed=fixed, is_array=True)
 
 
 def _content(data: Any) -> bytes | bytearray | str | None:
@@ -83,7 +76,7 @@ def _content(data: Any) -> bytes | bytearray | str | None:
     return None
 
 
-def _words(content: bytes | bytearray | str, dtype: DType, big_endian: bool) -> Words:
-    data = content.encode("latin-1", "replace") if isinstance(content, str) else content
-    parts = np.frombuffer(data, f"u{part_size(dtype)}")
-    return (parts.byteswap() if big_endian else parts).view(dtype.word)
+def _read_into(content: bytes | bytearray | str, buffer: Words, offset: int) -> None:
+    part = content[offset : offset + buffer.nbytes]
+    data = part.encode("latin-1", "replace") if isinstance(part, str) else part
+    buffer.view(np.uint8)[:] = np.frombuffer(data, np.uint8)

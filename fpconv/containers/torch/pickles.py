@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 from fpconv.containers.torch.limits import (
+    MAX_CLASS_NAME,
     MAX_OBJECTS,
     MAX_OPCODES,
     MAX_PICKLE_BYTES,
@@ -158,6 +159,7 @@ class _Parser:
         self.pickle = Pickle()
         self.stack: list[Slot] = []
         self.marks: list[tuple[int, int]] = []  # the stack's height, and the position
+        self.parts: dict[int, object] = {}  # the arguments and states so far, by id
         self.at = self.objects = 0
 
     def run(self, stream: IO[bytes]) -> Pickle:
@@ -224,6 +226,7 @@ class _Parser:
             case "BUILD":
                 (state,) = self._take(1)
                 self._top().state = state.value
+                self._count_again(*self._top().tables())
             case "GLOBAL":
                 self.stack.append(Slot(self._global(*argument.split(" ", 1)), self.at))
             case "STACK_GLOBAL":
@@ -283,8 +286,21 @@ class _Parser:
     def _global(self, module: Any, name: Any) -> Global:
         if not (isinstance(module, str) and isinstance(name, str)):
             raise TypeError("its pickle has a class with no name")
+        if len(module) + len(name) > MAX_CLASS_NAME:
+            raise LimitError(MAX_CLASS_NAME, "characters in a class's name")
         named = self.pickle.globals[self.at] = Global(_PYTHON_2_MODULES.get(module, module), name)
         return named
+
+    def _count_again(self, *parts: Any) -> None:
+        """Many objects may be made of one large part, which each of them costs a walk through."""
+        for part in parts:
+            if id(part) in self.parts:
+                size = len(part.pairs) + len(part.items) if isinstance(part, Node) else len(part)
+                self.objects += size
+            elif isinstance(part, Node | tuple):
+                self.parts[id(part)] = part
+        if self.objects > MAX_OBJECTS:
+            raise LimitError(MAX_OBJECTS, "objects")
 
     def _tuple(self, slots: list[Slot], start: int) -> None:
         values = tuple([slot.value for slot in slots])
@@ -302,10 +318,11 @@ class _Parser:
             case (cls, _, content) if maker == _RECONSTRUCTOR:  # protocol 1's way to make objects
                 node.maker, node.args = cls, content if isinstance(content, tuple) else (content,)
             case (Node(name="builtins.list", items=items) as listed,) if maker == ORDERED_DICT:
-                self.objects += len(items)  # Python 2's way
+                self._count_again(listed)  # Python 2's way
                 node.args, node.pairs = (), [(key, value) for key, value in map(sequence, items)]
                 node.pair_spans = list(listed.item_spans.values())
         self.objects += 1
+        self._count_again(node.args)
         node.slot = Slot(node, start)
         self.stack.append(node.slot)
         return node

@@ -25,8 +25,8 @@ class Origin(NamedTuple):
 def read(path: Path, options: ReadOptions) -> Checkpoint:
     with closing(Reader(path)) as file, explained(path):
         source = Source(path, file.read_into)
-        archive = load(source, 0, path.stat().st_size)
-        contents = contents_of(path, Tree(state_names(archive.code)), _root(archive), options)
+        archive = load(source, 0, size := path.stat().st_size)
+        contents = contents_of(path, size, Tree(state_names(archive.code)), _root(archive), options)
     if options.key in (None, WHOLE_TREE):
         # A tensor may also be a dict's key, or be handed to a function and be in no container.
         floats = {s.record: None for s in storages_in(archive.pickle) if may_hold_floats(s)}
