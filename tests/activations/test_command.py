@@ -1,0 +1,257 @@
+"""`fpconv check` on saved models, and the check of a cast's output."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import fpconv
+from fpconv.formats import FLOAT16
+from fpconv.jobs.check.options import CheckOptions
+from fpconv.jobs.check.sources import can_check, check_output
+from tests.activations import zoo
+from tests.browser import browser, open_page  # noqa: F401
+
+WO = "encoder.block.1.layer.1.DenseReluDense.wo"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("saved")
+    zoo.save(zoo.build("LlamaForCausalLM"), root / "llama")
+    zoo.save(zoo.overflowing_t5(), root / "t5")
+    zoo.save(zoo.overflowing_t5().half(), root / "t5-half")
+    zoo.save_pipeline(root / "pipeline", zoo.overflowing_vae())
+    return root
+
+
+@pytest.fixture(autouse=True)
+def models(saved, here):
+    shutil.copytree(saved, here, dirs_exist_ok=True)
+
+
+def test_a_healthy_model_passes_in_80_columns(run):
+    result = run("check", "llama", "--to", "fp16")
+    assert (result.code, result.err) == (0, "")
+    for word in ("Passes", "3 built-in texts", "bfloat16", "top-1", "KL", "65,504"):
+        assert word in result.out
+    assert max(map(len, result.out.splitlines())) <= 80
+    assert run("check", "llama", "-q").out == ""
+
+
+def test_an_overflow_fails_and_says_where_and_what_to_do(run):
+    result = run("check", "t5", "--to", "fp16", "--json")
+    result.refused("t5", WO, "--rescale", code=3)
+    report = result.json
+    (model,) = report["models"]
+    assert (report["schema"], report["ok"], report["target"]) == (1, False, "float16")
+    assert model["first_overflow"] == {"module": WO, "kind": "Linear", "operator": "mm"}
+    assert next(layer for layer in model["layers"] if layer["name"] == WO)["peak"] > 65504
+    assert model["outputs"][0]["bfloat16"]["relative_error"] < 0.05
+    assert model["as_loaded"]["ok"]
+    assert f"{WO}.weight" in model["as_loaded"]["kept_in_float32"]
+    assert report["suggested_command"] == "fpconv cast t5 --to fp16 --rescale"
+
+
+def test_two_models_run_as_their_loader_loads_them(run):
+    loaded = run("check", "t5", "t5-half")
+    assert loaded.code == 0
+    assert "4 tensors in float32" in loaded.out
+    assert run("check", "t5", "t5-half", "--to", "fp16").code == 3
+
+
+def test_a_bfloat16_source_is_not_held_against_its_cast(run):
+    model = zoo.build("LlamaForCausalLM", initializer_range=0.5).bfloat16()
+    zoo.save(model, Path("bf16"))
+    zoo.save(model.half(), Path("fp16"))
+    assert run("check", "bf16", "bf16", "--tolerance", "0").code == 0
+    result = run("check", "bf16", "fp16", "--json")
+    assert result.code == 0
+    assert result.json["models"][0]["outputs"][0]["relative_error"] > 0.01
+
+
+def test_a_damaged_weight_is_located_and_a_lost_one_is_refused(run):
+    shutil.copytree("llama", "other")
+    tensors = load_file("llama/model.safetensors")
+    name = "model.layers.1.mlp.up_proj.weight"
+    save_file(tensors | {name: -tensors[name]}, "other/model.safetensors")
+    result = run("check", "llama", "other")
+    assert result.code == 3
+    assert "first passes 0.01 in model.layers.1.mlp.up_proj" in result.out
+    save_file({k: v for k, v in tensors.items() if k != name}, "other/model.safetensors")
+    run("check", "llama", "other").refused("other", name)
+    run("check", "llama", "pipeline").refused("one by one", code=2)
+
+
+def test_each_model_of_a_pipeline_is_checked(run):
+    report = run("check", "pipeline", "--prompt", "a red fox", "--json").json
+    verdicts = {model["name"]: model["ok"] for model in report["models"]}
+    assert verdicts == {"text_encoder": True, "unet": True, "vae": False}
+    assert "your prompt" in report["models"][0]["sample"]
+    assert report["failure"].startswith("pipeline: vae:")
+
+
+def test_a_diffusers_model_runs_in_the_type_of_its_files(run):
+    zoo.overflowing_vae().half().save_pretrained("vae", variant="fp16")
+    assert "not finite in float16" in run("check", "pipeline/vae", "vae").err
+
+
+def test_a_model_of_a_pipeline_that_cannot_run_is_no_pass(run):
+    shutil.rmtree("pipeline/vae")
+    Path("pipeline/unet/diffusion_pytorch_model.safetensors").unlink()
+    run("check", "pipeline").refused("unet: not checked", code=3)
+
+
+def test_inputs_come_from_a_file(run):
+    ids = np.arange(10)[None]
+    np.savez("good.npz", input_ids=ids)
+    np.save("plain.npy", ids)
+    report = run("check", "llama", "--inputs", "good.npz", "--inputs", "plain.npy", "--json").json
+    first, second = report["models"]
+    assert (first["sample"], second["sample"]) == ("good.npz", "plain.npy")
+    assert first["outputs"] == second["outputs"]
+    np.savez("misspelt.npz", input_id=ids)
+    run("check", "llama", "--inputs", "misspelt.npz").refused("did you mean input_ids?")
+    np.savez("wrong.npz", input_ids=ids + 1000)
+    run("check", "llama", "--inputs", "wrong.npz").refused("does not run on wrong.npz")
+    run("check", "llama", "--inputs", "none.npz").refused("none.npz")
+    run("check", "pipeline", "--inputs", "good.npz").refused("pipeline/text_encoder", code=2)
+    run("check", "llama", "--inputs", "good.npz", "--prompt", "hi").refused("--prompt", code=2)
+
+
+def test_without_a_tokenizer_it_says_that_the_tokens_are_random(run):
+    zoo.build("LlamaForCausalLM").save_pretrained("bare")
+    result = run("check", "bare")
+    assert result.code == 0
+    assert "random tokens" in result.err
+    run("check", "bare", "--prompt", "hi").refused("no tokenizer")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mine"])
+def test_a_model_s_own_code_is_refused_and_not_run(run, model_type):
+    Path("llama/mine.py").write_text("open('ran', 'w')")
+    auto_map = {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Mine"}
+    zoo.edit_config(Path("llama"), model_type=model_type, architectures=["Mine"], auto_map=auto_map)
+    run("check", "llama").refused("Mine", "code of its own", "fpconv.check(")
+    assert not Path("ran").exists()
+    assert not can_check(Path("llama"))
+
+
+def test_a_config_cannot_choose_the_kernels(run):
+    zoo.edit_config(Path("llama"), attn_implementation="flash_attention_2")
+    assert run("check", "llama").code == 0
+
+
+class Touch:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+@pytest.mark.parametrize(
+    ("folder", "old", "new"),
+    [
+        ("llama", "model.safetensors", "pytorch_model.bin"),
+        ("pipeline/unet", "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    ],
+)
+def test_a_bin_file_is_read_and_never_run(run, folder, old, new):
+    tensors = load_file(Path(folder, old))
+    torch.save(tensors, Path(folder, new))
+    Path(folder, old).unlink()
+    assert run("check", folder).code == 0
+    torch.save(tensors | {"extra": Touch()}, Path(folder, new))
+    run("check", folder).refused(folder, "cannot load")
+    assert not Path("ran").exists()
+
+
+def test_what_cannot_be_run_is_refused_before_torch_is_imported():
+    Path("empty").mkdir()
+    script = """
+import sys, pathlib, fpconv
+from fpconv.jobs.check.sources import can_check
+assert can_check(pathlib.Path("llama")) and can_check(pathlib.Path("pipeline"))
+for name in ("empty", "none", "llama/model.safetensors"):
+    assert not can_check(pathlib.Path(name))
+    try:
+        fpconv.check(name)
+    except fpconv.InputError as error:
+        print(error)
+assert "torch" not in sys.modules
+"""
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    for line, words in zip(lines, ("no config.json", "no such", "its folder, llama"), strict=True):
+        assert words in line
+
+
+def test_a_missing_library_names_the_extra(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    run("check", "llama").refused("fpconv[check]")
+
+
+def check_cast(source, output, **options):
+    labels = (source, output)
+    return check_output(*map(Path, labels), FLOAT16, CheckOptions(**options), labels)
+
+
+def test_a_cast_is_judged_in_the_types_that_it_stores():
+    report = check_cast("t5", "t5-half")
+    assert not report.ok
+    assert report.models[0].as_loaded.ok
+    fpconv.cast_file("t5", "kept", "fp16", keep="*.wo.*")
+    assert check_cast("t5", "kept").ok
+    assert not check_cast("t5", "kept", rescaled=True).ok
+
+
+def test_a_cast_that_does_not_load_fails():
+    Path("t5-half/model.safetensors").write_bytes(b"broken")
+    assert "transformers cannot load it" in check_cast("t5", "t5-half").failure
+
+
+def test_a_repair_is_judged_on_a_sample_that_it_did_not_see():
+    seen = fpconv.check("llama").models[0].sample
+    samples = check_cast("llama", "llama", rescaled=True, prompts=("hello",)).models
+    assert ["your prompt" in model.sample for model in samples] == [True, False]
+    assert samples[1].sample != seen
+
+
+def test_the_page_plots_peaks_against_the_limit(run, browser):  # noqa: F811
+    name = "<img src=x onerror=alert(1)>"
+    Path("t5").rename(name)
+    result = run("check", name, "--html", "page.html", "--json")
+    assert result.code == 3
+    run("check", name, "--html", "page.html").refused("--force")
+    open_page(browser, Path("page.html"))
+    find = lambda selector: browser.find_elements("css selector", selector)  # noqa: E731
+    assert name in find("h1")[0].text
+    assert not find("img")
+    assert WO in find(".banner.failed")[0].text
+    limit = float(find("line.limit")[0].get_attribute("y1"))
+    heights = {
+        dot.get_attribute("textContent").partition(":")[0]: float(dot.get_attribute("cy"))
+        for dot in find("[aria-label='Peak activation by layer'] circle")
+        if dot.get_attribute("textContent").endswith("in float32")
+    }
+    peaks = {layer["name"]: layer["peak"] for layer in json.loads(result.out)["models"][0]["layers"]}
+    assert {n for n in heights if heights[n] < limit} == {n for n in peaks if peaks[n] > 65504}
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("google/flan-t5-small", 3),
+        ("openai-community/gpt2", 0),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 0),
+        ("openai/whisper-tiny", 0),
+        ("facebook/dinov2-small", 0),
+    ],
+)
+def test_real_models(run, name, code):
+    result = run("check", f"hf://{name}", "--to", "fp16")
+    assert result.code == code, result.err
