@@ -61,12 +61,12 @@ def library_of(saved: SavedModel) -> Any:
         return import_module(saved.library)
 
 
-def narrow_as_stored(module: nn.Module) -> None:
+def narrow_as_stored(module: nn.Module, dtype: torch.dtype) -> None:
     """Undo the loader's widening of 16-bit weights, which other runtimes do not make."""
     for part in module.modules():
         for name, value in part._parameters.items():
-            if value is not None and stored_type(value).itemsize < value.dtype.itemsize:
-                part._parameters[name] = nn.Parameter(lazy(value, stored_type(value)))
+            if value is not None and stored_type(value) == dtype != value.dtype:
+                part._parameters[name] = nn.Parameter(lazy(value, dtype))
 
 
 def missing_weights(module: nn.Module) -> list[str]:

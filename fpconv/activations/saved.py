@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 from fpconv.errors import InputError
 from fpconv.models.jsonfile import objects_in, read_json_object
+from fpconv.models.loaders import CONFIG, PIPELINE_INDEX
 
-CONFIG = "config.json"
-PIPELINE_INDEX = "model_index.json"
 PYTHON_CALL = 'load it yourself, and call fpconv.check(model, inputs, to="fp16") in Python'
 
 

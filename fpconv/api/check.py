@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,8 @@ from fpconv.errors import UsageError
 from fpconv.formats import FLOAT16, get_format
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.report import CheckReport
-from fpconv.jobs.check.sources import RUNNABLE, check_module, check_paths
+from fpconv.jobs.check.sources import RUNNABLE, check_module, check_sources
+from fpconv.models.source import open_source
 
 
 def check(
@@ -60,19 +62,21 @@ def check(
         say=progress or (lambda stage: None),
     )
     models = [module] if other is None else [module, other]
-    if all(map(_is_path, models)):
-        other = None if other is None else os.fspath(other)
-        job = partial(check_paths, os.fspath(module), other, target, options)
-    elif not all(map(_is_module, models)):
-        kinds = " and ".join(type(model).__name__ for model in models)
-        raise UsageError(f"cannot check {kinds}; give torch modules, or paths of saved models")
-    elif not options.inputs:
-        raise UsageError("a module has no built-in sample; give the inputs that its forward takes")
-    else:
-        job = partial(check_module, module, other, target, options)
-    return with_page(
-        html, force, job, [], *filter(_is_path, (*models, *options.inputs)), render=_page
-    )
+    files = filter(_is_path, options.inputs)
+    with ExitStack() as stack:
+        opened = []
+        if all(map(_is_path, models)):
+            opened = [stack.enter_context(open_source(path, side_files=True)) for path in models]
+            second = opened[1] if opened[1:] else None
+            job = partial(check_sources, opened[0], second, target, options)
+        elif not all(map(_is_module, models)):
+            kinds = " and ".join(type(model).__name__ for model in models)
+            raise UsageError(f"cannot check {kinds}; give torch modules, or paths of saved models")
+        elif not options.inputs:
+            raise UsageError("a module has no built-in sample; give the inputs that it takes")
+        else:
+            job = partial(check_module, module, other, target, options)
+        return with_page(html, force, job, opened, *files, render=_page)
 
 
 def _page(report: CheckReport) -> str:

@@ -1,6 +1,5 @@
 """`fpconv check`"""
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -48,26 +47,11 @@ def command(src: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -
       fpconv check my-model/ --to fp16 --prompt 'Dear Sir,' --html check.html
       fpconv check my-model/ my-model-fp16/ --tolerance 0.005
     """
-    from rich.console import Console
-    from rich.text import Text
-
     from fpconv.api.check import check
     from fpconv.render.check import check_lines
-    from fpconv.render.text import printable
 
     def job(progress: object) -> Any:
-        # A check has stages, where the usual bar counts bytes.
-        status = Console(file=sys.stderr).status("")
-
-        def say(stage: str) -> None:
-            status.update(Text(f"Checking: {printable(stage)}"))
-            status.start()  # not before there is work to show: a download draws bars of its own
-
-        try:
-            report = check(src, **flags, progress=say if progress else None)
-        finally:
-            if progress:
-                status.stop()
+        report = check(src, **flags, progress=getattr(progress, "say", None))
         report.enforce()
         return report
 

@@ -2,21 +2,25 @@
 
 import shutil
 
+from fpconv.jobs.check.report import CheckReport
 from fpconv.jobs.diff.report import DiffReport
 from fpconv.jobs.stats.report import StatsReport
 from fpconv.pipeline.report import Report
 from fpconv.render.cast import cast_lines
+from fpconv.render.check import check_lines
 from fpconv.render.diff import diff_lines
 from fpconv.render.stats import TOP, stats_lines
 from fpconv.render.text import printable
 
 
-def text_of(report: Report | StatsReport | DiffReport) -> str:
+def text_of(report: Report | StatsReport | DiffReport | CheckReport) -> str:
     width = max(shutil.get_terminal_size().columns, 40)
     if isinstance(report, Report):
         lines = cast_lines(report, width, verbose=False)
     elif isinstance(report, StatsReport):
         lines = stats_lines(report, width, TOP, report.sorted_by)
+    elif isinstance(report, CheckReport):
+        lines = check_lines(report, width)
     else:
         lines = diff_lines(report, width, verbose=False)
     warnings = [f"warning: {printable(warning)}" for warning in report.warnings]

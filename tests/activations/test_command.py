@@ -1,6 +1,7 @@
 """`fpconv check` on saved models, and the check of a cast's output."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -172,6 +173,7 @@ def test_a_bin_file_is_read_and_never_run(run, folder, old, new):
 
 def test_what_cannot_be_run_is_refused_before_torch_is_imported():
     Path("empty").mkdir()
+    shutil.copy("llama/model.safetensors", "empty")
     script = """
 import sys, pathlib, fpconv
 from fpconv.jobs.check.sources import can_check
@@ -185,7 +187,7 @@ for name in ("empty", "none", "llama/model.safetensors"):
 assert "torch" not in sys.modules
 """
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
-    for line, words in zip(lines, ("no config.json", "no such", "its folder, llama"), strict=True):
+    for line, words in zip(lines, ("no config.json", "none", "its folder, llama"), strict=True):
         assert words in line
 
 
@@ -220,6 +222,40 @@ def test_a_repair_is_judged_on_a_sample_that_it_did_not_see():
     assert samples[1].sample != seen
 
 
+def test_the_tip_repairs_it(run):
+    failed = run("cast", "t5", "--to", "fp16", "--all", "--check")
+    assert failed.code == 3
+    assert not Path("t5-fp16").exists()
+    command = run("check", "t5", "--prompt", "It's late", "--json").json["suggested_command"]
+    assert run(*shlex.split(command)[1:]).code == 0
+    assert run("check", "t5", "t5-fp16", "--to", "fp16").code == 0
+
+
+def test_onnx_goes_through_the_verifier(run):
+    from onnx import helper, numpy_helper, save
+
+    def write(name, gain):
+        x, y = (helper.make_tensor_value_info(name, 1, [4, 64]) for name in "xy")
+        weight = gain * np.random.default_rng(0).normal(size=(64, 64))
+        nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
+        graph = helper.make_graph(
+            nodes, "g", [x], [y], [numpy_helper.from_array(weight.astype("f"), "w")]
+        )
+        save(
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8),
+            name,
+        )
+
+    write("a.onnx", 1)
+    write("b.onnx", 1.5)
+    result = run("check", "a.onnx", "--to", "fp16", "--json", "--html", "page.html")
+    assert result.code == 0
+    assert 1e-5 < result.json["models"][0]["outputs"][0]["relative_error"] < 1e-3
+    run("check", "a.onnx", "b.onnx").refused("off by 5.00e-01", code=3)
+    run("check", "a.onnx", "llama").refused("ONNX", code=2)
+    run("check", "a.onnx", "--prompt", "hi").refused("--inputs", code=2)
+
+
 def test_the_page_plots_peaks_against_the_limit(run, browser):  # noqa: F811
     name = "<img src=x onerror=alert(1)>"
     Path("t5").rename(name)
@@ -237,7 +273,9 @@ def test_the_page_plots_peaks_against_the_limit(run, browser):  # noqa: F811
         for dot in find("[aria-label='Peak activation by layer'] circle")
         if dot.get_attribute("textContent").endswith("in float32")
     }
-    peaks = {layer["name"]: layer["peak"] for layer in json.loads(result.out)["models"][0]["layers"]}
+    peaks = {
+        layer["name"]: layer["peak"] for layer in json.loads(result.out)["models"][0]["layers"]
+    }
     assert {n for n in heights if heights[n] < limit} == {n for n in peaks if peaks[n] > 65504}
 
 

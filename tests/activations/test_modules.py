@@ -39,6 +39,7 @@ def test_it_names_the_first_module_that_overflows_and_its_peak(x):
     assert model.layers[1].peak == pytest.approx(90_000 * float(x.abs().max()))
     assert "not finite" in report.failure
     assert "fpconv.rescale(" in report.advice[-1]
+    assert "first in 1 (Linear, at mm)" in str(report)
     json.dumps(report.to_dict(), allow_nan=False)
 
 
@@ -48,7 +49,8 @@ def test_the_error_is_that_of_half(x):
     wanted = module(x).detach()
     for dtype, found in ((torch.float16, output.found), (torch.bfloat16, output.bfloat16)):
         theirs = copy.deepcopy(module).to(dtype)(x.to(dtype)).detach()
-        assert found.error == pytest.approx((theirs - wanted).norm() / wanted.norm(), rel=0.05)
+        error = float((theirs - wanted).norm() / wanted.norm())
+        assert found.error == pytest.approx(error, rel=0.05)
 
 
 def test_an_overflow_that_leaves_finite_outputs_is_found(x):

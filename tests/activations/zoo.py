@@ -1,6 +1,7 @@
 """Small random models of each kind, saved as their libraries save them."""
 
 import json
+from functools import cache
 
 import torch
 
@@ -91,20 +92,21 @@ def build(name, **changes):
     return model_class(model_class.config_class(**TRANSFORMERS[name] | changes)).eval()
 
 
-def save_tokenizer(folder):
+@cache
+def tokenizer():
     from tokenizers import ByteLevelBPETokenizer
     from transformers import PreTrainedTokenizerFast
 
-    tokenizer = ByteLevelBPETokenizer()
+    trained = ByteLevelBPETokenizer()
     texts = [*CAPTIONS, *(text for pairs in TEXTS for pair in pairs for text in pair)]
-    tokenizer.train_from_iterator(texts, vocab_size=290, show_progress=False)
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer).save_pretrained(folder)
+    trained.train_from_iterator(texts, vocab_size=290, show_progress=False)
+    return PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer)
 
 
 def save(model, folder, **settings):
     model.save_pretrained(folder, **settings)
     if hasattr(model.config, "vocab_size") or hasattr(model.config, "text_config"):
-        save_tokenizer(folder)
+        tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -134,7 +136,7 @@ def save_pipeline(folder, vae):
     for name, model in parts.items():
         model.save_pretrained(folder / name)
         index[name] = [type(model).__module__.partition(".")[0], type(model).__name__]
-    save_tokenizer(folder / "tokenizer")
+    tokenizer().save_pretrained(folder / "tokenizer")
     index["tokenizer"] = ["transformers", "PreTrainedTokenizerFast"]
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder

@@ -15,7 +15,7 @@ _HEADROOM = 2  # a peak within this factor of the limit may pass it on other inp
 
 def advise(report: CheckReport, options: CheckOptions, *, is_saved: bool) -> None:
     failed = [model for model in report.models if not model.ok]
-    points = [point for model in failed for point in _other_ways(model)]
+    points = [point for model in failed for point in _other_ways(model, not report.other)]
     overflows = any(m.overflow and m.format == FLOAT16.name and not m.graph for m in failed)
     if overflows and not options.rescaled:
         points.append("To run it in float16, rescale its weights by powers of two:")
@@ -29,10 +29,14 @@ def advise(report: CheckReport, options: CheckOptions, *, is_saved: bool) -> Non
         points.append(
             "A peak is over half the limit, so other inputs may overflow. Check it on your own."
         )
+    elif not failed and any(model.graph and model.kept_wide for model in report.models):
+        points.append("This is the model that `fpconv cast` makes, which keeps those nodes wide.")
+    if any(model.graph and model.graph["inputs"] == "made up" for model in report.models):
+        points.insert(0, "Real inputs are a better test: give them with --inputs sample.npz.")
     report.advice = list(dict.fromkeys(points))
 
 
-def _other_ways(model: ModelCheck) -> list[str]:
+def _other_ways(model: ModelCheck, is_same_model: bool) -> list[str]:
     it, points = model.name or "it", []
     if model.as_loaded and model.as_loaded.ok:
         kept = model.as_loaded.kept_wide
@@ -41,9 +45,11 @@ def _other_ways(model: ModelCheck) -> list[str]:
             f"Its own loader keeps {counted(len(kept), 'tensor')} ({owners}) in float32, and then "
             f"{it} passes. That does not hold after .half(), or in other runtimes."
         )
-    errors = [output.bfloat16.error if output.bfloat16 else inf for output in model.outputs]
-    if model.overflow and errors and max(errors) < inf:
-        points.append(f"In bfloat16 {it} does not overflow: use that if your hardware has it.")
+    worst = model.worst
+    blames_format = is_same_model or model.overflow
+    if blames_format and worst and worst.bfloat16 and worst.bfloat16.error < worst.found.error:
+        error = f"{worst.bfloat16.error:.2e}"
+        points.append(f"In bfloat16 {it} is off by {error}: use that if your hardware has it.")
     if model.problem and model.format and not model.outputs and model.layers:
         points.append(f"The code of {it} must change before every tensor can be {model.format}.")
     return points
@@ -65,4 +71,6 @@ def _rescale_command(source: str, options: CheckOptions) -> str:
     for given in options.inputs:
         if isinstance(given, str | os.PathLike):
             words += ["--inputs", os.fspath(given)]
+    for prompt in options.prompts:
+        words += ["--prompt", prompt] if prompt.isprintable() else []  # or it would not paste
     return shlex.join(words)

@@ -1,17 +1,19 @@
 """The result of a check."""
 
 from dataclasses import dataclass, field
+from html import escape
 from math import inf
 from typing import Any
 
 from fpconv.activations.findings import ModelCheck
+from fpconv.displayed import Displayed
 from fpconv.errors import GateError, counted
 
 SCHEMA = 1
 
 
 @dataclass(repr=False)
-class CheckReport:
+class CheckReport(Displayed):
     """`models` has an entry for each model of the source and each sample that it was run on."""
 
     source: str
@@ -63,6 +65,9 @@ class CheckReport:
             "suggested_command": self.command,
             "warnings": self.warnings,
         }
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(str(self))}</pre>"
 
     def __repr__(self) -> str:
         return f"<CheckReport: {self.failure or f'{self.other or self.source} passes'}>"

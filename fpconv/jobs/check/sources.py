@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from fpconv.activations.findings import ModelCheck
-from fpconv.activations.saved import CONFIG, PYTHON_CALL, SavedModel, find_models
+from fpconv.activations.saved import PYTHON_CALL, SavedModel, find_models
 from fpconv.errors import Error, InputError, UsageError, needs_extra, some_of
 from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from fpconv.jobs.check.advice import advise
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.report import CheckReport
+from fpconv.models.loaders import CONFIG
+from fpconv.models.model import Model
 
 RUNNABLE = (FLOAT16, BFLOAT16, FLOAT32)
 _TOLERANCE_8_BITS, _TOLERANCE_4_BITS = 0.15, 0.55  # weights that lost their scales give over 0.7
-_WEIGHTS = (".safetensors", ".bin")
 
 
 def can_check(source: Path) -> bool:
@@ -29,8 +30,6 @@ def can_check(source: Path) -> bool:
 
 def runnable_models(path: Path, label: str) -> list[SavedModel]:
     """Raises InputError, with the way out, for a source that cannot be run."""
-    if not path.exists():
-        raise InputError(f"{label}: there is no such file or folder; check the name")
     if not path.is_dir():
         beside = (path.parent / CONFIG).is_file()
         way_out = f"name its folder, {os.path.dirname(label) or '.'}" if beside else PYTHON_CALL  # noqa: PTH120
@@ -38,25 +37,28 @@ def runnable_models(path: Path, label: str) -> list[SavedModel]:
     return find_models(path, label)
 
 
-def check_paths(
-    source: str, other: str | None, target: Format | None, options: CheckOptions
+def check_sources(
+    source: Model, other: Model | None, target: Format | None, options: CheckOptions
 ) -> CheckReport:
-    path, other_path = _located(source), _located(other) if other else None
-    if graphs := _graphs_in(path):
-        with needs_extra("onnx", f"{source}: an ONNX model"):
-            from fpconv.jobs.check.graphs import check_graphs
+    if other and _is_onnx(source) != _is_onnx(other):
+        raise UsageError(
+            f"{other.label}: only one of it and {source.label} is ONNX; name two alike"
+        )
+    if _is_onnx(source):
+        from fpconv.jobs.check.graphs import check_graphs
 
-        if other_path and not (others := _graphs_in(other_path)):
-            raise UsageError(f"{other}: it is not ONNX, as {source} is; name two of one kind")
-        checks = check_graphs(graphs, others if other_path else None, target, options)
+        checks = check_graphs(source, other, target, options)
     else:
-        models = runnable_models(path, source)
-        if other_path and _graphs_in(other_path):
-            raise UsageError(f"{other}: it is ONNX, and {source} is not; name two of one kind")
-        tested = runnable_models(other_path, other) if other and other_path else models
-        options = _allowing_for_scales(options, tested) if other else options
+        tested = models = runnable_models(source.path, source.label)
+        if other:
+            tested = runnable_models(other.path, other.label)
+            options = _allowing_for_scales(options, tested)
         checks = _check_saved(models, tested, target, options)
-    return _report(source, other, target, options, checks)
+    return _report(source.label, other.label if other else None, target, options, checks)
+
+
+def _is_onnx(model: Model) -> bool:
+    return all(weights.is_graph for weights in model.sets)
 
 
 def check_output(
@@ -64,11 +66,12 @@ def check_output(
 ) -> CheckReport:
     """Judge a cast's output against its source in float32. `labels` name the two for the user.
 
-    The output runs as its loader loads it, but for what the loader would widen again.
+    The output runs as its loader loads it in `target`, but for what the loader would widen again.
     """
     models, tested = runnable_models(source, labels[0]), runnable_models(staged, labels[1])
     options = _allowing_for_scales(options, tested)
-    checks = _check_saved(models, tested, target if options.rescaled else None, options, cast=True)
+    computes_in = target if target in RUNNABLE and not any(m.quantisation for m in tested) else None
+    checks = _check_saved(models, tested, computes_in, options, cast=True)
     return _report(*labels, target, options, checks)
 
 
@@ -129,24 +132,3 @@ def _report(
     report = CheckReport(source, other, name, options.allowed_error, given, checks)
     advise(report, options, is_saved=is_saved)
     return report
-
-
-def _located(label: str) -> Path:
-    if not label:
-        raise UsageError("the source's name is empty; name a model's folder")
-    if not label.startswith("hf://"):
-        return Path(label)
-    from fpconv.containers.base import ReadOptions
-    from fpconv.models.hub import fetch
-
-    return fetch(label, ReadOptions(), side_files=True).path
-
-
-def _graphs_in(path: Path) -> dict[str, Path]:
-    """An ONNX file, or those of a folder that has no weights for torch, by name."""
-    if not path.is_dir():
-        return {"": path} if path.suffix.lower() == ".onnx" and path.exists() else {}
-    files = sorted((*path.glob("*"), *path.glob("*/*")))
-    if any(file.suffix in _WEIGHTS for file in files):
-        return {}
-    return {file.relative_to(path).as_posix(): file for file in files if file.suffix == ".onnx"}

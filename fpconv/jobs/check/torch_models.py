@@ -28,12 +28,16 @@ from fpconv.models.source import open_source
 
 @dataclass(frozen=True)
 class Pair:
-    """With `target`, all of `tested` is cast to it. Without, it runs as its loader loads it."""
+    """With `target`, all of `tested` is cast to it. Without, it runs as its loader loads it.
+
+    A cast's output keeps in float32 what both the cast and the loader do, unless it was rescaled.
+    If it does not load, that is a verdict.
+    """
 
     source: SavedModel
     tested: SavedModel
     target: Format | None
-    is_cast: bool = False  # `tested` is a cast's output, so that failing to load is a verdict
+    is_cast: bool = False
 
 
 def check_saved(pairs: list[Pair], options: CheckOptions) -> list[ModelCheck]:
@@ -44,6 +48,8 @@ def check_saved(pairs: list[Pair], options: CheckOptions) -> list[ModelCheck]:
         )
     checks = []
     for pair in pairs:
+        if checks:
+            gc.collect()  # modules hold cycles, and the next model needs the room
         try:
             with quietly(library_of(pair.source)):
                 found = list(_check_pair(pair, options))
@@ -55,7 +61,6 @@ def check_saved(pairs: list[Pair], options: CheckOptions) -> list[ModelCheck]:
         for check in found:
             check.name = pair.source.name
         checks += found
-        gc.collect()  # modules hold cycles, and the next model needs the room
     return checks
 
 
@@ -67,6 +72,7 @@ def _check_pair(pair: Pair, options: CheckOptions) -> Iterator[ModelCheck]:
 
     say("loading")
     wide = torch.float32 if dtype or pair.is_cast else None
+    forced = None if pair.is_cast and not options.rescaled else dtype
     module = load(source, wide)
     made_up = missing_weights(module)
     if 2 * len(made_up) > len(module.state_dict()):
@@ -83,19 +89,21 @@ def _check_pair(pair: Pair, options: CheckOptions) -> Iterator[ModelCheck]:
         del module
         gc.collect()
         try:
-            module = _load_tested(pair, made_up)
+            module = _load_tested(tested, torch.float32 if forced else dtype, made_up)
         except InputError as error:
             if not pair.is_cast:
                 raise
             cause = str(error).removeprefix(f"{tested.label}: ").rpartition("; ")[0]
             yield ModelCheck("", source.class_name, problem=cause)
             return
+        if dtype and not forced:
+            narrow_as_stored(module, dtype)
     tolerance, same = tolerance_of(options), tested is source
-    checks = [judge.check(module, dtype, tolerance, same_weights=same) for judge in judges]
+    checks = [judge.check(module, forced, tolerance, same_weights=same) for judge in judges]
     keeps_wide = getattr(module, "_keep_in_fp32_modules", None)
     del module
     for judge, check in zip(judges, checks, strict=True):
-        if keeps_wide and not check.ok and (dtype or pair.is_cast) and not tested.quantisation:
+        if keeps_wide and not check.ok and dtype and not tested.quantisation:
             gc.collect()
             check.as_loaded = judge.check(load(tested, dtype), None, tolerance, same_weights=same)
         yield check
@@ -116,15 +124,13 @@ def _samples(source: SavedModel, module: nn.Module, options: CheckOptions) -> li
     return samples
 
 
-def _load_tested(pair: Pair, made_up: list[str]) -> nn.Module:
-    module = load(pair.tested, torch.float32 if pair.target else None)
+def _load_tested(saved: SavedModel, dtype: torch.dtype | None, made_up: list[str]) -> nn.Module:
+    module = load(saved, dtype)
     if lost := [name for name in missing_weights(module) if name not in made_up]:
         raise InputError(
-            f"{pair.tested.label}: its loader finds no values for {counted(len(lost), 'tensor')} "
+            f"{saved.label}: its loader finds no values for {counted(len(lost), 'tensor')} "
             f"({some_of(lost, 2)}); see that its config belongs to its weights"
         )
-    if pair.is_cast and not pair.target:
-        narrow_as_stored(module)
     return module
 
 
