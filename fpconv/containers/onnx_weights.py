@@ -61,9 +61,13 @@ class Weight:
     def is_fill(self) -> bool:
         return self.node is not None and self.node.op_type == "ConstantOfShape"
 
-    def write_back(self) -> None:
-        """After a change to `tensor`, which is only a copy if the node spells its value out."""
+    def fill_with(self, data: bytes) -> None:
+        """Replace the values of a weight that lies in the model."""
+        self.tensor.ClearField("float_data")
+        self.tensor.ClearField("int32_data")
+        self.tensor.raw_data = data
         node = self.node
+        # `tensor` is only a copy if the node spells its value out.
         if node and not self.sparse and not any(a.HasField("t") for a in node.attribute):
             node.ClearField("attribute")
             node.attribute.add(name="value", type=AttributeProto.TENSOR, t=self.tensor)

@@ -19,9 +19,10 @@ def cast_model(
     to: object,
     *,
     inputs: "Sample | Sequence[Sample]" = (),
-    tolerance: float = 0.01,
+    tolerance: float | None = 0.01,
     verify: bool = True,
-    convert_io: bool = False,
+    convert_io: "bool | Strings" = False,
+    rescale: bool = False,
     weights_only: bool = False,
     engine: str = "fpconv",
     keep: "Strings" = (),
@@ -52,7 +53,8 @@ def cast_model(
 
     options = CastOptions.parse(locals())
     onnx_options = OnnxOptions(
-        convert_io=convert_io,
+        convert_io=convert_io if isinstance(convert_io, bool) else as_tuple(convert_io),
+        rescale=rescale,
         keep_op=as_tuple(keep_op),
         weights_only=weights_only,
         engine=engine,

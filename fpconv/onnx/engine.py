@@ -1,8 +1,8 @@
 """The steps that both engines share: opening the source, and judging a result against it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from heapq import nlargest
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto, checker, shape_inference
@@ -13,21 +13,23 @@ from fpconv.errors import UsageError, first_line
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.rules.requests import Requests
 from fpconv.onnx.graph.flatten import flatten
-from fpconv.onnx.graph.inference import infer
+from fpconv.onnx.graph.flow import Flow, Measurement
+from fpconv.onnx.graph.inference import Typed, infer
 from fpconv.onnx.graph.store import Store
 from fpconv.onnx.options import TOLERANCE, OnnxOptions
 from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.summary import NOT_ASKED, GraphReport
 from fpconv.onnx.verify.judge import Errors, Judge, Unverifiable
-from fpconv.onnx.verify.runtime import runtime_for
+from fpconv.onnx.verify.runtime import RunError, runtime_for
 from fpconv.onnx.verify.samples import name_of, read_sample
-from fpconv.onnx.verify.twin import twin_of
 from fpconv.pipeline.options import CastOptions
 
+_MOST_PEAKS = 10
+_MASKS_FROM = 1e30
 TARGETS = {FORMATS[e]: e for e in (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)}
 
 
-class Engine(ABC):
+class Engine:
     """One conversion. The files for onnxruntime go under `scratch`, or the temporary folder."""
 
     def __init__(
@@ -63,9 +65,6 @@ class Engine(ABC):
             tolerance=TOLERANCE if onnx.tolerance is None else float(onnx.tolerance),
         )
 
-    @abstractmethod
-    def run(self) -> Result: ...
-
     @contextmanager
     def judging(self, model: ModelProto, types: dict[str, str]) -> Iterator[Judge | None]:
         """A judge with the answers of a flat model, or None once the report says why not."""
@@ -76,9 +75,7 @@ class Engine(ABC):
         with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
             judge = None
             try:
-                judge = Judge(
-                    runtime, model, twin_of(model, types, self.store), self.samples, self.label
-                )
+                judge = Judge(runtime, model, types, self.samples, self.label)
             except Unverifiable as error:
                 self.graph.unverified = str(error)
                 self.warnings.append(f"the result is not verified: {error}")
@@ -86,11 +83,46 @@ class Engine(ABC):
             self.graph.runs += runtime.runs
 
     def record(self, judge: Judge, errors: Errors) -> None:
-        self.graph.errors = errors
-        self.graph.inputs = "made up" if judge.made_up else "given"
+        graph = self.graph
+        graph.errors, graph.as_logits = errors, list(judge.as_logits)
+        graph.inputs = "made up" if judge.made_up else "given"
+        graph.input_shapes = [
+            {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
+            for feed in judge.feeds
+        ]
         if all(error is None for error in errors.values()):
-            self.graph.unverified = "the source gives only NaN on these inputs"
-            self.warnings.append(f"the result is not verified: {self.graph.unverified}")
+            graph.unverified = "the source gives only NaN on these inputs"
+            self.warnings.append(f"the result is not verified: {graph.unverified}")
+
+    def measure(self, judge: Judge, flow: Flow, reduction: str = "ReduceMax") -> Measurement | None:
+        """The source's float32 activations, and which of its branches ran."""
+        tensors = {name for name in flow.writer if flow.types[name] == flow.source_type}
+        try:
+            return judge.measure(tensors - self.weights.keys(), reduction)
+        except RunError as error:
+            self.warnings.append(f"activations and branches were not measured: {error}")
+            return None
+
+    def record_measurement(self, measured: Measurement | None) -> None:
+        if measured:
+            sizes = (item for item in measured.peaks.items() if 0 < item[1] < _MASKS_FROM)
+            self.graph.peaks = dict(nlargest(_MOST_PEAKS, sizes, key=lambda item: item[1]))
+            self.graph.branches = measured.branches
+
+    def compare(self, other: ModelProto, store: Store, typed: Typed) -> RunError | None:
+        """Judge a model that we did not make. Returns what keeps onnxruntime from using it."""
+        with self.judging(self.flat.model, self.typed.types) as judge:
+            if judge is None:
+                return None
+            self.record_measurement(
+                self.measure(judge, Flow(self.typed, TensorProto.FLOAT, self.target))
+            )
+            with runtime_for(store, self.scratch, self.options.threads) as runtime:
+                failure = judge.try_as_users_will(other, runtime)
+                self.graph.loads_on_cpu = failure is None
+                self.record(judge, judge.errors(typed.model, typed.types, runtime))
+                self.graph.runs += runtime.runs
+            return failure
 
     def result(self, model: ModelProto, store: Store) -> Result:
         graph, listed = self.graph, self.flat.listed

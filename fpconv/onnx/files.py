@@ -75,11 +75,6 @@ def cast_in_memory(
     return converted, report
 
 
-def external_files(source: Path) -> list[Path]:
-    """The data files that a model refers to."""
-    return list(dict.fromkeys(read_skeleton(source).data_files.values()))
-
-
 def convert(
     skeleton: Skeleton,
     options: CastOptions,

@@ -12,22 +12,23 @@ from fpconv.containers.base import DType
 from fpconv.containers.onnx_model import FORMATS, can_cast
 from fpconv.containers.onnx_weights import weights_in
 from fpconv.errors import Error, InputError, UsageError, some_of
+from fpconv.kernels.stats import Stats
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.plan import GraphPlanner, Plan
 from fpconv.onnx.convert.rewrite import rewrite
 from fpconv.onnx.engine import Engine
-from fpconv.onnx.graph.flow import INPUT, OUTPUT, Flow, Unit
+from fpconv.onnx.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
 from fpconv.onnx.graph.inference import infer
 from fpconv.onnx.graph.outline import outline
-from fpconv.onnx.graph.schemas import tensor_of
 from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, KeptNode
-from fpconv.onnx.verify.judge import Judge
-from fpconv.onnx.verify.runtime import LoadError, RunError, runtime_for
-from fpconv.onnx.verify.tune import Tuner, calibrate, keep_what_will_not_load
+from fpconv.onnx.verify.judge import Judge, worst
+from fpconv.onnx.verify.runtime import RunError, runtime_for
+from fpconv.onnx.verify.tune import Tuner, keep_what_will_not_run
 from fpconv.onnx.verify.twin import NARROW
 
 _WIDE = TensorProto.FLOAT
+_MOST_REPAIRS = 5
 
 
 class OwnEngine(Engine):
@@ -36,12 +37,19 @@ class OwnEngine(Engine):
             raise UsageError("--weights-only narrows weights, and fp32 widens them; leave it out")
         if self.options.rounding.saturate:
             self.warnings.append("--saturate has no effect, as nothing is clamped in a graph")
+        if self.onnx.rescale and (self.target != TensorProto.FLOAT16 or self.onnx.weights_only):
+            self.warnings.append("--rescale did nothing, as no activation becomes float16")
         self._model, self._typed = self.flat.model, self.typed  # as they are at each stage
         self._nodes: dict[str, KeptNode | None] = {}
         self._public: dict[str, str] = {}
+        self._private = self._weights_among_inputs()
 
         for element in NARROW.values():
-            if element != self.target and self._has(element) and can_cast(self._model, self.target):
+            if (
+                element != self.target
+                and self._typed.has(element)
+                and can_cast(self._model, self.target)
+            ):
                 self._apply(self._planner(element, _WIDE).plan())
                 self._typed = infer(self._model, self.label)
         if self.target != _WIDE:
@@ -53,16 +61,27 @@ class OwnEngine(Engine):
             raise Error(
                 f"{self.label}: fpconv made an invalid model ({fault}); keep that node with --keep"
             )
-        if self.target == _WIDE:
-            self._check_widened(result, is_changed)
+        if not is_changed:
+            self.graph.unverified = NOTHING_CHANGED
+        elif self.target == _WIDE:
+            self._check_widened(result)
         self._sum_up(is_changed)
         return self.result(result, self.store)
 
-    def _has(self, element: int) -> bool:
-        return any(tensor_of(element) in type_ for type_ in set(self.typed.types.values()))
+    def _weights_among_inputs(self) -> set[str]:
+        """Old exporters list every initializer as an input, as they had to before IR version 4.
+        Otherwise a small one is a setting with a default, and a sample may feed any."""
+        graph = self.flat.model.graph
+        defaults = {v.name: self.weights[v.name] for v in graph.input if v.name in self.weights}
+        large = {name for name, weight in defaults.items() if not weight.is_small}
+        is_habit = self.flat.model.ir_version < 4 or (
+            large and len(defaults) >= len(graph.initializer)
+        )
+        fed = {name for _, feed in self.samples for name in feed}
+        return set(defaults if is_habit else large) - fed - {label.name for label in graph.output}
 
     def _planner(self, source: int, target: int) -> GraphPlanner:
-        flow = Flow(self._typed, source, target)
+        flow = Flow(self._typed, source, target, self._private)
         weights = weights_in(self._model)
         return GraphPlanner(flow, weights, self.store, self.requests, self.options, self.onnx)
 
@@ -71,47 +90,69 @@ class OwnEngine(Engine):
 
     def _tuned(self, planner: GraphPlanner) -> Plan:
         plan = planner.plan()
-        if not plan.does_anything and self._model is self.flat.model:
-            self.graph.unverified = NOTHING_CHANGED
+        if not (plan.does_anything or planner.has_choices or self._model is not self.flat.model):
             return plan
         with self.judging(self._model, self._typed.types) as judge:
             return plan if judge is None else self._verified(planner, judge)
 
     def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
-        def load(plan: Plan) -> LoadError | None:
-            return judge.runtime.try_loading(
+        def attempt(plan: Plan) -> RunError | None:
+            return judge.try_as_users_will(
                 self._whole(rewrite(self._model, plan, self.store).model)
             )
 
-        try:
-            if not self.onnx.weights_only:
-                calibrate(planner, judge)
-        except RunError as error:
-            self.warnings.append(f"activations were not measured, so have no headroom: {error}")
+        is_half = self.target == TensorProto.FLOAT16  # a CPU is not expected to run bfloat16
+        measured = self.measure(judge, planner.flow)
+        if measured and not self.onnx.weights_only:
+            if self.onnx.rescale and is_half:
+                planner, measured = self._rescaled(planner, judge, measured)
+            planner = planner.calibrated(measured)
+        self.record_measurement(measured)
+        tuner = Tuner(self._model, planner, judge, self.graph.tolerance)
         kept: dict[Unit, str] = {}
-        failure = None
-        if self.target == TensorProto.FLOAT16:  # a CPU is not expected to run bfloat16
-            kept, failure = keep_what_will_not_load(planner, load)
-        tuner = Tuner(self._model, planner, self.store, judge, self.graph.tolerance)
-        plan, errors = tuner.tune(kept)
-        if self.target != TensorProto.FLOAT16 or plan.kept != planner.plan(kept).kept:
-            failure = load(plan)
-        self.graph.loads_on_cpu = failure is None
-        if failure and self.target == TensorProto.FLOAT16:
-            if not judge.runtime.try_loading(self.source.model):
-                raise InputError(
-                    f"{self.label}: onnxruntime cannot load the result ({failure}); "
-                    "keep that operator with --keep-op, or try --weights-only"
+        for _ in range(_MOST_REPAIRS):
+            plan, errors = tuner.tune(kept)
+            failure = attempt(plan)
+            if not (failure and is_half) or worst(errors) > self.graph.tolerance:
+                break
+            if not kept and judge.try_as_users_will(self.source.model):
+                self.warnings.append(
+                    f"onnxruntime runs neither the source nor the result: {failure}"
                 )
-            self.warnings.append(f"onnxruntime loads neither the source nor the result: {failure}")
+                break
+            kept |= keep_what_will_not_run(tuner.planner, plan, failure, attempt)
+        else:
+            raise InputError(
+                f"{self.label}: onnxruntime cannot run the result ({failure}); "
+                "keep that operator with --keep-op, or try --weights-only"
+            )
+        self.graph.loads_on_cpu = failure is None
         self.record(judge, errors)
         return plan
 
-    def _check_widened(self, result: ModelProto, is_changed: bool) -> None:
-        self.graph.unverified = EXACT if is_changed else NOTHING_CHANGED
-        if is_changed and self.onnx.verify:
+    def _rescaled(
+        self, planner: GraphPlanner, judge: Judge, measured: Measurement
+    ) -> tuple[GraphPlanner, Measurement]:
+        from fpconv.onnx.convert.rescale import rescale
+
+        means = self.measure(judge, planner.flow, "ReduceMean") or Measurement({}, {})
+        flat = replace(self.flat, model=self._model)
+        result = rescale(flat, planner, self.store, measured.peaks, means.peaks)
+        self.graph.shifts = result.shifts
+        if result.stuck:
+            site, _, pinned_by, _ = result.stuck[0]
+            cause = f", as {pinned_by} needs its true scale" if pinned_by else ""
+            self.warnings.append(f"--rescale cannot shrink {site}{cause}, so it stays float32")
+        if not result.shifts:
+            return planner, measured
+        self._model, self._typed = result.model, replace(self._typed, model=result.model)
+        return self._planner(_WIDE, self.target), measured._replace(peaks=result.peaks)
+
+    def _check_widened(self, result: ModelProto) -> None:
+        self.graph.unverified = EXACT
+        if self.onnx.verify:
             with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
-                failure = runtime.try_loading(result)
+                failure = runtime.try_defaults(result)
             self.graph.loads_on_cpu = failure is None
             if failure:
                 self.warnings.append(f"onnxruntime cannot load the result on a CPU: {failure}")
@@ -123,13 +164,21 @@ class OwnEngine(Engine):
         for unit, why in plan.kept.items():
             if unit.node and unit.computes:
                 self._nodes[unit.name] = KeptNode(unit.name, unit.node.op_type, why)
-            elif unit.op in (INPUT, OUTPUT) and self.onnx.convert_io:
+            elif unit.op in (INPUT, OUTPUT) and unit.name in self.requests.converted_io:
                 self._public[unit.name] = why
         self._nodes |= {unit.name: None for unit in plan.changed if unit.computes}
         fills = {name for unit in plan.changed for name in unit.writes if name in self.weights}
         for name, reason in (plan.weights | dict.fromkeys(fills)).items():
             dtype = DType.of(FORMATS[plan.flow.source if reason else plan.flow.target])
             self.storage[name] = Storage(dtype, reason)
+
+        self.graph.scaled_norms = len(plan.prescaled)
+        for name, stand_in in plan.stand_ins.items():
+            self.graph.constants.append(replace(stand_in, name=self.flat.listed[name]))
+            self.storage[name] = replace(
+                self.storage.get(name) or Storage(DType.of(FORMATS[plan.flow.source])),
+                stats=Stats(elements=1, inexact=1, max_abs=abs(stand_in.before)),
+            )
 
     def _sum_up(self, is_changed: bool) -> None:
         graph = self.graph
@@ -138,16 +187,24 @@ class OwnEngine(Engine):
         if self._public:
             listed = some_of(f"{name} ({why})" for name, why in self._public.items())
             self.warnings.append(f"in spite of --convert-io, these keep their type: {listed}")
+        retyped = [n for n in self._private if n in self.storage and not self.storage[n].kept]
+        if retyped and self.flat.model.ir_version >= 4 and self.onnx.convert_io is not True:
+            self.warnings.append(
+                f"weights that are also inputs now take {graph.target} if you feed them: "
+                f"{some_of(sorted(retyped))}; --keep leaves one as it is"
+            )
         if not is_changed:
             self.warnings.append(
                 f"nothing was converted to {graph.target}: {self._why_unchanged()}"
             )
 
     def _why_unchanged(self) -> str:
-        if self._has(self.target):
+        if self._typed.has(self.target):
             return "the model uses it already"
         if (opset := self.typed.opsets.get("")) and not can_cast(self._model, self.target):
             return f"opset {opset} cannot cast to it; raise the opset with onnx.version_converter"
         if by_reason := self.graph.kept_by_reason():
             return f"every node is kept ({some_of(why for why, _ in by_reason)})"
-        return reasons.DOUBLE if self._has(TensorProto.DOUBLE) else "no node computes in floats"
+        return (
+            reasons.DOUBLE if self._typed.has(TensorProto.DOUBLE) else "no node computes in floats"
+        )

@@ -28,8 +28,6 @@ from fpconv.onnx.graph.writer import PROTOBUF_LIMIT, in_memory
 from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.summary import KeptNode
 from fpconv.onnx.verify.compare import norm_of
-from fpconv.onnx.verify.runtime import runtime_for
-from fpconv.onnx.verify.twin import twin_of
 from fpconv.rounding import Mode
 
 _CLAMPS = (1e-7, 1e4)
@@ -48,16 +46,8 @@ class PeerEngine(Engine):
         typed = infer(flat, self.label)
         self._count_nodes(flow, Flow(typed, TensorProto.FLOAT, self.target), asked)
         self._compare_weights(flat, store)
-        with self.judging(self.flat.model, self.typed.types) as judge:
-            if judge is not None:
-                with runtime_for(store, self.scratch, self.options.threads) as runtime:
-                    if failure := runtime.try_loading(result.model):
-                        raise self._failure(f"made a model that does not load ({failure})")
-                    self.graph.loads_on_cpu = True
-                    self.record(
-                        judge, judge.errors(flat, twin_of(flat, typed.types, store), runtime)
-                    )
-                    self.graph.runs += runtime.runs
+        if failure := self.compare(result.model, store, typed):
+            raise self._failure(f"made a model that onnxruntime cannot run ({failure})")
         return self.result(result.model, store)
 
     def _refuse_what_it_lacks(self) -> None:

@@ -1,6 +1,6 @@
 """Why a node or a weight keeps its type, in the words of the report."""
 
-UNKNOWN = "operator outside the standard"
+UNKNOWN = "unknown operator"
 UNTYPED = "types unknown"
 BITS = "reinterprets bits"
 CAST = "a cast"
@@ -16,6 +16,12 @@ QUANTISATION = "quantisation"
 BEFORE_QUANTISATION = "quantised later, which amplifies error"
 GENERATOR = "generates values"
 MASK = "attention mask"
+SOFTMAX_MASK = "may mask a softmax"
+GROWING = "grows with a free length"
+FUSION = "would crash onnxruntime's optimiser"
+NOT_RUN = "in a branch that did not run"
+AFTER_NOT_RUN = "follows a branch that did not run"
+BEFORE_ROUNDING = "rounded to whole numbers later"
 EXTREME = "constant out of range"
 DOWNSTREAM = "follows a constant out of range"
 RANGE = "activations near the limit"
@@ -23,7 +29,7 @@ STREAM = "residual stream near the limit"
 TINY = "activations too small"
 BLAMED = "too much error"
 BLAMED_WITH_WEIGHTS = "too much error, weights too"
-RUNTIME = "onnxruntime cannot load it converted"
+RUNTIME = "onnxruntime cannot run it converted"
 SEQUENCE = "shares a sequence with a kept node"
 BETWEEN = "between kept nodes"
 SMALL = "small, and read by a kept node"
@@ -50,12 +56,17 @@ EXACT = frozenset(
         COUNTING,
         QUANTISATION,
         BEFORE_QUANTISATION,
+        BEFORE_ROUNDING,
         BLAMED_WITH_WEIGHTS,
         KEEP,
         KEEP_OP,
         RULE,
     }
 )
+
+
+# Weights that only a run's error keeps, and that are narrowed if nothing is run.
+FOR_ACCURACY = frozenset({BEFORE_QUANTISATION, BEFORE_ROUNDING, BLAMED_WITH_WEIGHTS})
 
 
 def no_schema(target: str, opset: int) -> str:

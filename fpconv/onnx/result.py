@@ -1,17 +1,22 @@
 """A converted model that is not written yet, and the report on it."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
 from fpconv.containers.base import DType
 from fpconv.errors import GateError
-from fpconv.formats import FLOAT64
+from fpconv.formats import FLOAT32, FLOAT64
 from fpconv.kernels.stats import Norm, Stats
 from fpconv.onnx import reasons
 from fpconv.onnx.graph.store import Payload, Store
 from fpconv.onnx.summary import GraphReport
 from fpconv.pipeline.report import Report, TensorReport
+
+_LITTLE = 0.9  # of the source's size
+_SIZEABLE = 1 << 14  # bytes of weights
 
 
 @dataclass
@@ -39,8 +44,8 @@ class Result:
             for name, tensor in self.source.listed.items()
         ]
         measured = self.source.stats([Payload(tensor, stored.dtype) for tensor, stored in rows])
-        graph = self.graph
-        report = Report(graph.file, None, graph.target, [], self.warnings, bytes_in, bytes_out)
+        graph, warnings = self.graph, [*self._little_saved(bytes_in, bytes_out), *self.warnings]
+        report = Report(graph.file, None, graph.target, [], warnings, bytes_in, bytes_out)
         report.graphs, report.exponents = [graph], self.source.exponents()
         for (tensor, stored), stats in zip(rows, measured, strict=True):
             if stored.kept:  # a mask of -3e38 would make the error of all the rest look like zero
@@ -53,6 +58,30 @@ class Result:
             )
         return report
 
+    def _little_saved(self, bytes_in: int, bytes_out: int) -> Iterator[str]:
+        graph, tensors = self.graph, self.source.listed
+        stored = sum(tensor.size for tensor in tensors.values())
+        is_narrowed = graph.target != FLOAT32.name and (
+            graph.nodes_converted or graph.weights_converted
+        )
+        if (
+            not is_narrowed
+            or stored < max(_SIZEABLE, bytes_in / 2)
+            or bytes_out < _LITTLE * bytes_in
+        ):
+            return
+        sizes: Counter[str | None] = Counter()
+        for name, tensor in tensors.items():
+            sizes[(self.storage.get(name) or _untouched(tensor.dtype, tensor.fixed)).kept] += (
+                tensor.size
+            )
+        why = sizes.most_common(1)[0][0]
+        cause = f"most weights are kept ({why})" if why else "most weights had 16 bits already"
+        if why in reasons.FOR_ACCURACY:
+            cause += "; to halve it, unchecked, use --weights-only --no-verify and no --inputs"
+        share = f"{bytes_out / bytes_in:.0%} of the source's size"
+        yield f"next to nothing was saved: the result is {share}, as {cause}"
+
     def enforce_tolerance(self, bytes_in: int, prefix: str = "") -> None:
         graph = self.graph
         errors = {name: error for name, error in graph.errors.items() if error is not None}
@@ -62,7 +91,7 @@ class Result:
         fault = "breaks" if errors[name] == float("inf") else f"is off by {errors[name]:.3g}"
         remedy = "leave out --engine" if graph.engine != "fpconv" else "raise --tolerance"
         if graph.inputs == "made up":
-            remedy += " or give real --inputs"
+            remedy = f"give real --inputs, which may fare better than made-up ones, or {remedy}"
         raise GateError(
             f"{graph.file}: the tolerance of {graph.tolerance:g} cannot be met in {graph.target}, "
             f"where {name} {fault}; nothing was written: {remedy}",

@@ -17,13 +17,23 @@ class KeptNode:
     why: str
 
 
+@dataclass(frozen=True)
+class StandIn:
+    """A constant that was replaced by one in range that does the same job."""
+
+    name: str
+    why: str  # "mask" or "epsilon"
+    before: float
+    after: float
+
+
 @dataclass
 class GraphReport:
     """`nodes` and `weights` count those that were not of the target type, weights by the value."""
 
     file: str
     target: str
-    engine: str
+    engine: str | None  # None if the model was only compared
     nodes: int = 0
     nodes_converted: int = 0
     weights: int = 0
@@ -38,6 +48,13 @@ class GraphReport:
     # Infinite for NaN, infinity or another shape. None if the source's is all NaN.
     errors: dict[str, float | None] = field(default_factory=dict)
     loads_on_cpu: bool | None = None  # in onnxruntime; None if that was not tried
+    input_shapes: list[dict[str, list[int]]] = field(default_factory=list)  # for each sample
+    branches: dict[str, bool] = field(default_factory=dict)  # whether each body ran
+    as_logits: list[str] = field(default_factory=list)  # outputs compared before their Sigmoid
+    peaks: dict[str, float] = field(default_factory=dict)  # the largest activations
+    constants: list[StandIn] = field(default_factory=list)
+    scaled_norms: int = 0  # whose input is multiplied by a power of two
+    shifts: dict[str, int] = field(default_factory=dict)  # powers of two, by weight
 
     @property
     def verified(self) -> bool:

@@ -14,11 +14,16 @@ _MOST_OUTPUTS = 3
 
 
 def graph_lines(graph: GraphReport, width: int = 80) -> list[Text]:
-    lines = section("Converted", [_shares(graph)], width)
+    lines = section("Converted", [_shares(graph)] if graph.engine else [], width)
+    lines += section("Rescaled", _shifts(graph), width)
+    lines += section("Adjusted", _adjustments(graph), width)
     lines += section("Kept", _kept(graph, width - INDENT), width)
     if graph.unverified is None:
         label = "Verified" if graph.verified else "Failed"
         lines += section(label, _errors(graph), width, alarm=not graph.verified)
+        lines += section("Covered", _coverage(graph), width, alarm=not all(graph.branches.values()))
+    elif not graph.engine:
+        lines += section("Unverified", [graph.unverified], width, alarm=True)
     elif graph.unverified not in (EXACT, NOTHING_CHANGED):
         why = "leave out --no-verify" if graph.unverified == NOT_ASKED else "see the warning"
         advice = f"Large activations may overflow. To check that, {why}."
@@ -36,6 +41,49 @@ def _shares(graph: GraphReport) -> str:
         text += f", {share(graph.weights_converted, graph.weights)} of weights"
     engine = "" if graph.engine == "fpconv" else f" by {graph.engine}"
     return f"{text}; {counted(graph.casts_added, 'cast')} added{engine}"
+
+
+def _shifts(graph: GraphReport) -> list[str]:
+    if not graph.shifts:
+        return []
+    least, most = min(graph.shifts.values()), max(graph.shifts.values())
+    powers = f"2^{least}" if least == most else f"2^{least} to 2^{most}"
+    return [
+        f"{counted(len(graph.shifts), 'weight')} by {powers}. The outputs are the same, but "
+        "adapters made for the source are on the old scale."
+    ]
+
+
+def _adjustments(graph: GraphReport) -> list[str]:
+    rows = []
+    if graph.scaled_norms:
+        norms = counted(graph.scaled_norms, "norm")
+        rows.append(f"{norms} scaled by a power of two, so that the squares fit")
+    for why in dict.fromkeys(constant.why for constant in graph.constants):
+        first, *others = (constant for constant in graph.constants if constant.why == why)
+        are_alike = all((c.before, c.after) == (first.before, first.after) for c in others)
+        change = f"{figure(first.before)} to {figure(first.after)}"
+        count = counted(1 + len(others), f"{why} constant")
+        rows.append(f"{count} brought into range{',' if are_alike else ', such as'} {change}")
+    return rows
+
+
+def _coverage(graph: GraphReport) -> list[str]:
+    made_up = graph.inputs == "made up"
+    samples = counted(len(graph.input_shapes), "made-up sample" if made_up else "sample")
+    first = graph.input_shapes[0] if graph.input_shapes else {}
+    shapes = (f"{shortened(name, 30)}[{','.join(map(str, dims))}]" for name, dims in first.items())
+    samples += ", the first" * (len(graph.input_shapes) > 1)
+    rows = [f"{samples}: {some_of(shapes) or 'no inputs'}"]
+    if idle := [shortened(name, 40) for name, ran in graph.branches.items() if not ran]:
+        ran, total = len(graph.branches) - len(idle), len(graph.branches)
+        rows.append(f"{ran:,} of {total:,} branches and loop bodies. Unchecked: {some_of(idle)}")
+    elif graph.branches:
+        rows.append(f"every branch and loop body ({len(graph.branches):,})")
+    rows.append("Rounding inside a node, as of a MatMul's sums, is not modelled.")
+    if made_up:
+        rows.append("Real inputs are a better test: give them with --inputs sample.npz.")
+    return rows
 
 
 def _kept(graph: GraphReport, width: int) -> list[str]:
@@ -64,20 +112,18 @@ def _listed(names: list[str], width: int) -> str:
 
 
 def _errors(graph: GraphReport) -> list[str]:
-    made_up = graph.inputs == "made up"
-    inputs = "made-up" if made_up else "your"
+    inputs = "made-up" if graph.inputs == "made up" else "your"
     rows = [f"In true {graph.target} on {inputs} inputs, with a tolerance of {graph.tolerance:g}:"]
     ranked = sorted(graph.errors.items(), key=lambda item: -(inf if item[1] is None else item[1]))
     for name, error in ranked[:_MOST_OUTPUTS]:
         verdict = (
             "is all NaN in the source" if error is None else f"has an error of {figure(error)}"
         )
+        if name in graph.as_logits:
+            verdict += " before its Sigmoid; after that it is near zero on these inputs"
         rows.append(f"{shortened(name, 40)} {'breaks' if error == inf else verdict}")
     if rest := ranked[_MOST_OUTPUTS:]:
         rows.append(f"and {counted(len(rest), 'more output')}, none worse")
-    rows.append("Rounding inside a node, as of a MatMul's sums, is not modelled.")
-    if made_up:
-        rows.append("Real inputs are a better test: give them with --inputs sample.npz.")
     return rows
 
 

@@ -93,6 +93,8 @@ def converted(model, feed=None, to="fp16", error=0.01, **options):
         assert_casts_are_tidy(result)
     if feed is not None:
         assert oracles.true_error(model, result, feed) <= error
-    again = {key: value for key, value in options.items() if key != "inputs"} | {"verify": False}
+    again = {key: value for key, value in options.items() if key not in ("inputs", "rescale")} | {
+        "verify": False
+    }
     assert cast_model(result, to, **again)[0] == result
     return result, report

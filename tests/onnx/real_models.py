@@ -66,7 +66,7 @@ def _export(model, output, sample, axes, path):
         tuple(map(torch.from_numpy, sample.values())),
         path,
         dynamo=False,
-        opset_version=17,
+        opset_version=17 if output == "logits" else 14,  # before 17, norms are spelled out
         input_names=list(sample),
         output_names=[output],
         dynamic_axes={name: dict(enumerate(names.split())) for name, names in axes.items()},

@@ -14,7 +14,7 @@ import fpconv
 from fpconv.containers.onnx import read
 from fpconv.formats import FLOAT16, FLOAT32
 from fpconv.onnx import cast_model
-from fpconv.onnx.files import cast_onnx_file, external_files
+from fpconv.onnx.files import cast_onnx_file
 from fpconv.onnx.options import OnnxOptions
 from fpconv.pipeline.options import CastOptions
 from tests.onnx import oracles
@@ -99,7 +99,7 @@ def test_a_model_too_large_for_one_file_gets_external_data(tmp_path, cast, monke
     source = saved(tmp_path / "in", cast_model(perceptron(64), "fp16")[0])
     monkeypatch.setattr("fpconv.onnx.files.PROTOBUF_LIMIT", source.stat().st_size)
     output, _ = cast(source, FLOAT32)
-    assert external_files(output) == [cast.folder / "out.onnx.data"]
+    assert read(output).data_files == [cast.folder / "out.onnx.data"]
     assert (
         oracles.relative_error(oracles.run(output, X)[0], oracles.run(perceptron(64), X)[0]) < 0.01
     )
@@ -133,7 +133,7 @@ def test_a_hub_cache_snapshot(tmp_path, cast):
     for name, blob in [("model.onnx", "aa"), ("weights.bin", "bb")]:
         (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / blob)
         (snapshot / name).symlink_to(Path("../../../blobs") / blob)
-    assert external_files(snapshot / "model.onnx") == [snapshot / "weights.bin"]
+    assert read(snapshot / "model.onnx").data_files == [snapshot / "weights.bin"]
     assert cast(snapshot / "model.onnx")[1].graphs[0].verified
 
 

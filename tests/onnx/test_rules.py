@@ -230,7 +230,7 @@ def test_convert_io_leaves_a_mask_input_wide_and_says_so():
     )
     result, report = converted(model, convert_io=True)
     assert [v.type.tensor_type.elem_type for v in result.graph.input] == [F16, F32]
-    assert "bias (attention mask)" in report.warnings[0]
+    assert "bias (may mask a softmax)" in report.warnings[0]
 
 
 def test_an_attribute_out_of_range_keeps_its_node():

@@ -147,18 +147,18 @@ def test_an_unknown_operator_stays_float32_with_its_weights():
     onnx.checker.check_model(result, full_check=True)
     odd = next(node for node in result.graph.node if node.name == "odd")
     assert [types(result)[name] for name in odd.input] == [F32, F32]
-    assert kept(report) == {"odd": "operator outside the standard"}
+    assert kept(report) == {"odd": "unknown operator"}
     assert "cannot load the source" in report.graphs[0].unverified
 
 
-def test_types_are_not_lost_after_an_onnxruntime_operator():
+def test_onnxruntimes_operators_follow_its_schemas():
     model = parsed(
         """g (float[4] x) => (float[4] y) {
             a = com.microsoft.Gelu(x)  b = Relu(a)  c = Neg(b)  y = com.microsoft.Gelu(c) }""",
         imports=', "com.microsoft" : 1',
     )
     result, report = cast_model(model, "fp16")
-    assert (report.graphs[0].nodes_converted, report.graphs[0].verified) == (2, True)
+    assert (report.graphs[0].nodes_converted, report.graphs[0].verified) == (4, True)
     assert oracles.true_error(model, result, X) < 0.01
 
 
@@ -222,14 +222,43 @@ def test_unsorted_nodes_and_clashing_node_names():
     assert np.allclose(oracles.run(result, X)[0], -np.maximum(X["x"], 0), atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("ir_version", "convert_io", "stored"), [(3, False, F16), (8, False, F32), (8, True, F16)]
-)
-def test_an_initializer_that_is_also_an_input(ir_version, convert_io, stored):
-    text = "g (float[2,8] x, float[8,8] w) => (float[2,8] y) { y = MatMul(x, w) }"
-    model = parsed(text, opset=8, ir_version=ir_version, w=normal(8, 8))
-    result, report = cast_model(model, "fp16", convert_io=convert_io)
+def with_default(ir_version=8):
+    text = "g (float[2,64] x, float[64,64] w, float gain) => (float[2,64] y) { m = MatMul(x, w) "
+    text += "a = Add(m, b) y = Mul(a, gain) }"
+    return parsed(text, 8, ir_version, w=normal(64, 64), gain=2, b=normal(64))
+
+
+@pytest.mark.parametrize("ir_version", [3, 8])
+def test_an_old_exporters_initializers_are_weights_though_they_are_inputs(ir_version):
+    model = with_default(ir_version)
+    model.graph.input.append(helper.make_tensor_value_info("b", F32, [64]))
+    result, report = cast_model(model, "fp16")
     onnx.checker.check_model(result, full_check=True)
-    assert result.graph.initializer[0].data_type == stored
-    assert result.graph.input[1].type.tensor_type.elem_type == stored
+    assert result.ByteSize() < 0.52 * model.ByteSize() and len(casts(result)) == 2
+    assert [v.name for v in result.graph.input] == ["x", "w", "gain", "b"]
+    assert ("also inputs" in "".join(report.warnings)) == (ir_version > 3)
+    feed = {"x": normal(2, 64)}
+    assert oracles.relative_error(oracles.run(result, feed)[0], oracles.run(model, feed)[0]) < 0.002
+
+
+def test_the_twin_rounds_a_weight_that_is_also_an_input():
+    feed = {"x": normal(2, 64)}
+    result, report = cast_model(with_default(), "fp16", inputs=feed)
+    wanted = oracles.true_error(with_default(), result, feed)
+    assert report.graphs[0].errors["y"] == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "stored"),
+    [
+        ({}, (F16, F32)),
+        ({"keep": "w"}, (F32, F32)),
+        ({"inputs": {"x": normal(2, 64), "w": normal(64, 64)}}, (F32, F32)),
+        ({"inputs": {"x": normal(2, 64), "w": normal(64, 64)}, "convert_io": True}, (F16, F16)),
+    ],
+)
+def test_a_setting_or_a_default_that_is_fed_keeps_its_type(options, stored):
+    result, report = cast_model(with_default(), "fp16", **options)
+    onnx.checker.check_model(result, full_check=True)
+    assert (types(result)["w"], types(result)["gain"]) == stored
     assert report.graphs[0].verified

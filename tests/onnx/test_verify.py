@@ -8,7 +8,7 @@ import pytest
 
 import fpconv
 from fpconv.onnx import cast_model
-from fpconv.onnx.verify import blame, judge
+from fpconv.onnx.verify import blame
 from fpconv.onnx.verify.compare import output_error
 from fpconv.onnx.verify.invent import invented_feeds
 from tests.onnx import oracles
@@ -218,17 +218,6 @@ def test_a_model_that_will_not_run_on_made_up_inputs_is_converted_and_says_so(ca
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_loop_that_never_ends_on_made_up_inputs(monkeypatch):
-    monkeypatch.setattr(judge, "PATIENCE", 0.2)
-    model = parsed(
-        """g (float[4] x) => (float[4] y) { y = Loop("", on, x) <body =
-            b (int64 i, bool go, float[4] v) => (bool again, float[4] w) {
-                again = Identity(go)  w = Neg(v) }> }""",
-        on=np.array(True),
-    )
-    assert "ran for over 0.2 s" in cast_model(model, "fp16")[1].graphs[0].unverified
-
-
 def test_the_callers_samples_are_left_as_they_were():
     model = parsed(
         """g (float[4,2] x, float[2] mean, float[2] var) => (float[4,2] y, float[2] m, float[2] v) {
@@ -241,26 +230,9 @@ def test_the_callers_samples_are_left_as_they_were():
 
 
 def test_no_verify_runs_nothing(monkeypatch):
-    monkeypatch.setattr("onnxruntime.InferenceSession", None)
+    monkeypatch.setattr("fpconv.onnx.verify.child.Child.send", None)
     graph = cast_model(perceptron(), "fp16", verify=False)[1].graphs[0]
     assert (graph.runs, graph.verified, graph.unverified) == (0, False, "--no-verify")
-
-
-def test_what_onnxruntime_cannot_load_is_kept(monkeypatch):
-    import onnxruntime
-
-    real = onnxruntime.InferenceSession
-
-    def lacking_relu(path, *args, **keywords):
-        if "Relu" in narrow_ops(oracles.onnx.load(path)) and args[0].graph_optimization_level.value:
-            raise RuntimeError(
-                "Could not find an implementation for Relu(14) node with name 'relu'"
-            )
-        return real(path, *args, **keywords)
-
-    monkeypatch.setattr(onnxruntime, "InferenceSession", lacking_relu)
-    _, report = cast_model(perceptron(), "fp16")
-    assert kept(report) == {"relu": "onnxruntime cannot load it converted"}
 
 
 def test_made_up_inputs_suit_a_language_model():

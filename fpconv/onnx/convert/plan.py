@@ -5,6 +5,7 @@ it is, or is read where exactness matters. A kept node then reads it through a c
 """
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,11 +14,22 @@ from onnx import TensorProto
 from fpconv.containers.onnx_model import FORMATS
 from fpconv.containers.onnx_weights import Weight
 from fpconv.onnx import reasons
-from fpconv.onnx.convert.rules import Findings, borders, counting, extremes, measured, norms
+from fpconv.onnx.convert.rules import (
+    Findings,
+    borders,
+    counting,
+    extremes,
+    measured,
+    norms,
+    relaxing,
+    sums,
+)
+from fpconv.onnx.convert.rules.relaxing import Prescale
 from fpconv.onnx.convert.rules.requests import Requests
-from fpconv.onnx.graph.flow import INPUT, OUTPUT, Flow, Unit
+from fpconv.onnx.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
 from fpconv.onnx.graph.store import Extent, Store
 from fpconv.onnx.options import OnnxOptions
+from fpconv.onnx.summary import StandIn
 from fpconv.pipeline.options import CastOptions
 
 _MEASURABLE = (
@@ -34,6 +46,8 @@ class Plan:
     flow: Flow
     kept: dict[Unit, str]  # with the reason; all other units change
     weights: dict[str, str | None]  # the reason to keep each, or None
+    stand_ins: dict[str, StandIn]  # for constants, by name
+    prescaled: list[Prescale]
 
     @cached_property
     def changed(self) -> list[Unit]:
@@ -69,14 +83,47 @@ class GraphPlanner:
         self._limits = extremes.Limits.of(FORMATS[flow.target], options.rounding.flush_subnormals)
         self._own = [w for w in weights.values() if w.tensor.data_type == flow.source]
         self._sizeable = {weight.name for weight in self._own if not weight.is_small}
-        self._data = counting.data_values(flow, weights)
-        self._extreme = self._out_of_range() if self._narrows else {}
+        self.data = counting.data_values(flow, weights)
+        self.extents = self._scan_weights() if self._narrows else {}
+        self._extreme = extremes.out_of_range(flow, self.extents, self._limits)
+        by_rule = self._narrows and not options.narrow_fragile
+        self._norms = list(norms.find(flow, self.data.__contains__)) if by_rule else []
         self._lossy = self._with_events()
-        self._settled = self._settle(peaks=None)
+        self._measured: Measurement | None = None
+        self._small: set[str] = set()
+        self._stand_ins: dict[str, StandIn] = {}
+        self._prescaled: list[Prescale] = []
 
-    def calibrate(self, peaks: Mapping[str, float]) -> None:
-        """Go by the measured sizes of activations from now on."""
-        self._settled = self._settle(peaks)
+    def calibrated(self, measured: Measurement) -> "GraphPlanner":
+        """One that also goes by the measured sizes of activations."""
+        other = copy(self)
+        other.__dict__.pop("_settled", None)
+        other._measured = measured
+        return other
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether a run could let any node change type."""
+        free = (unit for unit in self.flow.units if unit.computes and not unit.barred)
+        return any(unit.name not in self._requests.nodes for unit in free)
+
+    def relaxed(self) -> "GraphPlanner":
+        """One without the precautions that the measurements show to be needless."""
+        if self._measured is None:
+            return self
+        asked = [unit for units, _ in self._requests.find(self.flow) for unit in units]
+        untouchable = {name for unit in asked for name in unit.inputs + unit.outputs}
+        untouchable |= {w.name for w in self._own if w.node and w.node.name in self._requests.nodes}
+        untouchable |= self._lossy.keys()
+        found = relaxing.Relaxation(
+            self.flow, self.extents, self._measured.peaks, self._limits, untouchable
+        )
+        found.relax(self._extreme, self._norms)
+        other = self.calibrated(self._measured._replace(peaks=found.peaks))
+        other._extreme = {n: extent for n, extent in self._extreme.items() if n not in found.freed}
+        other._norms, other._small = found.norms, found.small
+        other._stand_ins, other._prescaled = found.stand_ins, found.prescaled
+        return other
 
     def plan(self, also: Mapping[Unit, str] | None = None) -> Plan:
         kept = dict(self._settled)
@@ -86,22 +133,25 @@ class GraphPlanner:
             count = len(kept)
             self._keep(kept, borders.find_containers(self.flow, kept))
             if self._narrows:
-                self._keep(kept, borders.find_hops(self.flow, kept, self._data))
+                self._keep(kept, borders.find_hops(self.flow, kept, self.data))
             self._keep(kept, self._tied_to_inputs(kept))
-        return Plan(
-            self.flow, kept, {w.name: self._why_keep(w, kept) for w in self._own if not w.is_fill}
-        )
+        weights = {w.name: self._why_keep(w, kept) for w in self._own if not w.is_fill}
+        return Plan(self.flow, kept, weights, self._stand_ins, self._prescaled)
 
-    def _settle(self, peaks: Mapping[str, float] | None) -> dict[Unit, str]:
-        flow = self.flow
+    @cached_property
+    def _settled(self) -> dict[Unit, str]:
+        flow, converted = self.flow, self._requests.converted_io
         kept = {unit: unit.barred for unit in flow.units if unit.barred}
-        if not self._onnx.convert_io:
-            kept |= {unit: reasons.PUBLIC for unit in flow.units if unit.op in (INPUT, OUTPUT)}
-        self._keep(kept, self._static_findings(is_measured=peaks is not None))
-        self._keep(kept, measured.find(flow, peaks or {}, self._limits, set(kept)))
+        public = (unit for unit in flow.units if unit.op in (INPUT, OUTPUT))
+        kept |= {unit: reasons.PUBLIC for unit in public if unit.name not in converted}
+        self._keep(kept, self._static_findings())
+        if self._measured:
+            self._keep(kept, measured.find(flow, self._measured.peaks, self._limits, set(kept)))
+            if self._limits.is_narrow:
+                self._keep(kept, measured.find_unmeasured(flow, self._measured.branches))
         return kept
 
-    def _static_findings(self, is_measured: bool) -> Findings:
+    def _static_findings(self) -> Findings:
         flow = self.flow
         yield from self._requests.find(flow)
         for name, why in self._lossy.items():
@@ -110,26 +160,23 @@ class GraphPlanner:
             return
         if self._onnx.weights_only:
             yield (unit for unit in flow.units if unit.computes), reasons.WEIGHTS_ONLY
-        if not self._options.narrow_fragile:
-            yield from norms.find(flow, self._data.__contains__)
-        yield from extremes.find(flow, self._extreme, self._limits, is_measured)
-        yield from counting.find(flow, self.weights, self._data)
+        yield from ((units, reasons.NORM) for units in self._norms)
+        yield from extremes.find(flow, self._extreme, self._limits, self._measured is not None)
+        yield from counting.find(flow, self.weights, self.data, self._small)
+        yield from sums.find(flow, self.weights, self.data, self._store, self._limits, self._small)
+        yield from borders.find_fusions(flow, self.weights)
 
-    def _out_of_range(self) -> dict[str, Extent]:
+    def _scan_weights(self) -> dict[Weight, Extent]:
         cast = {self.weights[name] for name in self.flow.cast_from.values() if name in self.weights}
         weights = self._own + [w for w in cast if w.tensor.data_type in _MEASURABLE]
-        extents = dict(zip(weights, self._store.extents(weights), strict=True))
-        return extremes.out_of_range(self.flow, extents, self._limits)
+        return dict(zip(weights, self._store.extents(weights), strict=True))
 
     def _with_events(self) -> dict[str, str]:
         if not self._options.keep_on:
             return {}
-        found = {}
         every = self._store.stats([self._store.payload(w, self.flow.target) for w in self._own])
-        for weight, stats in zip(self._own, every, strict=True):
-            if reason := self._options.keeps(stats):
-                found[weight.name] = reason
-        return found
+        pairs = zip(self._own, map(self._options.keeps, every), strict=True)
+        return {weight.name: why for weight, why in pairs if why}
 
     def _tied_to_inputs(self, kept: dict[Unit, str]) -> Findings:
         """An input has the type of its default, and of the output of the same name."""

@@ -8,6 +8,7 @@ cast follows a cast, and is dropped once nothing needs it. The model's outputs k
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from fpconv.containers.onnx_model import FORMATS, scopes_in, subgraphs_of
@@ -79,6 +80,9 @@ class _Rewriter:
         self.casts: dict[tuple[str, int], str] = {}
         self.following: dict[str, list[NodeProto]] = defaultdict(list)  # new nodes, by value
         self.closing: dict[int, list[NodeProto]] = defaultdict(list)  # and at the end of a graph
+        self.preceding: dict[str, list[NodeProto]] = defaultdict(list)  # and ahead of a node
+        self.exponents = {port: each.exponent for each in plan.prescaled for port in each.ports}
+        self.scaled: dict[object, str] = {}
         self.needed: set[str] = set()
         self.added = 0
 
@@ -104,6 +108,9 @@ class _Rewriter:
 
     def _retype(self) -> None:
         weights = weights_in(self.model).values()
+        for weight in weights:
+            if stand_in := self.plan.stand_ins.get(weight.name):
+                weight.fill_with(np.float32(stand_in.after).tobytes())
         self.store.convert([w for w in weights if w.name in self.retyped], self.target)
         notes = {
             unit.name: why
@@ -195,7 +202,28 @@ class _Rewriter:
             if name and position == 0 and op in ("Cast", "CastLike", *SHAPE_READERS):
                 node.input[0] = self._as_it_comes(name, only_shape=op in SHAPE_READERS)
             elif name:
-                node.input[position] = self._read(name, Port(node.name, "", position))
+                port = Port(node.name, "", position)
+                value = self._read(name, port)
+                exponent = self.exponents.get(port)
+                node.input[position] = self._scaled(value, exponent, node) if exponent else value
+
+    def _scaled(self, value: str, exponent: int, reader: NodeProto) -> str:
+        """The value times a power of two, worked out ahead of its first reader in that body."""
+        call = note_on(reader, CALL_NOTE)
+        key = value, exponent, self.home[reader.output[0]], call
+        if key not in self.scaled:
+            factor, result = (self.names.fresh(f"{value}_{part}") for part in ("factor", "scaled"))
+            tensor = helper.make_tensor("", self._element(value), [], [2.0**exponent])
+            for node in (
+                helper.make_node("Constant", [], [factor], self.names.fresh(factor), value=tensor),
+                helper.make_node("Mul", [value, factor], [result], self.names.fresh(result)),
+            ):
+                set_note(node, CALL_NOTE, call)
+                self._note(node, reasons.NORM if self._element(value) == self.source else None)
+                self.preceding[reader.name].append(node)
+            self.types |= dict.fromkeys([factor, result], self.types[value])
+            self.scaled[key] = result
+        return self.scaled[key]
 
     def _identity(self, value: str, index: int) -> str:
         result = self.names.fresh(f"{value}_out")
@@ -244,6 +272,7 @@ class _Rewriter:
         given = dict.fromkeys(name for name in defined_in(graph) if name not in self.maker)
         nodes = [cast for name in given for cast in self.following.get(name, ())]
         for node in graph.node:
+            nodes += self.preceding.get(node.name, ())
             if dropped.isdisjoint(node.output):
                 nodes.append(node)
             nodes += [cast for name in node.output for cast in self.following.get(name, ())]

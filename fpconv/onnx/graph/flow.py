@@ -8,12 +8,13 @@ rewrite keeps, drops or redirects them to suit their readers.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto
 
 from fpconv.containers.onnx_model import FORMATS, can_cast, subgraphs_of
 from fpconv.onnx import reasons
-from fpconv.onnx.graph.edit import TYPE_ATTRIBUTES, domain_of, initializers_of, nodes_in
+from fpconv.onnx.graph.edit import TYPE_ATTRIBUTES, domain_of, nodes_in
 from fpconv.onnx.graph.inference import Typed
 from fpconv.onnx.graph.links import Port, is_control_flow, links_of
 from fpconv.onnx.graph.schemas import Signature, tensor_of
@@ -23,6 +24,7 @@ SHAPE_READERS = ("Shape", "Size")
 
 # The schema would let these change type, but they are positions rather than data.
 _POSITIONS = {("Resize", "roi"), ("OneHot", "depth")}
+_RUNTIME_DOMAINS = ("", "com.microsoft")  # where onnxruntime's own schemas are followed
 _MAKERS = ("ConstantOfShape", "Optional")  # whose output's type is that of an attribute
 
 
@@ -62,8 +64,25 @@ class Unit:
 Test = Callable[[Unit], bool]
 
 
+class Measurement(NamedTuple):
+    """What runs of the source showed."""
+
+    peaks: dict[str, float]  # each float32 activation's largest magnitude
+    branches: dict[str, bool]  # whether each body of a control-flow node ran
+
+    def joined(self, other: "Measurement") -> "Measurement":
+        return Measurement(
+            {name: max(peak, other.peaks[name]) for name, peak in self.peaks.items()},
+            {name: ran or other.branches[name] for name, ran in self.branches.items()},
+        )
+
+
 class Flow:
-    def __init__(self, typed: Typed, source: int, target: int) -> None:
+    """`private` are the inputs that are taken for weights."""
+
+    def __init__(
+        self, typed: Typed, source: int, target: int, private: Collection[str] = ()
+    ) -> None:
         self.typed, self.types, self.source, self.target = typed, typed.types, source, target
         self.source_type, self.target_type = tensor_of(source), tensor_of(target)
         self.units: list[Unit] = []
@@ -74,16 +93,15 @@ class Flow:
 
         graph = typed.model.graph
         self.maker = {name: node for node in nodes_in(graph) for name in node.output}
-        defaults = {tensor.name for tensor in initializers_of(graph)}
         for name in (label.name for label in graph.input):
-            # Before IR version 4, every initializer had to be listed as an input.
-            if self.holds(name) and not (typed.model.ir_version < 4 and name in defaults):
+            if self.holds(name) and name not in private:
                 self._add(Unit(name, INPUT, writes=[name]))
         self._visit(graph, barred=None)
         for position, name in enumerate(label.name for label in graph.output):
             if self.holds(name):
                 self._add(Unit(name, OUTPUT, reads={Port("", "", position): self.origin(name)}))
 
+        self.position = {unit: index for index, unit in enumerate(self.units)}
         self.writer = {name: unit for unit in self.units for name in unit.outputs}
         self.readers: dict[str, list[Unit]] = defaultdict(list)
         for unit in self.units:
@@ -122,7 +140,9 @@ class Flow:
     def _visit(self, graph: GraphProto, barred: str | None) -> None:
         for node in graph.node:
             signature = self.typed.signature(node)
-            known = signature is not None and signature.is_standard
+            known = signature is not None and (
+                signature.is_standard or domain_of(node) in _RUNTIME_DOMAINS
+            )
             for _, body in subgraphs_of(node):
                 self._visit(body, barred if known and is_control_flow(node) else reasons.UNKNOWN)
             if signature is None or not known:
@@ -169,7 +189,8 @@ class Flow:
             parameter = signature.output(position)
             if name not in unit.writes:
                 continue
-            if "stash_type" in signature.attributes and parameter.variable not in variables:
+            has_own_types = "stash_type" in signature.attributes or not signature.is_standard
+            if has_own_types and parameter.variable not in variables:
                 unit.writes.remove(name)  # LayerNormalization's mean and deviation
                 unit.fixed_writes.append(name)
             elif not self._accepts(name, parameter.allowed):

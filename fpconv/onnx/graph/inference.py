@@ -43,6 +43,19 @@ class Typed:
     model: ModelProto
     opsets: dict[str, int]
     types: dict[str, str]
+    labels: dict[str, ValueInfoProto]  # as inferred
+
+    def has(self, element: int) -> bool:
+        return any(tensor_of(element) in type_ for type_ in set(self.types.values()))
+
+    def shape(self, name: str) -> tuple[int | None, ...] | None:
+        """With None for a length that is free or unknown. None if even the rank is."""
+        label = self.labels.get(name)
+        if label is None or not label.type.tensor_type.HasField("shape"):
+            return None
+        return tuple(
+            d.dim_value if d.dim_value > 0 else None for d in label.type.tensor_type.shape.dim
+        )
 
     def signature(self, node: NodeProto) -> Signature | None:
         opset = self.opsets.get(domain_of(node))
@@ -63,10 +76,12 @@ def infer(flat: ModelProto, label: str) -> Typed:
     except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
         raise damaged(label, first_line(error)) from error
     types: dict[str, str] = {}
+    inferred: dict[str, ValueInfoProto] = {}
     for graph in scopes_in(model.graph):
+        inferred |= {label.name: label for label in labels_of(graph)}
         types |= _types_in(labels_of(graph))
         types |= {tensor.name: tensor_of(tensor.data_type) for tensor in graph.initializer}
-    typed = Typed(flat, opsets_of(flat), types)
+    typed = Typed(flat, opsets_of(flat), types, inferred)
     _fill_in(typed, flat.graph, labels)
     return typed
 

@@ -33,6 +33,10 @@ def is_control_flow(node: NodeProto) -> bool:
     return node.op_type in CONTROL_FLOW and not domain_of(node)
 
 
+def body_name(node: NodeProto, attribute: str) -> str:
+    return f"{node.name}/{attribute}"
+
+
 def links_of(node: NodeProto) -> list[Link]:
     if not is_control_flow(node):
         return []

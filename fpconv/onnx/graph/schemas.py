@@ -46,10 +46,10 @@ def signature_of(domain: str, operator: str, opset: int) -> Signature | None:
     try:
         schema = defs.get_schema(operator, min(opset, 1 << 30), domain)
     except (defs.SchemaError, TypeError):
-        candidates = _runtime_schemas().get((domain, operator))
-        if not candidates:
+        every = _runtime_schemas().get((domain, operator), ())
+        if not (candidates := [s for s in every if s.since_version <= opset]):
             return None
-        schema = max(candidates, key=lambda s: (s.since_version <= opset, s.since_version))
+        schema = max(candidates, key=lambda s: s.since_version)
     is_standard = isinstance(schema, defs.OpSchema)
 
     def parameters(formals: Any) -> tuple[Parameter, ...]:
@@ -76,6 +76,5 @@ def _runtime_schemas() -> dict[tuple[str, str], list[Any]]:
 
     schemas: dict[tuple[str, str], list[Any]] = {}
     for schema in _pybind_state.get_all_operator_schema():
-        if not defs.has(schema.name, schema.domain):
-            schemas.setdefault((schema.domain, schema.name), []).append(schema)
+        schemas.setdefault((schema.domain, schema.name), []).append(schema)
     return schemas

@@ -1,15 +1,16 @@
 """The data of a model's weights, converted and measured by the pipeline's runner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import inf
+from math import fsum, inf
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import helper
+from onnx import ModelProto, helper
 
-from fpconv.containers.base import DType, Tensor, Write
+from fpconv.containers.base import Checkpoint, DType, Tensor, Write
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import Weight, listed_weights, tensor_for
 from fpconv.containers.onnx_wire import location_of, refer
@@ -19,6 +20,8 @@ from fpconv.kernels.conversion import Conversion, Words
 from fpconv.kernels.stats import Stats
 from fpconv.pipeline.options import CastOptions, Progress
 from fpconv.pipeline.run import Job, Runner, Tally
+from fpconv.shifts.checkpoints import with_shifts
+from fpconv.shifts.tensors import Shift
 
 
 class Extent(NamedTuple):
@@ -64,16 +67,30 @@ class Store:
         small = [p for w, p in zip(weights, payloads, strict=True) if not location_of(w.tensor)]
         data = iter(self._bytes(small))
         for weight, payload in zip(weights, payloads, strict=True):
-            tensor = weight.tensor
-            if location := location_of(tensor):
-                refer(tensor, f"{location}>{target}")
-                self._payloads[location_of(tensor)] = payload
+            weight.tensor.data_type = target
+            if location := location_of(weight.tensor):
+                refer(weight.tensor, f"{location}>{target}")
+                self._payloads[location_of(weight.tensor)] = payload
             else:
-                tensor.ClearField("float_data")
-                tensor.ClearField("int32_data")
-                tensor.raw_data = next(data)
-            tensor.data_type = target
-            weight.write_back()
+                weight.fill_with(next(data))
+
+    def shift(
+        self, model: ModelProto, weights: Mapping[Weight, str], exponents: Mapping[str, int]
+    ) -> None:
+        """Multiply float32 weights, each with its listed name, by powers of two, and note that
+        in their model."""
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        before = Checkpoint(Path(self._skeleton.label), "onnx", [*self.listed.values()], metadata)
+        after = with_shifts(before, {name: Shift((k,)) for name, k in exponents.items()})
+        self.listed = {tensor.name: tensor for tensor in after.tensors}
+        helper.set_model_props(model, after.metadata)
+        for weight, name in weights.items():
+            payload = Payload(self.listed[name], DType.of(FLOAT32))
+            if location := location_of(weight.tensor):
+                refer(weight.tensor, f"{location}*")
+                self._payloads[location_of(weight.tensor)] = payload
+            else:
+                weight.fill_with(self._bytes([payload])[0])
 
     def payload(self, weight: Weight, target: int | None = None) -> Payload:
         if location := location_of(weight.tensor):
@@ -112,17 +129,26 @@ class Store:
         return [self._stats[payload] for payload in payloads]
 
     def extents(self, weights: Sequence[Weight]) -> list[Extent]:
-        parts = {weight: [Extent()] for weight in weights}
+        parts = self._scan(weights, lambda weight, values: _extent_of(values, weight.is_matrix))
+        columns = (tuple(zip(Extent(), *found, strict=True)) for found in parts)
+        return [Extent(min(low), max(high), min(least)) for low, high, least in columns]
+
+    def mean_sizes(self, weights: Sequence[Weight]) -> list[float]:
+        parts = self._scan(weights, lambda _, values: float(np.abs(values).sum()))
+        return [fsum(sums) / (w.count or 1) for w, sums in zip(weights, parts, strict=True)]
+
+    def _scan(self, weights: Sequence[Weight], of: Callable[[Weight, Any], Any]) -> list[list[Any]]:
+        """A figure for each chunk of each weight, in any order."""
+        parts: dict[Weight, list[Any]] = {weight: [] for weight in weights}
 
         def scan(weight: Weight, dtype: np.dtype[Any], start: int, words: Words) -> None:
-            parts[weight].append(_extent_of(words.view(dtype), weight.is_matrix))
+            parts[weight].append(of(weight, words.view(dtype)))
 
         tensors = {weight: self.payload(weight).tensor for weight in weights}
         self._runner.run(
             [Job(t, (), partial(scan, w, np.dtype(t.dtype.name))) for w, t in tensors.items()]
         )
-        columns = (tuple(zip(*found, strict=True)) for found in parts.values())
-        return [Extent(min(low), max(high), min(least)) for low, high, least in columns]
+        return list(parts.values())
 
     def _bytes(self, payloads: Sequence[Payload]) -> list[bytes]:
         def put(array: Words, start: int, words: Words) -> None:

@@ -21,6 +21,7 @@ from fpconv.onnx.verify.samples import Input, inputs_of
 
 MAX_VALUES = 1 << 27
 
+_MOST_FLAGS = 8
 _SPECIAL_IDS = (0, 3, -1, 2, -2, 1)
 _KEEPS_IDS = (
     "Cast",
@@ -71,6 +72,25 @@ def invented_feeds(model: ModelProto) -> Iterator[Feed]:
             ]
             feed[wanted.name] = arrays if wanted.is_sequence else arrays[0]
         yield feed
+
+
+def variations(model: ModelProto, feed: Feed) -> Iterator[Feed]:
+    """Other inputs, which may take other branches: with other flags, signs, counts, shapes."""
+    arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
+    flags = [name for name, array in arrays.items() if array.dtype == bool and array.size == 1]
+    for name in flags[:_MOST_FLAGS]:
+        yield feed | {name: np.asarray(~feed[name])}
+    if floats := {name: np.abs(a) for name, a in arrays.items() if a.dtype.kind == "f"}:
+        for sign in (1, -1):
+            yield feed | {name: np.asarray(sign * size) for name, size in floats.items()}
+    if counts := {name: a for name, a in arrays.items() if a.dtype.kind == "i" and a.size == 1}:
+        for count in (0, 1, 4):
+            yield feed | {name: np.full_like(array, count) for name, array in counts.items()}
+    for other in invented_feeds(model):  # of other shapes; a cache may take one token at a time
+        if any(np.shape(other[name]) != array.shape for name, array in arrays.items()):
+            yield other
+        if flags:
+            yield other | {name: np.asarray(~other[name]) for name in flags}
 
 
 def _shape(wanted: Input, guess: _Guess) -> tuple[int, ...]:

@@ -1,19 +1,24 @@
 """The source model's answers to some inputs, against which conversions are measured."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from math import inf
 from time import monotonic
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from fpconv.errors import InputError
+from fpconv.onnx.graph.edit import copied, read_by
+from fpconv.onnx.graph.flow import Measurement
 from fpconv.onnx.verify.compare import output_error
-from fpconv.onnx.verify.invent import invented_feeds
-from fpconv.onnx.verify.runtime import Feed, LoadError, RunError, Runtime
-from fpconv.onnx.verify.twin import twin_feed
+from fpconv.onnx.verify.invent import invented_feeds, variations
+from fpconv.onnx.verify.probe import Probe
+from fpconv.onnx.verify.runtime import Feed, LoadError, RunError, Runtime, TooSlowError
+from fpconv.onnx.verify.twin import twin_feed, twin_of, typed_feed
 
-PATIENCE = 120.0  # seconds for a run on made-up inputs, which may keep a loop from ending
+_RELAYING = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
+_NEAR_ZERO = 0.1  # for the largest of an output's probabilities
 
 Errors = dict[str, float | None]  # by output; None for one that is NaN in the source
 
@@ -23,45 +28,49 @@ class Unverifiable(Exception):
 
 
 class Judge:
-    """`twin` is the source's own, so that only what the conversion changes is measured."""
+    """The source runs as its own twin, so that only what a conversion changes is measured."""
 
     def __init__(
         self,
         runtime: Runtime,
         source: ModelProto,
-        twin: ModelProto,
+        types: dict[str, str],
         samples: Sequence[tuple[str, Feed]],
         label: str,
     ) -> None:
-        self.runtime, self.source, self.twin = runtime, source, twin
-        self.made_up = not samples
+        self.runtime, self.source, self.made_up = runtime, source, not samples
+        self.feeds = [feed for _, feed in samples]
+        self._fed = {name for feed in self.feeds for name in feed}
+        self._outputs = [label.name for label in source.graph.output]
+        self._twin = twin_of(source, types, runtime.store, self._fed)
+        self.as_logits: list[str] = []  # outputs that are compared before their Sigmoid
         start = monotonic()
         try:
-            if samples:
-                self.feeds = [feed for _, feed in samples]
-                self._wanted = self._run_given(samples, label)
-            else:
-                self._wanted = self._run_invented()
+            self._wanted = self._run_given(samples, label) if samples else self._run_invented()
         except LoadError as error:
             raise Unverifiable(
                 f"onnxruntime cannot load the source ({error}); "
                 "compare the two models in the runtime that you use"
             ) from error
-        self._patience = PATIENCE + 20 * (monotonic() - start)  # rounding too can stall a loop
+        self._limit = 30 + 20 * (monotonic() - start)  # seconds: rounding too can stall a loop
+        if self.made_up:
+            self._look_behind_sigmoids()
 
-    @property
-    def source_feeds(self) -> list[Feed]:
-        return [twin_feed(self.source, feed) for feed in self.feeds]
+    def _run(self, twin: ModelProto, feeds: Sequence[Feed], limit: float | None) -> list[list[Any]]:
+        return self.runtime.run(twin, [twin_feed(self.source, feed) for feed in feeds], limit)
 
     def _run_given(self, samples: Sequence[tuple[str, Feed]], label: str) -> list[list[Any]]:
         try:
-            return self.runtime.run(self.twin, self.source_feeds)
+            return self._run(self._twin, self.feeds, None)
         except LoadError:
             raise
         except RunError as error:
             names = " or ".join(dict.fromkeys(name for name, _ in samples))
+            wanted = (
+                "smaller inputs" if isinstance(error, TooSlowError) else "inputs that it accepts"
+            )
             raise InputError(
-                f"{names}: {label} does not run on it ({error}); give inputs that it accepts"
+                f"{names}: {label} does not run on it ({error}); give {wanted}"
             ) from error
 
     def _run_invented(self) -> list[list[Any]]:
@@ -69,15 +78,15 @@ class Judge:
         for feed in invented_feeds(self.source):
             self.feeds = [feed]
             try:
-                outputs = self.runtime.run(self.twin, self.source_feeds, PATIENCE)
+                outputs = self._run(self._twin, self.feeds, None)
             except LoadError:
                 raise
             except RunError as error:
                 causes.append(str(error))
-                if isinstance(error.__cause__, TimeoutError):
+                if isinstance(error, TooSlowError):
                     break
                 continue
-            if any(output_error(output, output) is not None for output in outputs[0]):
+            if _has_numbers(outputs[0]):
                 return outputs
             causes.append("it gives only NaN")
         cause = (
@@ -87,20 +96,85 @@ class Judge:
         )
         raise Unverifiable(f"{cause}; to verify it, give real ones with --inputs sample.npz")
 
-    def errors(self, model: ModelProto, twin: ModelProto, runtime: Runtime | None = None) -> Errors:
+    def _look_behind_sigmoids(self) -> None:
+        """A detector finds nothing in noise, and the relative error of its zeros means nothing."""
+        values = dict(zip(self._outputs, self._wanted[0], strict=True))
+        ends = _sigmoid_outputs(self.source)
+        self.as_logits = [name for name in ends if values[name].max(initial=0) < _NEAR_ZERO]
+        if self.as_logits:
+            self._wanted = self._run(self._compared(self._twin), self.feeds, None)
+
+    def measure(self, values: Collection[str], reduction: str = "ReduceMax") -> Measurement:
+        """On made-up inputs, this adds variations that reach more branches. Raises RunError."""
+        probe = Probe(self._twin, values, reduction)
+        found = probe.read(self._run(probe.model, self.feeds, self._limit))
+        for feed in variations(self.source, self.feeds[0]) if self.made_up else ():
+            if all(found.branches.values()):
+                break
+            try:
+                (outputs,) = self._run(probe.model, [feed], self._limit)
+            except RunError:
+                continue
+            more = found.joined(probe.read([outputs]))
+            if more.branches != found.branches and _has_numbers(outputs[: len(self._outputs)]):
+                found = more
+                self.feeds.append(feed)
+                self._wanted += self._run(self._compared(self._twin), [feed], self._limit)
+        return found
+
+    def errors(
+        self, model: ModelProto, types: dict[str, str], runtime: Runtime | None = None
+    ) -> Errors:
         """Each output's worst error over the inputs. A model that fails is infinitely off."""
-        names = [label.name for label in self.source.graph.output]
-        feeds = [twin_feed(model, feed) for feed in self.feeds]
+        runtime = runtime or self.runtime
+        twin = self._compared(twin_of(model, types, runtime.store, self._fed))
         try:
-            results = (runtime or self.runtime).run(twin, feeds, self._patience)
+            results = runtime.run(twin, [twin_feed(model, f) for f in self.feeds], self._limit)
         except RunError:
-            return dict.fromkeys(names, inf)
-        errors: Errors = {}
-        for index, name in enumerate(names):
+            return dict.fromkeys(self._outputs, inf)
+        order, errors = [label.name for label in model.graph.output], Errors()
+        for index, name in enumerate(self._outputs):
             pairs = zip(results, self._wanted, strict=True)
-            each = (output_error(got[index], want[index]) for got, want in pairs)
+            each = (output_error(got[order.index(name)], want[index]) for got, want in pairs)
             errors[name] = max((error for error in each if error is not None), default=None)
         return errors
+
+    def try_as_users_will(
+        self, model: ModelProto, runtime: Runtime | None = None
+    ) -> RunError | None:
+        """What goes wrong when a model is loaded and run with onnxruntime's default options."""
+        feeds = [typed_feed(model, feed) for feed in self.feeds]
+        return (runtime or self.runtime).try_defaults(model, [f for f in feeds if f is not None])
+
+    def _compared(self, twin: ModelProto) -> ModelProto:
+        if not self.as_logits:
+            return twin
+        twin = copied(twin)
+        for name, sigmoid in _sigmoid_outputs(twin).items():
+            if name in self.as_logits:
+                sigmoid.op_type = "Identity"
+        return twin
+
+
+def _has_numbers(outputs: list[Any]) -> bool:
+    return any(output_error(output, output) is not None for output in outputs)
+
+
+def _sigmoid_outputs(model: ModelProto) -> dict[str, NodeProto]:
+    """The outputs that a Sigmoid gives and no node reads, each with that Sigmoid."""
+    reads = Counter(name for node in model.graph.node for name in read_by(node))
+    reads.update(label.name for label in model.graph.output)
+    origin = {}
+    for node in model.graph.node:
+        if node.op_type == "Sigmoid":
+            origin[node.output[0]] = node
+        elif node.op_type in _RELAYING and node.input[0] in origin and reads[node.input[0]] == 1:
+            origin[node.output[0]] = origin[node.input[0]]
+    return {
+        v.name: origin[v.name]
+        for v in model.graph.output
+        if v.name in origin and reads[v.name] == 1
+    }
 
 
 def worst(errors: Errors) -> float:

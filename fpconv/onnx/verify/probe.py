@@ -1,7 +1,8 @@
 """The range probe: a model that also returns the largest magnitude of each float32 tensor.
 
 Each graph gathers its peaks in one vector. A body returns its vector as one more output, which
-its owner reduces over the iterations; a branch returns zeros for the other branch's values.
+its owner reduces over the iterations; a branch returns zeros for the other branch's values. Each
+body also puts a one in its vector, to show that it ran.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,38 +12,46 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from fpconv.containers.onnx_model import subgraphs_of
-from fpconv.onnx.graph.edit import Names, copied, domain_of, opsets_of, replace
-from fpconv.onnx.graph.links import CONTROL_FLOW
-from fpconv.onnx.verify.runtime import Feed, Runtime
+from fpconv.onnx.graph.edit import Names, copied, opsets_of, replace
+from fpconv.onnx.graph.flow import Measurement
+from fpconv.onnx.graph.links import body_name, is_control_flow
 
 
-def measure_peaks(
-    runtime: Runtime, model: ModelProto, values: Collection[str], feeds: Sequence[Feed]
-) -> dict[str, float]:
-    probed = copied(model)
-    names = _Prober(probed, values).graph(probed.graph)
-    if not names:
-        return {}
-    peaks = np.fmax.reduce([outputs[-1] for outputs in runtime.run(probed, feeds)])
-    return dict(zip(names, peaks.tolist(), strict=True))
+class Probe:
+    """`reduction` gives one figure from a tensor's magnitudes."""
 
+    def __init__(self, model: ModelProto, values: Collection[str], reduction: str) -> None:
+        self.model, self.values, self.reduction = copied(model), values, reduction
+        self.names, self.opset = Names.beside(model), opsets_of(model).get("", 0)
+        self._bodies_by_mark: dict[str, str] = {}
+        self._watched = self.graph(self.model.graph) if self.opset else []
 
-class _Prober:
-    def __init__(self, model: ModelProto, values: Collection[str]) -> None:
-        self.values, self.names = values, Names.beside(model)
-        self.opset = opsets_of(model).get("", 0)
+    def read(self, results: Sequence[list[Any]]) -> Measurement:
+        """From the outputs of some runs of `model`."""
+        figures = np.fmax.reduce([run[-1] for run in results]).tolist() if self._watched else []
+        peaks = dict(zip(self._watched, figures, strict=True))
+        branches = {body: peaks.pop(mark) > 0 for mark, body in self._bodies_by_mark.items()}
+        return Measurement(peaks, branches)
 
-    def graph(self, graph: GraphProto) -> list[str]:
+    def graph(self, graph: GraphProto, body: str | None = None) -> list[str]:
         """Add the vector of peaks as the last output, if there are any. Return their names."""
         nodes: list[NodeProto] = []
         names: list[str] = []
         vectors: list[str] = []
 
+        one = self._constant(nodes, [1])
+        if body:
+            vectors.append(self._constant(nodes, np.ones(1, np.float32)))
+            names.append(vectors[-1])
+            self._bodies_by_mark[vectors[-1]] = body
+
         def watch(values: Sequence[str]) -> None:
             for name in values:
                 if name in self.values:
                     names.append(name)
-                    vectors.append(self._peaks(nodes, self._add(nodes, "Abs", name), 1))
+                    size = self._add(nodes, "Abs", name)
+                    figure = self._add(nodes, self.reduction, size, keepdims=0)
+                    vectors.append(self._add(nodes, "Reshape", figure, one))
 
         watch([label.name for label in graph.input])
         for node in graph.node:
@@ -69,13 +78,11 @@ class _Prober:
 
     def _bodies(self, node: NodeProto) -> list[str]:
         old_scan = node.op_type == "Scan" and self.opset < 9
-        if node.op_type not in CONTROL_FLOW or domain_of(node) or old_scan:
+        if not is_control_flow(node) or old_scan:
             return []
         bodies = [graph for _, graph in subgraphs_of(node)]
-        found = [self.graph(body) for body in bodies]
+        found = [self.graph(body, body_name(node, name)) for name, body in subgraphs_of(node)]
         names = [name for part in found for name in part]
-        if not names:
-            return []
         if len(bodies) > 1:
             for body, own in zip(bodies, found, strict=True):
                 nodes: list[NodeProto] = []
@@ -108,9 +115,6 @@ class _Prober:
 
     def _peaks(self, nodes: list[NodeProto], value: str, width: int) -> str:
         """The largest in each column of a tensor seen as rows of `width`, or -inf if empty."""
-        if width == 1:
-            largest = self._add(nodes, "ReduceMax", value, keepdims=0)
-            return self._add(nodes, "Reshape", largest, self._constant(nodes, [1]))
         rows = self._add(nodes, "Reshape", value, self._constant(nodes, [-1, width]))
         if self.opset < 18:
             return self._add(nodes, "ReduceMax", rows, axes=[0], keepdims=0)

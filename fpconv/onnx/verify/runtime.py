@@ -1,10 +1,8 @@
-"""Running skeletons in onnxruntime, quietly, from a scratch folder."""
+"""Running skeletons in onnxruntime, in a child process, from a scratch folder."""
 
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,16 +16,17 @@ from fpconv.onnx.graph.edit import copied, domain_of, nodes_in, opsets_of
 from fpconv.onnx.graph.schemas import signature_of
 from fpconv.onnx.graph.store import Store
 from fpconv.onnx.graph.writer import DataFile
+from fpconv.onnx.verify.child import Child, borrowed_child
 
 Feed = dict[str, Any]
 
-_FATAL_ONLY = 4
+TIME_LIMIT = 120.0  # seconds to load a model or run it on one sample, and again for each GB
 
 
 class RunError(Exception):
     """onnxruntime's complaint, without its codes and source lines. `detail` has all of it."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: object) -> None:
         self.detail = str(error)
         text = re.sub(
             r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", self.detail
@@ -41,85 +40,59 @@ class LoadError(RunError):
     """The model would not even load."""
 
 
+class TooSlowError(RunError):
+    """The run was stopped at its time limit."""
+
+
 class Runtime:
-    def __init__(self, folder: Path, store: Store, threads: int | None) -> None:
-        self._folder, self._data, self._threads = folder, DataFile(store), threads
+    def __init__(self, folder: Path, child: Child, store: Store, threads: int | None) -> None:
+        self._folder, self._child, self._threads = folder, child, threads or 0
+        self.store, self._data = store, DataFile(store)
+        self._limit = TIME_LIMIT * (1 + sum(t.size for t in store.listed.values()) // 10**9)
         self.runs, self._numbers = 0, count()
 
-    def try_loading(self, model: ModelProto) -> LoadError | None:
-        """What goes wrong when a model is loaded as its users will, with every optimisation."""
+    def try_defaults(self, model: ModelProto, feeds: Sequence[Feed] = ()) -> RunError | None:
+        """What goes wrong when a model is used as its users will, with every optimisation."""
         try:
-            self._session(model, self._settings())
-        except LoadError as error:
+            self._request(model, feeds, None, as_written=False)
+        except RunError as error:
             return error
         return None
 
-    def run(
-        self, model: ModelProto, feeds: Sequence[Feed], patience: float | None = None
-    ) -> list[list[Any]]:
-        """The outputs for each feed, node by node as written. `patience` is in seconds."""
-        import onnxruntime
-
-        settings = self._settings()
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # The default order would put the probes last, and so hold every activation until then.
-        settings.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        settings.add_session_config_entry("session.disable_prepacking", "1")
-        session = self._session(_seeded(model), settings)
-        control = onnxruntime.RunOptions()
-        control.log_severity_level = _FATAL_ONLY
+    def run(self, model: ModelProto, feeds: Sequence[Feed], limit: float | None) -> list[list[Any]]:
+        """The outputs for each feed, node by node as written. `limit` is in seconds."""
         self.runs += 1
-        results: list[list[Any]] = []
-        errors: list[Exception] = []
+        return self._request(_seeded(model), feeds, limit, as_written=True)
 
-        def work() -> None:
-            try:
-                # Some kernels write into their inputs, as BatchNormalization does in training.
-                results.extend(session.run(None, deepcopy(feed), control) for feed in feeds)
-            except Exception as error:  # onnxruntime's errors have no base class of their own
-                errors.append(error)
-
-        # On a thread, so that Ctrl-C and the clock can stop a loop that never ends.
-        worker = threading.Thread(target=work)
-        worker.start()
-        try:
-            worker.join(patience)
-            late = worker.is_alive()
-        finally:
-            control.terminate = True
-            worker.join()
-        if late or errors:
-            cause = TimeoutError(f"it ran for over {patience:g} s") if late else errors[0]
-            raise RunError(cause) from cause
-        return results
-
-    def _settings(self) -> Any:
-        import onnxruntime
-
-        settings = onnxruntime.SessionOptions()
-        settings.log_severity_level = _FATAL_ONLY
-        settings.intra_op_num_threads = self._threads or 0
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        return settings
-
-    def _session(self, model: ModelProto, settings: Any) -> Any:
-        import onnxruntime
-
+    def _request(
+        self, model: ModelProto, feeds: Sequence[Feed], limit: float | None, as_written: bool
+    ) -> list[list[Any]]:
         path, data = self._folder / "model.onnx", f"weights{next(self._numbers)}"
         path.write_bytes(self._data.referring(model, data).SerializeToString())
         self._data.write(self._folder / data)
+        self._child.send((str(path.absolute()), list(feeds), as_written, self._threads))
+        self._answer(self._limit, LoadError, LoadError)
+        results: list[list[Any]] = self._answer(
+            limit or self._limit * max(len(feeds), 1), RunError, TooSlowError
+        )
+        return results
+
+    def _answer(self, seconds: float, failed: type[RunError], late: type[RunError]) -> Any:
         try:
-            return onnxruntime.InferenceSession(
-                path, settings, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
-        except Exception as error:
-            raise LoadError(error) from error
+            result, message = self._child.receive(seconds)
+        except TimeoutError as error:
+            raise late(error) from error
+        except ChildProcessError as error:
+            raise failed(error) from error
+        if message:
+            raise failed(message)
+        return result
 
 
 @contextmanager
 def runtime_for(store: Store, scratch: Path | None, threads: int | None) -> Iterator[Runtime]:
-    with TemporaryDirectory(prefix="fpconv-", dir=scratch) as folder:
-        yield Runtime(Path(folder), store, threads)
+    with TemporaryDirectory(prefix="fpconv-", dir=scratch) as folder, borrowed_child() as child:
+        yield Runtime(Path(folder), child, store, threads)
 
 
 def _seeded(model: ModelProto) -> ModelProto:

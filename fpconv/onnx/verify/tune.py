@@ -1,80 +1,90 @@
-"""Calibrate a plan on real activations, and tighten it until it meets the tolerance."""
+"""Tighten a plan until it meets the tolerance, and until onnxruntime runs the result."""
 
 from collections.abc import Callable, Sequence
+from math import inf
 
 from onnx import ModelProto
 
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.plan import GraphPlanner, Plan
 from fpconv.onnx.convert.rewrite import rewrite
-from fpconv.onnx.convert.rules.counting import before_quantisation
+from fpconv.onnx.convert.rules.counting import before_rounding
 from fpconv.onnx.graph.flow import Unit
-from fpconv.onnx.graph.store import Store
 from fpconv.onnx.verify import blame
 from fpconv.onnx.verify.judge import Errors, Judge, worst
-from fpconv.onnx.verify.probe import measure_peaks
-from fpconv.onnx.verify.runtime import LoadError
-from fpconv.onnx.verify.twin import twin_of
+from fpconv.onnx.verify.runtime import RunError
 
 AIM = 0.75  # of the tolerance: a plan tuned to the very edge would miss it on other inputs
 LEAST_SHARE = 0.1  # of nodes or of weights: a plan that converts less is no conversion
-MAX_LOADS = 5
+_SIMILAR = 1.25  # islands that cut the error by less than this are not what it needs
 
 
-def calibrate(planner: GraphPlanner, judge: Judge) -> None:
-    flow = planner.flow
-    tensors = {name for name in flow.writer if flow.types[name] == flow.source_type}
-    activations = tensors - planner.weights.keys()
-    planner.calibrate(measure_peaks(judge.runtime, judge.twin, activations, judge.source_feeds))
+def keep_what_will_not_run(
+    planner: GraphPlanner, plan: Plan, failure: RunError, attempt: Callable[[Plan], RunError | None]
+) -> dict[Unit, str]:
+    """A schema may allow a type that onnxruntime has no kernel for, and its message names the
+    node. After a crash, which names none, the operators are searched."""
+    nodes = {unit: unit.node for unit in plan.changed if unit.node and unit.computes}
 
+    def all_but(operators: Sequence[str]) -> dict[Unit, str]:
+        return {u: reasons.RUNTIME for u, node in nodes.items() if node.op_type not in operators}
 
-def keep_what_will_not_load(
-    planner: GraphPlanner, load: Callable[[Plan], LoadError | None]
-) -> tuple[dict[Unit, str], LoadError | None]:
-    """A schema may allow a type that onnxruntime has no kernel for. Its message names the node."""
-    kept: dict[Unit, str] = {}
-    for _ in range(MAX_LOADS):
-        plan = planner.plan(kept)
-        if (failure := load(plan)) is None:
-            return kept, None
-        nodes = {unit: unit.node for unit in plan.changed if unit.node and unit.computes}
-        named = {
-            node.op_type
-            for node in nodes.values()
-            for mention in (f"'{node.name}'", f"({node.name})", f" {node.op_type}(")
-            if mention in failure.detail
-        }
-        if not named:
-            break
-        kept |= {unit: reasons.RUNTIME for unit, node in nodes.items() if node.op_type in named}
-    return {}, failure
+    def error_of(operators: Sequence[str]) -> float:
+        return inf if attempt(planner.plan(plan.kept | all_but(operators))) else 0.0
+
+    named = {
+        node.op_type
+        for node in nodes.values()
+        for mention in (f"'{node.name}'", f"({node.name})", f" {node.op_type}(")
+        if mention in failure.detail
+    }
+    operators = list(dict.fromkeys(node.op_type for node in nodes.values()))
+    if named or not operators:
+        return all_but([operator for operator in operators if operator not in named])
+    return all_but(blame.clear(operators, error_of, inf, 0.0, lambda operator: 1))
 
 
 class Tuner:
+    """`planner` is the one that the last plan came from."""
+
     def __init__(
-        self, flat: ModelProto, planner: GraphPlanner, store: Store, judge: Judge, tolerance: float
+        self, flat: ModelProto, planner: GraphPlanner, judge: Judge, tolerance: float
     ) -> None:
-        self._flat, self._planner, self._store = flat, planner, store
-        self._judge, self._tolerance = judge, tolerance
+        self._flat, self._judge, self._tolerance = flat, judge, tolerance
+        self.planner = self._cautious = planner
 
     def errors(self, plan: Plan) -> Errors:
-        result = rewrite(self._flat, plan, self._store)
-        return self._judge.errors(result.model, twin_of(result.model, result.types, self._store))
+        result = rewrite(self._flat, plan, self._judge.runtime.store)
+        return self._judge.errors(result.model, result.types)
 
     def tune(self, kept: dict[Unit, str]) -> tuple[Plan, Errors]:
         """A plan within the tolerance, or else the first plan, with its errors."""
-        first = self._planner.plan(kept)
-        errors = self.errors(first)
-        if worst(errors) > self._tolerance and (units := before_quantisation(first.flow)):
-            kept = kept | dict.fromkeys(units, reasons.BEFORE_QUANTISATION)
-            first = self._planner.plan(kept)
-            errors = self.errors(first)
+        first, errors = self._first(kept)
+        if worst(errors) > self._tolerance and (
+            found := before_rounding(first.flow, self.planner.data)
+        ):
+            kept = kept | found
+            first, errors = self._first(kept)
         if worst(errors) <= self._tolerance:
             return first, errors
         return self._blame(kept, first, errors)
 
+    def _first(self, kept: dict[Unit, str]) -> tuple[Plan, Errors]:
+        """Without the islands that the measured ranges do not need, unless the error does."""
+        self.planner = self._cautious.relaxed()
+        plan, cautious = self.planner.plan(kept), self._cautious.plan(kept)
+        errors = self.errors(plan)
+        if worst(errors) <= AIM * self._tolerance or plan == cautious:
+            return plan, errors
+        others = self.errors(cautious)
+        bold, safe = worst(errors), worst(others)
+        if bold < _SIMILAR * safe < inf and not safe <= self._tolerance < bold:
+            return plan, errors
+        self.planner = self._cautious
+        return cautious, others
+
     def _blame(self, kept: dict[Unit, str], first: Plan, errors: Errors) -> tuple[Plan, Errors]:
-        sizes = {name: self._planner.weights[name].count for name in first.converted_weights}
+        sizes = {name: self.planner.weights[name].count for name in first.converted_weights}
         suspects = [
             unit
             for unit in first.flow.units
@@ -84,7 +94,7 @@ class Tuner:
 
         def plan_for(cleared: Sequence[Unit], why: str = reasons.BLAMED_WITH_WEIGHTS) -> Plan:
             spared = set(cleared)
-            return self._planner.plan(kept | {s: why for s in suspects if s not in spared})
+            return self.planner.plan(kept | {s: why for s in suspects if s not in spared})
 
         def worth(unit: Unit) -> float:
             return 1 / nodes + sum(sizes.get(name, 0) for name in unit.inputs) / values

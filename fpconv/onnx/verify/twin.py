@@ -5,6 +5,7 @@ bfloat16 kernels. In the twin every value is float32, and each that was 16-bit g
 down and a cast back up. What a kernel accumulates inside itself is not modelled.
 """
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,20 @@ NARROW: dict[str, int] = {
 _WIDE = TensorProto.FLOAT
 
 
-def twin_of(flat: ModelProto, types: dict[str, str], store: Store) -> ModelProto:
+def twin_of(
+    flat: ModelProto, types: dict[str, str], store: Store, fed: Collection[str]
+) -> ModelProto:
+    """An input with a 16-bit default becomes a plain weight, unless it is `fed`."""
     model = copied(flat)
     names = Names.beside(model)
     narrow = {name: NARROW[type_] for name, type_ in types.items() if type_ in NARROW}
-    inputs = {label.name for label in model.graph.input}
-    # Other weights stay narrow and are cast as the model runs, which saves writing them twice.
-    weights = [w for w in weights_in(model).values() if w.tensor.data_type in NARROW.values()]
-    store.convert([weight for weight in weights if weight.is_fill or weight.name in inputs], _WIDE)
+    # Most weights stay narrow and are cast as the model runs, which saves writing them twice.
+    weights = {n: w for n, w in weights_in(model).items() if w.tensor.data_type in NARROW.values()}
+    store.convert([w for name, w in weights.items() if w.is_fill or name in fed], _WIDE)
+    replace(
+        model.graph.input, (v for v in model.graph.input if v.name in fed or v.name not in weights)
+    )
+    model.ir_version = max(model.ir_version, 4)  # before, each initializer had to be an input
     for graph in innermost_first(model.graph):
         nodes = []
         for tensor in initializers_of(graph):
@@ -87,15 +94,26 @@ def _rounding_after(node: NodeProto, narrow: dict[str, int], names: Names) -> li
 
 def twin_feed(model: ModelProto, feed: Feed) -> Feed:
     """A model's inputs as its twin takes them."""
+    return _in_input_types(model, feed, lambda array: array.astype(np.float32))
 
-    def rounded(value: Any, element: int) -> Any:
+
+def typed_feed(model: ModelProto, feed: Feed) -> Feed | None:
+    """As the model itself takes them, or None: onnxruntime trades no bfloat16 arrays."""
+    public = (tensor_type_in(v.type) for v in (*model.graph.input, *model.graph.output))
+    if any(tensor and tensor.elem_type == TensorProto.BFLOAT16 for tensor in public):
+        return None
+    return _in_input_types(model, feed, lambda array: array)
+
+
+def _in_input_types(model: ModelProto, feed: Feed, then: Callable[[Any], Any]) -> Feed:
+    def typed(value: Any, element: int) -> Any:
         if not isinstance(value, np.ndarray):
-            return value and [rounded(item, element) for item in value]
+            return value and [typed(item, element) for item in value]
         with np.errstate(over="ignore"):
-            return value.astype(helper.tensor_dtype_to_np_dtype(element)).astype(np.float32)
+            return then(value.astype(helper.tensor_dtype_to_np_dtype(element)))
 
     elements = {v.name: getattr(tensor_type_in(v.type), "elem_type", 0) for v in model.graph.input}
     return {
-        name: rounded(value, elements[name]) if elements[name] in NARROW.values() else value
+        name: typed(value, elements[name]) if elements[name] in (*NARROW.values(), _WIDE) else value
         for name, value in feed.items()
     }

@@ -2,10 +2,14 @@
 
 - A sequence or an optional cannot be cast, so all units that touch one go together.
 - Moving values, or working out constants, gains nothing between kept units. It only rounds.
+- onnxruntime crashes as it loads a MatMul that reads, through a cast, a Transpose which moves the
+  first axis behind the other batch axes, unless both operands are known to have one rank. It adds
+  such casts itself on a CPU, so both nodes are kept.
 """
 
 from collections.abc import Mapping
 
+from fpconv.containers.onnx_weights import Weight
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.rules import Findings
 from fpconv.onnx.convert.rules.operators import MOVING
@@ -21,6 +25,25 @@ def find_containers(flow: Flow, kept: Mapping[Unit, str]) -> Findings:
                 new = [other for other in flow.around([name]) if other not in kept]
                 pending += new
                 yield new, reasons.SEQUENCE
+
+
+def find_fusions(flow: Flow, weights: Mapping[str, Weight]) -> Findings:
+    def rank_of(name: str) -> int | None:
+        shape = weights[name].shape if name in weights else flow.typed.shape(name)
+        return None if shape is None else len(shape)
+
+    def is_dropped(unit: Unit) -> bool:
+        return unit.op in ("Identity", "Dropout")
+
+    for unit in flow.units:
+        if unit.op != "Transpose" or not unit.node or not weights.keys().isdisjoint(unit.inputs):
+            continue
+        order = [axis for attribute in unit.node.attribute for axis in attribute.ints]
+        last = len(order) - 1
+        if last > 1 and order in ([*range(1, last), 0, last], [*range(1, last), last, 0]):
+            for later in flow.after(unit.outputs, is_dropped):
+                if later.op == "MatMul" and set(map(rank_of, later.inputs)) != {len(order)}:
+                    yield [unit, later], reasons.FUSION
 
 
 def find_hops(flow: Flow, kept: Mapping[Unit, str], data: set[str]) -> Findings:

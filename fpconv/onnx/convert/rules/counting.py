@@ -9,6 +9,8 @@
 - Windows and random numbers are generated in float32, the one type that runtimes have them in.
 """
 
+from collections.abc import Container
+
 from fpconv.containers.onnx_weights import Weight
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.rules import Findings
@@ -44,7 +46,8 @@ def _brings_data(flow: Flow, unit: Unit, weights: dict[str, Weight]) -> bool:
     )
 
 
-def find(flow: Flow, weights: dict[str, Weight], data: set[str]) -> Findings:
+def find(flow: Flow, weights: dict[str, Weight], data: set[str], small: Container[str]) -> Findings:
+    """`small` are values that were made of integers, but need not be exact."""
     yield from _quantisation(flow)
     yield (unit for unit in flow.units if _generates(flow, unit)), reasons.GENERATOR
 
@@ -54,7 +57,9 @@ def find(flow: Flow, weights: dict[str, Weight], data: set[str]) -> Findings:
     starts = [
         unit
         for unit in flow.units
-        if _starts_counting(flow, unit, weights) and (counts(unit) or unit.op == _SCALE_MAKER)
+        if _starts_counting(flow, unit, weights)
+        and (counts(unit) or unit.op == _SCALE_MAKER)
+        and not any(name in small for name in unit.outputs)
     ]
     values = [name for unit in starts for name in unit.outputs]
     yield starts, reasons.COUNTING
@@ -83,10 +88,24 @@ def _quantises(unit: Unit) -> bool:
     return any(word in unit.op for word in ("Quantize", "Dequantize", "QLinear"))
 
 
-def before_quantisation(flow: Flow) -> list[Unit]:
-    """Every unit that a quantiser depends on. Rounding there tips values into other integers."""
-    quantised = [name for unit in filter(_quantises, flow.units) for name in unit.inputs]
-    return [unit for unit in flow.before(quantised, lambda unit: True) if unit.computes]
+def before_rounding(flow: Flow, data: set[str]) -> dict[Unit, str]:
+    """Every unit on which a quantiser, or data's rounding to whole numbers, depends. A small
+    error there tips a value into another integer, such as a syllable's length."""
+    found: dict[Unit, str] = {}
+    rounding = [
+        unit
+        for unit in flow.units
+        if (
+            unit.op in ("Ceil", "Floor", "Round")
+            or (unit.op == "Cast" and _exact_inputs(flow, unit))
+        )
+        and not data.isdisjoint(unit.inputs)
+    ]
+    quantising = list(filter(_quantises, flow.units))
+    for ends, why in (rounding, reasons.BEFORE_ROUNDING), (quantising, reasons.BEFORE_QUANTISATION):
+        before = flow.before((name for unit in ends for name in unit.inputs), lambda unit: True)
+        found |= {unit: why for unit in before + ends if unit.computes}
+    return found
 
 
 def _quantisation(flow: Flow) -> Findings:

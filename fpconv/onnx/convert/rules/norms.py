@@ -5,12 +5,12 @@ mean, then arithmetic on that statistic until it scales the data. Everything fro
 scaling is kept, the centring included. The learned gain after it is not part of it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
-from fpconv.onnx import reasons
-from fpconv.onnx.convert.rules import Findings
-from fpconv.onnx.convert.rules.operators import MOVING
+from fpconv.onnx.convert.rules.operators import MOVING, POWERS, SCALING
 from fpconv.onnx.graph.flow import LINK, Flow, Unit
+from fpconv.onnx.graph.links import Port
 
 _MEANS = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
 _SQUARING_MEANS = ("ReduceSumSquare", "ReduceL2")
@@ -19,17 +19,61 @@ _ON_STATISTIC = _RESHAPING | {"Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu",
 _ROOTS = ("Sqrt", "Pow", "Reciprocal")
 
 
-def find(flow: Flow, is_data: Callable[[str], bool]) -> Findings:
+def find(flow: Flow, is_data: Callable[[str], bool]) -> Iterator[list[Unit]]:
+    """The units of each norm."""
     for unit in flow.units:
         if unit.op in _SQUARING_MEANS:
             tail, scales = _to_scaling(flow, unit, is_data)
             if scales:
-                yield [*_centring(flow, unit), unit, *tail], reasons.NORM
+                yield [*_centring(flow, unit), unit, *tail]
         elif _squares(unit, is_data):
             reached = flow.after(unit.outputs, lambda later: later.op in _RESHAPING)
             for mean in (later for later in reached if later.op in _MEANS):
                 tail, _ = _to_scaling(flow, mean, is_data)
-                yield [*_centring(flow, unit), unit, mean, *tail], reasons.NORM
+                yield [*_centring(flow, unit), unit, mean, *tail]
+
+
+class Scale(NamedTuple):
+    """How a norm's values grow with its input: each as the input to the power of its degree."""
+
+    source: str
+    ports: list[Port]  # where the norm reads it
+    degrees: dict[str, float]
+    epsilons: dict[str, float]  # at most one, with the degree of what it guards
+
+
+def scale_of(flow: Flow, norm: list[Unit], scalars: Mapping[str, float]) -> Scale | None:
+    """None unless all that leaves the norm is the same for any scale of its one input."""
+    units = sorted(set(norm), key=flow.position.__getitem__)
+    made = {name for unit in units for name in unit.outputs}
+    sources = {n for unit in units for n in unit.inputs if n not in made and n not in scalars}
+    if len(sources) != 1:
+        return None
+    (source,) = sources
+    degrees = {source: 1.0}
+    epsilons: dict[str, float] = {}
+    for unit in units:
+        first, second = (degrees.get(unit.operand(at) or "", 0.0) for at in (0, 1))
+        alike = {degrees[name] for name in unit.inputs if name in degrees}
+        if unit.op == "Pow" and unit.node and unit.node.input[1] in scalars:
+            degree = first * scalars[unit.node.input[1]]
+        elif unit.op in ("Mul", "Div"):
+            degree = first + second if unit.op == "Mul" else first - second
+        elif unit.op in POWERS:
+            degree = first * POWERS[unit.op]
+        elif len(alike) == 1 and (unit.op in SCALING or unit.op in _RESHAPING or unit.op == "Clip"):
+            degree = alike.pop()
+            epsilons |= {name: degree for name in unit.inputs if scalars.get(name)}
+        else:
+            return None
+        degrees |= dict.fromkeys(unit.outputs, degree)
+    leaving = (name for name in made if not set(units).issuperset(flow.readers[name]))
+    if any(degrees[name] for name in leaving) or len(epsilons) > 1:
+        return None
+    if not all(0 < scalars[name] < 1 for name in epsilons):
+        return None
+    ports = [port for unit in units for port, name in unit.reads.items() if name == source]
+    return Scale(source, ports, degrees, epsilons)
 
 
 def _squares(unit: Unit, is_data: Callable[[str], bool]) -> bool:

@@ -1,10 +1,12 @@
 """Operators by what they do to the size of a value. Which types they take is for schemas to say."""
 
-from fpconv.onnx.graph.flow import LINK
+from fpconv.onnx.graph.flow import LINK, Unit
 
 
-def _set(names: str) -> frozenset[str]:
-    return frozenset(names.split())
+def _set(names: str, of_onnxruntime: str = "") -> frozenset[str]:
+    return frozenset(
+        [*names.split(), *(f"com.microsoft.{name}" for name in of_onnxruntime.split())]
+    )
 
 
 # Values come out as they went in.
@@ -20,12 +22,39 @@ ARITHMETIC = _set(
     "Range ConstantOfShape CumSum ReduceSum ReduceProd ReduceMin ReduceMax"
 )
 
+# Scaling all the operands scales the result alike.
+SCALING = _set(
+    "Add Sub Sum Mean Max Min Neg Abs Relu LeakyRelu CumSum ReduceSum ReduceMean ReduceMax "
+    "ReduceMin ReduceL1 ReduceL2 MaxPool AveragePool GlobalAveragePool GlobalMaxPool"
+)
+
+# Scaling the operand scales the result by this power of that.
+POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0, "ReduceSumSquare": 2.0}
+
+SENSITIVE_TO_ZERO = _set("Div Log Sqrt Reciprocal Pow BatchNormalization")
+
+# The position of the input that is added to the scores.
+ATTENTION = {
+    "Attention": 3,
+    "com.microsoft.Attention": 5,
+    "com.microsoft.MultiHeadAttention": 5,
+    "com.microsoft.GroupQueryAttention": 10,
+}
+
 # These do the work of a network, and have the most to gain.
-HEAVY = _set("MatMul Gemm Einsum Conv ConvTranspose DeformConv LSTM GRU RNN Attention")
+HEAVY = ATTENTION.keys() | _set(
+    "MatMul Gemm Einsum Conv ConvTranspose DeformConv LSTM GRU RNN",
+    "FusedMatMul FusedConv FusedGemm MatMulNBits NhwcConv",
+)
 
 # The result is of modest size, whatever the operand.
-BOUNDING = _set(
-    "Softmax Hardmax Sigmoid HardSigmoid Tanh Softsign Erf Sign Sin Cos Atan Log Attention "
+BOUNDING = ATTENTION.keys() | _set(
+    "Softmax Hardmax Sigmoid HardSigmoid Tanh Softsign Erf Sign Sin Cos Atan Log "
     "LayerNormalization RMSNormalization GroupNormalization InstanceNormalization "
-    "LpNormalization MeanVarianceNormalization"
+    "LpNormalization MeanVarianceNormalization SimplifiedLayerNormalization",
+    "GroupNorm BiasSoftmax",
 )
+
+
+def is_moving(unit: Unit) -> bool:
+    return unit.op in MOVING or unit.op == "Dropout"

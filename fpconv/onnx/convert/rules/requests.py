@@ -6,11 +6,11 @@ over `keep`, as it does in a checkpoint.
 """
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from fpconv.containers.onnx_model import FORMATS
 from fpconv.errors import UsageError, did_you_mean
 from fpconv.formats import FLOAT32
+from fpconv.globs import Glob
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.rules import Findings
 from fpconv.onnx.graph.edit import domain_of, nodes_in, note_on
@@ -22,12 +22,11 @@ from fpconv.pipeline.options import CastOptions
 KEPT_NOTE = "fpconv.kept"
 
 
-def matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)  # names may hold brackets
-
-
 class Requests:
-    """`nodes` and `tensors` give the reason to keep each, by name."""
+    """`nodes` and `tensors` give the reason to keep each, by name.
+
+    `converted_io` are the inputs and outputs that are to change type.
+    """
 
     def __init__(
         self,
@@ -39,6 +38,17 @@ class Requests:
     ) -> None:
         self._options, self._keep_op, self._prefix = options, onnx.keep_op, prefix
         self._matched: set[str] = set()
+        self._rules = [(Glob(pattern), fmt) for pattern, fmt in options.rules]
+        self._keep = list(map(Glob, options.keep))
+        public = [label.name for label in (*flat.model.graph.input, *flat.model.graph.output)]
+        patterns = ("*",) if onnx.convert_io is True else onnx.convert_io or ()
+        by_pattern = {p: list(filter(Glob(p).matches, public)) for p in patterns}
+        self.converted_io = {name for names in by_pattern.values() for name in names}
+        self._idle_io = [
+            f"--convert-io {pattern!r} matches no input or output{did_you_mean(pattern, public)}"
+            for pattern, names in by_pattern.items()
+            if not names
+        ]
         self._operators: set[str] = set()
         self.tensors = {
             name: why for name in values if (why := self._by_name(name, flat.listed.get(name)))
@@ -64,9 +74,11 @@ class Requests:
             self.tensors |= dict.fromkeys([*bound, *read], reasons.TRAINING)
 
     def _by_name(self, name: str, listed: str | None = None) -> str | None:
+        if not (self._rules or self._keep):
+            return None
         names = {start + each for start in ("", self._prefix) for each in (name, listed or name)}
-        rules = [rule for rule in self._options.rules if any(matches(n, rule[0]) for n in names)]
-        keeps = [glob for glob in self._options.keep if any(matches(n, glob) for n in names)]
+        rules = [(glob.pattern, fmt) for glob, fmt in self._rules if glob.matches(*names)]
+        keeps = [glob.pattern for glob in self._keep if glob.matches(*names)]
         self._matched.update(keeps, (pattern for pattern, _ in rules))
         if not rules:
             return reasons.KEEP if keeps else None
@@ -84,6 +96,7 @@ class Requests:
             *((reasons.KEEP, pattern) for pattern in self._options.keep),
         ]
         return [
+            *self._idle_io,
             *(
                 f"{flag} {p!r} matches no node or tensor"
                 for flag, p in patterns

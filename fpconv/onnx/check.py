@@ -1,0 +1,56 @@
+"""The verifier on its own, for `fpconv check`."""
+
+from contextlib import closing
+from pathlib import Path
+
+from fpconv.errors import InputError, needs_extra, some_of
+from fpconv.formats import FLOAT16, Format
+from fpconv.onnx.options import OnnxOptions
+from fpconv.onnx.summary import GraphReport
+from fpconv.pipeline.options import CastOptions
+
+with needs_extra("onnx", "checking an ONNX model"):
+    from onnx import TensorProto
+
+    from fpconv.containers.onnx_model import FORMATS, Skeleton, read_skeleton
+    from fpconv.onnx.engine import Engine
+    from fpconv.onnx.files import convert
+    from fpconv.onnx.graph.flatten import flatten
+    from fpconv.onnx.graph.inference import infer
+    from fpconv.onnx.graph.store import Store
+    from fpconv.onnx.verify.samples import inputs_of
+
+
+def check_onnx(source: Path, other: Path | Format, options: OnnxOptions) -> GraphReport:
+    """Verify the conversion to a format, or compare with another saved model. Writes nothing.
+
+    Raises InputError if a model is damaged, or if the two have other inputs or outputs.
+    """
+    with closing(read_skeleton(source)) as skeleton:
+        if isinstance(other, Format):
+            return convert(skeleton, CastOptions(other), options).graph
+        with closing(read_skeleton(other)) as second:
+            return _compare(skeleton, second, options)
+
+
+def _compare(source: Skeleton, other: Skeleton, options: OnnxOptions) -> GraphReport:
+    if differing := sorted(_public_names(source) ^ _public_names(other)):
+        raise InputError(
+            f"{other.label}: only one of it and {source.label} has {some_of(differing)}; "
+            "compare models with the same inputs and outputs"
+        )
+    typed = infer(flatten(other.model, other.label).model, other.label)
+    narrow = (TensorProto.BFLOAT16, TensorProto.FLOAT16)
+    element = next(filter(typed.has, narrow), TensorProto.FLOAT)
+    engine = Engine(source, CastOptions(FORMATS[element]), options, None, "")
+    failure = engine.compare(other.model, Store(other, CastOptions(FLOAT16)), typed)
+    graph = engine.graph
+    graph.file, graph.engine = other.label, None
+    if failure and element != TensorProto.BFLOAT16:  # for which a CPU has few kernels
+        graph.unverified = f"onnxruntime cannot run it ({failure})"
+    return graph
+
+
+def _public_names(skeleton: Skeleton) -> set[str]:
+    inputs = (f"the input {i.name}" for i in inputs_of(skeleton.model) if not i.has_default)
+    return {*inputs, *(f"the output {label.name}" for label in skeleton.model.graph.output)}

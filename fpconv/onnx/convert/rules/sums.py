@@ -1,0 +1,135 @@
+"""Sums that grow with a free length stay float32, as no sample says how long it will be.
+
+- Such a sum is a reduction or a running sum over a free axis, a product of two activations over
+  one (attention's own aside), or a total that a loop of free length carries.
+- What is made of it grows too, until something bounds it or divides it by the like.
+- In bfloat16 it cannot overflow. Only those that are rounded at each term are kept.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from fpconv.containers.onnx_weights import Weight
+from fpconv.onnx import reasons
+from fpconv.onnx.convert.rules import Findings
+from fpconv.onnx.convert.rules.extremes import Limits
+from fpconv.onnx.convert.rules.operators import BOUNDING, MOVING, is_moving
+from fpconv.onnx.graph.edit import int_attribute
+from fpconv.onnx.graph.flow import LINK, Flow, Unit
+from fpconv.onnx.graph.store import Store
+
+_REDUCTIONS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceProd")
+_RUNNING = ("CumSum", "CumProd")
+_SCORING = MOVING | {"Add", "Sub", "Mul", "Div", "Dropout", "Tanh", "Max"}
+
+
+def find(
+    flow: Flow,
+    weights: Mapping[str, Weight],
+    data: set[str],
+    store: Store,
+    limits: Limits,
+    small: set[str],
+) -> Findings:
+    """`small` are results that are known not to grow."""
+    sums = [unit for unit in _Finder(flow, weights, store).sums() if small.isdisjoint(unit.outputs)]
+    if not limits.is_narrow:
+        yield (unit for unit in sums if unit.op in (*_RUNNING, LINK, "Add")), reasons.GROWING
+        return
+    values = [name for unit in sums for name in unit.outputs]
+    reached = flow.after(values, lambda unit: unit.op not in BOUNDING)
+    grown = {*values, *(name for u in reached if u.op not in BOUNDING for name in u.outputs)}
+
+    def grows(unit: Unit) -> bool:
+        divisor = unit.operand(1) if unit.op == "Div" else None
+        is_count = divisor in flow.writer and divisor not in data
+        return unit.op not in BOUNDING and not (divisor in grown or is_count)
+
+    yield sums + flow.after(values, grows), reasons.GROWING
+
+
+class _Finder:
+    def __init__(self, flow: Flow, weights: Mapping[str, Weight], store: Store) -> None:
+        self.flow, self.weights, self.store = flow, weights, store
+        shapes = (flow.typed.shape(label.name) for label in flow.typed.model.graph.input)
+        self.has_free_inputs = any(shape is None or None in shape for shape in shapes)
+
+    def sums(self) -> list[Unit]:
+        found = []
+        for unit in self.flow.units:
+            if unit.op == LINK:
+                found += self._carried_total(unit)
+            elif self.has_free_inputs and self._sums_a_free_axis(unit):
+                found.append(unit)
+        return found
+
+    def _is_free(self, name: str, axes: Sequence[int] | None) -> bool:
+        """Whether any of these axes, or of all, is not known to be fixed."""
+        shape = self.flow.typed.shape(name)
+        if name in self.weights or shape is None:
+            return name not in self.weights
+        return any(
+            n is None for at, n in enumerate(shape) if not axes or {at, at - len(shape)} & {*axes}
+        )
+
+    def _sums_a_free_axis(self, unit: Unit) -> bool:
+        node = unit.node
+        if node is None or not node.input:
+            return False
+        if unit.op in _REDUCTIONS or unit.op in _RUNNING:
+            axes = [axis for a in node.attribute if a.name == "axes" for axis in a.ints]
+            if given := self.weights.get("".join(node.input[1:2])):
+                axes = self.store.array(given).tolist()
+            is_idle = not (axes or node.input[1:]) and int_attribute(node, "noop_with_empty_axes")
+            return not is_idle and self._is_free(node.input[0], axes)
+        if unit.op in ("ScatterND", "ScatterElements"):
+            adds = any(attribute.s in (b"add", b"mul") for attribute in node.attribute)
+            return adds and self._is_free(node.input[-1], None)
+        summed = self._summed_axes(unit)
+        is_free = any(all(self._is_free(name, [axis]) for name, axis in each) for each in summed)
+        return is_free and not self._is_attention(unit)
+
+    def _summed_axes(self, unit: Unit) -> list[list[tuple[str, int]]]:
+        """For each length that a product sums over, where its operands have it."""
+        assert unit.node
+        names = unit.node.input
+        if unit.op in ("MatMul", "Gemm") and len(names) > 1:
+            is_vector = len(self.flow.typed.shape(names[1]) or ()) == 1
+            left = -1 - int_attribute(unit.node, "transA")
+            right = -1 if is_vector else -2 + int_attribute(unit.node, "transB")
+            return [[(names[0], left), (names[1], right)]]
+        if unit.op != "Einsum" or not unit.node.attribute:
+            return []
+        terms, _, result = unit.node.attribute[0].s.decode(errors="replace").partition("->")
+        places: dict[str, list[tuple[str, int]]] = {}
+        for name, term in zip(names, terms.replace(" ", "").split(","), strict=False):
+            head, _, tail = term.partition("...")
+            for axis, letter in (*enumerate(head), *enumerate(tail, -len(tail))):
+                places.setdefault(letter, []).append((name, axis))
+        return [found for letter, found in places.items() if letter not in result]
+
+    def _is_attention(self, unit: Unit) -> bool:
+        """Scores sum over a head, whose size is often lost to inference. Weights sum to one."""
+
+        def scores(other: Unit) -> bool:
+            return other.op in _SCORING
+
+        near = self.flow.after(unit.outputs, scores) + self.flow.before(
+            unit.inputs, lambda u: is_moving(u) or u.op == "Mul"
+        )
+        return any(other.op == "Softmax" for other in near)
+
+    def _carried_total(self, link: Unit) -> list[Unit]:
+        node = link.node
+        assert node
+        has_fixed_count = node.op_type == "Loop" and node.input[0] in self.weights
+        is_free = self.has_free_inputs if node.op_type == "Scan" else node.op_type == "Loop"
+        if has_fixed_count or not is_free:
+            return []
+
+        def adds(unit: Unit) -> bool:
+            return unit.op in ("Add", "Sub", "Sum", "Identity")
+
+        returned = [name for port, name in link.reads.items() if port.body]
+        chain = set(filter(adds, self.flow.before(returned, adds)))
+        total = [u for u in self.flow.after(link.outputs, chain.__contains__) if u in chain]
+        return [link, *total] if any(unit.op != "Identity" for unit in total) else []
