@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 
-from fpconv.containers.dcp.layout import is_rank_file
+from fpconv.containers.dcp.layout import rank_files
 from fpconv.containers.detect import head_of, is_text
 from fpconv.containers.registry import container_by_extension
 from fpconv.errors import some_of
@@ -74,9 +74,9 @@ def may_hold_numbers(path: PurePath) -> bool:
 
 def why_unread(path: Path) -> str | None:
     """Why a file that is only copied must not count as fine. None if it holds no weights."""
-    if _is_trainer_state(path) and (may_hold_numbers(path) or is_rank_file(path)):
+    if _TRAINER_STATE.match(path.name) and may_hold_numbers(path):
         return "it is a trainer's state"
-    if may_hold_numbers(path):
+    if may_hold_numbers(path) or path.suffix == ".distcp":
         return "it lies beside the model's weights"
     if _NO_WEIGHTS.fullmatch(path.name) or is_text(head_of(path)):
         return None
@@ -98,6 +98,7 @@ def sort_files(paths: Iterable[PurePosixPath]) -> Files:
     files = Files()
     paths = sorted(paths, key=lambda path: path.parts)
     present = {family(path) for path in paths}
+    trainer_state = rank_files(paths) | {path for path in paths if _TRAINER_STATE.match(path.name)}
     for path in paths:
         weights = weights_of(path)  # an index goes the way of the weights that it is named after
         container = container_by_extension(weights)
@@ -107,7 +108,7 @@ def sort_files(paths: Iterable[PurePosixPath]) -> Files:
             files.left_out[path] = "loaders take the safetensors files of that name instead"
         elif is_index(path) and container in ("safetensors", "torch"):
             files.indexes.append(path)
-        elif container in ("safetensors", "torch") and not _is_trainer_state(path):
+        elif container in ("safetensors", "torch") and path not in trainer_state:
             files.weights.append(path)
         else:
             (files.onnx if container == "onnx" else files.copied).append(path)
@@ -119,10 +120,6 @@ def left_out_warnings(left_out: dict[PurePosixPath, str], what: str = "left out"
         f"{what}, as {reason}: {some_of((str(p) for p in left_out if left_out[p] == reason), 6)}"
         for reason in dict.fromkeys(left_out.values())
     ]
-
-
-def _is_trainer_state(path: PurePath) -> bool:
-    return bool(_TRAINER_STATE.match(path.name)) or is_rank_file(path)
 
 
 def _is_foreign(path: PurePosixPath) -> bool:

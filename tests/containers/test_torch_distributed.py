@@ -200,7 +200,9 @@ def test_parts_of_a_model_are_never_taken_for_the_whole(run, here, files, words)
     assert all((here / "out" / name).read_bytes() == before[str(Path("m", name))] for name in files)
 
 
-@pytest.mark.parametrize("name", ["model_lora_rank16.pt", "1000/mp_rank_00_model_states.pt"])
+@pytest.mark.parametrize(
+    "name", ["lora_rank16.pt", "model_rank0.pt", "1000/mp_rank_00_model_states.pt"]
+)
 def test_whole_models_with_a_rank_in_their_names(here, name):
     saved(here / "m" / name, {"w": weights(3)})
     fpconv.cast_file("m", "out", to="bf16")
