@@ -21,6 +21,10 @@ class InputError(Error):
     """The source is missing, damaged, or not something that fpconv converts."""
 
 
+class UnscalableWeightError(InputError):
+    """A weight holds a value, such as NaN, for which a scheme has no scale."""
+
+
 class OutputError(Error):
     """The output could not be written."""
 

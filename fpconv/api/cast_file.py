@@ -40,6 +40,8 @@ def cast_file(
     container: str | None = None,
     variant: str | None = None,
     max_shard_size: str | int | None = None,
+    layout: str = "compressed-tensors",
+    scale_search: bool = True,
     rounding: str = "nearest-even",
     seed: int = 0,
     saturate: bool | None = None,

@@ -10,6 +10,7 @@ from fpconv.cli import options
 from fpconv.cli.help import GroupedCommand, group
 from fpconv.cli.reporting import run_and_report
 from fpconv.containers.registry import WRITABLE
+from fpconv.models.scaled.layouts import WRITTEN_PRODUCERS
 from fpconv.rounding import Mode
 
 
@@ -105,6 +106,23 @@ class _Cast(GroupedCommand):
     options.source_options,
 )
 @group(
+    "Scaled schemes",
+    click.option(
+        "--layout",
+        metavar="NAME",
+        default=WRITTEN_PRODUCERS[0],
+        shell_complete=options.completing(*WRITTEN_PRODUCERS),
+        help="compressed-tensors (the default), deepseek or comfyui.",
+    ),
+    click.option(
+        "--no-scale-search",
+        "scale_search",
+        flag_value=False,
+        default=True,
+        help="Take each scale from its block's largest value.",
+    ),
+)
+@group(
     "Running a model (--check, --rescale, ONNX)",
     click.option(
         "--prompt", metavar="TEXT", multiple=True, help="Text in place of the built-in sample."
@@ -174,6 +192,7 @@ def command(
     Examples:
       fpconv cast model.safetensors --to bf16
       fpconv cast my-model/ --to fp16 --check
+      fpconv cast my-model/ --to nvfp4
       fpconv cast last.ckpt --to bf16 -o weights.safetensors --fail-on nan
       fpconv cast *.npy --to fp16 -o small/
     """

@@ -8,18 +8,16 @@ from typing import Any
 import numpy as np
 
 from fpconv.formats import FLOAT32, Format
-from fpconv.kernels import formulas
 from fpconv.kernels.conversion import word_type
-from fpconv.kernels.formulas import as_float, as_word
-from fpconv.kernels.numba_ir import VECTORS, Function, where
+from fpconv.kernels.formulas import as_float, as_word, widen
+from fpconv.kernels.numba_ir import Function
 from fpconv.kernels.scaled_search import CANDIDATES, QUOTIENT_SHIFT, QUOTIENTS, STRIP, place_offset
 
 _BATCH = 128  # strips: few enough for accurate sums, and for a page or two of the stack
 
 
 def _magnitudes(words: Any, source: Format) -> Any:
-    widen = formulas.widen_bits(source, FLOAT32, VECTORS)
-    return as_float(widen((words & source.code_mask).astype(np.uint32)))
+    return as_float(widen(words & source.code_mask, source, FLOAT32))
 
 
 def peaks_loop(source: Format) -> tuple[str, str]:
@@ -65,7 +63,7 @@ def round_loop(source: Format, element: Format, quotient: Format) -> tuple[str, 
             before = _magnitudes(strip, source)
             code, rounded = _rounded(as_word(before / divisor), element, quotient)
             negative = strip >= source.sign_mask + (element.bits < 8)
-            codes[loop.index * STRIP] = where(negative, code | element.sign_mask, code)
+            codes[loop.index * STRIP] = np.where(negative, code | element.sign_mask, code)
 
             error = abs(rounded * divisor - before)
             error_peak = loop.max(as_word(error))

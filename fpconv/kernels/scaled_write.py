@@ -10,9 +10,10 @@ import numpy as np
 from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Words, carrier_of
+from fpconv.kernels.formulas import as_float
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_loader import Loop
-from fpconv.kernels.numpy_convert import ARRAYS, widened
+from fpconv.kernels.numpy_convert import widened
 from fpconv.kernels.numpy_scaled_write import NumpyPasses
 from fpconv.kernels.scaled_rules import ScaleRule
 from fpconv.kernels.scaled_search import CANDIDATES, STRIP, best_candidates, error_table
@@ -53,7 +54,7 @@ def _natural(words: Words, source: Format) -> tuple[Words, Format]:
         return words, source
     narrow = scratch("narrowed", np.dtype(np.float32), words.size)
     with np.errstate(all="ignore"):
-        narrow[:] = ARRAYS.as_float(widened(words, source, carrier_of(source)))
+        narrow[:] = as_float(widened(words, source, carrier_of(source)))
     return narrow.view(np.uint32), FLOAT32
 
 
@@ -123,9 +124,9 @@ class ScalingKernel:
         peaks, errors, rounding = (
             compiled_loop(spec, backend, elements * _SECONDS_SAVED)
             for spec in (
-                LoopSpec("numba_scaled_write.peaks_loop", (natural,), 3, 0.1),
-                LoopSpec("numba_scaled_write.errors_loop", (natural, element), 6, 0.1),
-                LoopSpec("numba_scaled_write.round_loop", (natural, element, quotient), 5, 0.1),
+                LoopSpec("numba_scaled_write.peaks_loop", (natural,), 3),
+                LoopSpec("numba_scaled_write.errors_loop", (natural, element), 6),
+                LoopSpec("numba_scaled_write.round_loop", (natural, element, quotient), 5),
             )
         )
         self._loops = Loops(peaks, errors, rounding) if peaks and errors and rounding else None

@@ -41,12 +41,16 @@ class PlannedCast:
         self.files: list[PlannedFile] = []
         self.indexes: dict[PurePosixPath, dict[str, Any]] = {}
         self.parts: dict[PurePosixPath, Part] = defaultdict(Part)  # by subfolder
-        self._planner = Planner(self.options, recipe.held)
+        shards = [shard for weights in self.sets for shard in weights.shards]
+        self._planner = Planner(self.options, recipe.held, (model.label, shards))
+        self.scaled = self._planner.scaled
+        if self.scaled:
+            self.scaled.check_output(recipe.arrangement.one_file)
         self._writer = cache(lambda container: CONTAINERS[container].writer(model.path))
         self._stores = cache(lambda container: cache(self._writer(container).stores))
         for weights in self.sets:
             self._plan(weights)
-        for part in self.parts.values():
+        for part in () if self.options.scheme else self.parts.values():
             part.foresee_loading(recipe.writes_config)
         if recipe.arrangement.one_file and model.folder:
             assert recipe.arrangement.container
@@ -122,7 +126,7 @@ class PlannedCast:
 
     def report(self, results: Sequence[ShardResult]) -> Report:
         model = self.model
-        report = Report(model.label, None, self.options.target.name)
+        report = Report(model.label, None, self.options.name)
         report.tensors = [tensor for result in results for tensor in result.tensors]
         check_nan(model.label, self.steps, report.tensors)
         report.bytes_in = sum(model.size_of(s) for weights in self.sets for s in weights.shards)
@@ -141,7 +145,10 @@ class PlannedCast:
         steps = self.steps
         for writer in self.writers:
             yield from writer.warnings
-        for target, stored in dict.fromkeys((s.target, s.stored) for s in steps if s.target):
+        if self.scaled:
+            yield from self.scaled.warnings(self.recipe.writes_config)
+        plain = (step for step in steps if step.target and not step.encoder)
+        for target, stored in dict.fromkeys((step.target, step.stored) for step in plain):
             if target != stored.format:
                 yield (
                     f"values were rounded to {target}, but some or all are stored as {stored.name}"

@@ -42,7 +42,7 @@ class Part:
         """Choose the type that most converted values have, and mark the steps that it narrows."""
         values: Counter[str] = Counter()
         for step in self.steps:
-            if step.target:
+            if step.target and not step.encoder:
                 values[step.stored.name] += step.tensor.count
         chosen = max(values, key=values.__getitem__, default=None)
         if chosen is None or chosen not in _CONFIG_TYPES:

@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from fpconv.errors import UsageError
-from fpconv.formats import Format, get_format
+from fpconv.errors import UsageError, did_you_mean, some_of
+from fpconv.formats import BY_NAME, Format, get_format
 from fpconv.kernels.backends import check_backend
 from fpconv.kernels.conversion import carrier_of
 from fpconv.kernels.stats import EVENTS, Stats
 from fpconv.kernels.threads import thread_count
+from fpconv.models.scaled.layouts import WRITTEN_PRODUCERS, written_layout
+from fpconv.models.scaled.schemes import SCHEMES, Scheme
 from fpconv.pipeline.gates import Gate
 from fpconv.rounding import Rounding
 
+Target = Format | Scheme
 Strings = str | Iterable[str]
 Rules = Strings | Mapping[str, object]
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -21,9 +24,12 @@ Flags = Mapping[str, Any]  # a public function's arguments, by name
 
 @dataclass(frozen=True)
 class CastOptions:
-    target: Format
+    target: Format  # with a scheme, that of its elements
     _: KW_ONLY
-    rules: tuple[tuple[str, Format], ...] = ()
+    scheme: Scheme | None = None
+    layout: str = WRITTEN_PRODUCERS[0]
+    scale_search: bool = True
+    rules: tuple[tuple[str, Target], ...] = ()
     keep: tuple[str, ...] = ()
     narrow_fragile: bool = False
     keep_on: tuple[Gate, ...] = ()
@@ -37,8 +43,10 @@ class CastOptions:
     @staticmethod
     def parse(flags: Flags) -> "CastOptions":
         """It takes the flags that it knows, and leaves the rest to other records."""
-        return CastOptions(
-            get_format(flags["to"]),
+        return CastOptions.to(
+            get_target(flags["to"]),
+            layout=flags.get("layout", WRITTEN_PRODUCERS[0]),
+            scale_search=flags.get("scale_search", True),
             rules=parse_rules(flags["rule"]),
             keep=as_tuple(flags["keep"]),
             narrow_fragile=flags["all"] or flags.get("rescale", False),
@@ -51,18 +59,26 @@ class CastOptions:
             profile=flags.get("html") is not None,
         )
 
+    @staticmethod
+    def to(target: Target, **settings: Any) -> "CastOptions":
+        if isinstance(target, Scheme):
+            return CastOptions(target.element, scheme=target, **settings)
+        return CastOptions(target, **settings)
+
     @property
-    def scaling(self) -> None:
-        return None
+    def scaling(self) -> list[Scheme]:
+        """The schemes that --to and --rule name."""
+        targets = (self.scheme, *(target for _, target in self.rules))
+        return [target for target in targets if isinstance(target, Scheme)]
 
     @property
     def name(self) -> str:
         """Of the target."""
-        return self.target.name
+        return (self.scheme or self.target).name
 
     @property
     def short_name(self) -> str:
-        return self.target.short_name
+        return self.scheme.name if self.scheme else self.target.short_name
 
     def keeps(self, stats: Stats) -> str | None:
         """Why `--keep-on` keeps a tensor whose cast would cost this, if it does."""
@@ -70,10 +86,46 @@ class CastOptions:
 
     def __post_init__(self) -> None:
         for target in (self.target, *(fmt for _, fmt in self.rules)):
-            self.rounding.check(target)
-            carrier_of(target)
+            if isinstance(target, Format):
+                self.rounding.check(target)
+                carrier_of(target)
         check_backend(self.backend)
         thread_count(self.threads)
+        self._check_scaling()
+
+    def _check_scaling(self) -> None:
+        layout = self.layout
+        if layout not in WRITTEN_PRODUCERS:
+            raise UsageError(
+                f"unknown layout {layout!r}{did_you_mean(str(layout), WRITTEN_PRODUCERS)}; "
+                f"choose from {', '.join(WRITTEN_PRODUCERS)}"
+            )
+        targets = self.scaling or ([] if layout == WRITTEN_PRODUCERS[0] else [self.target])
+        held = [scheme for scheme in SCHEMES.values() if written_layout(layout, scheme)]
+        if misfit := next((target for target in targets if target not in held), None):
+            raise UsageError(
+                f"fpconv writes no {misfit} in the {layout} layout; "
+                f"use the scheme --to {some_of(map(str, held))}, or leave out --layout"
+            )
+        if self.scaling and self.rounding != Rounding():
+            raise UsageError(
+                f"{self.scaling[0]} always rounds to nearest and saturates; "
+                "leave out the flags for rounding"
+            )
+
+
+def get_target(name: object) -> Target:
+    """The scheme or the format of this name."""
+    key = str(name).strip().lower()
+    if key in SCHEMES:
+        return SCHEMES[key]
+    try:
+        return get_format(name)
+    except UsageError:
+        hint = did_you_mean(key, (*BY_NAME, *SCHEMES))
+        if hint == did_you_mean(key, BY_NAME):
+            raise
+        raise UsageError(f"unknown format {key!r}{hint}; `fpconv formats` lists them") from None
 
 
 def as_tuple(strings: Strings | None) -> tuple[str, ...]:
@@ -87,14 +139,14 @@ def parse_gates(conditions: Strings | None) -> tuple[Gate, ...]:
     return tuple(sorted(gates, key=lambda gate: EVENTS.index(gate.event)))
 
 
-def parse_rules(rules: Rules | None) -> tuple[tuple[str, Format], ...]:
+def parse_rules(rules: Rules | None) -> tuple[tuple[str, Target], ...]:
     """Rules, given as "GLOB=FORMAT" strings or as a mapping."""
     if isinstance(rules, Mapping):
-        return tuple((pattern, get_format(name)) for pattern, name in rules.items())
+        return tuple((pattern, get_target(name)) for pattern, name in rules.items())
     parsed = []
     for rule in as_tuple(rules):
         pattern, _, name = rule.rpartition("=")
         if not (pattern and name):
             raise UsageError(f"the rule {rule!r} is not GLOB=FORMAT; write it like '*.bias=fp32'")
-        parsed.append((pattern.strip(), get_format(name)))
+        parsed.append((pattern.strip(), get_target(name)))
     return tuple(parsed)

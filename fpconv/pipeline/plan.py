@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
 from fpconv.arrays.dtypes import is_other_float
 from fpconv.containers.base import Checkpoint, DType, Tensor
@@ -11,8 +12,13 @@ from fpconv.formats import Format
 from fpconv.globs import Glob, no_match
 from fpconv.kernels.conversion import carrier_of
 from fpconv.models.loaders import Loader
+from fpconv.models.scaled.schemes import Scheme
 from fpconv.pipeline.fragile import fragility
-from fpconv.pipeline.options import CastOptions
+from fpconv.pipeline.options import CastOptions, Target
+
+if TYPE_CHECKING:
+    from fpconv.pipeline.scaled import ScaledPlan
+    from fpconv.pipeline.scaled_encoder import WeightEncoder
 
 NOT_FLOAT = "not a float tensor"
 
@@ -26,10 +32,13 @@ class Step:
     kept: str | None = None
     loaded_as: Format | None = None  # a narrower type that its loader will cast it to
     written: bool = True  # not if its loader will find it under a tied name
+    encoder: "WeightEncoder | None" = None  # if it is written as elements and scales
 
     @property
     def outputs(self) -> list[tuple[Tensor, DType]]:
         """What the output holds for it."""
+        if self.encoder:
+            return [(part, part.dtype) for part in self.encoder.parts(self.tensor)]
         return [(self.tensor, self.stored)] if self.written else []
 
     @property
@@ -49,12 +58,40 @@ holds = cache(Format.holds)
 
 
 class Planner:
-    """`held` is what `--keep-on` found in a trial: the reason to keep each tensor, by name."""
+    """`held` is what `--keep-on` found in a trial: the reason to keep each tensor, by name.
 
-    def __init__(self, options: CastOptions, held: Mapping[str, str]) -> None:
+    A scheme needs the whole `model`, as a label and its shards.
+    """
+
+    def __init__(
+        self,
+        options: CastOptions,
+        held: Mapping[str, str],
+        model: tuple[str, Sequence[Checkpoint]] | None = None,
+    ) -> None:
         self.options, self.held = options, held
         self.rules = [(Glob(pattern), fmt) for pattern, fmt in options.rules]
         self.keep = [Glob(pattern) for pattern in options.keep]
+        self.scaled: ScaledPlan | None = None
+        if options.scaling:
+            from fpconv.pipeline import scaled
+
+            if not (model and model[1]):
+                raise UsageError(
+                    f"{options.scaling[0]} is for a checkpoint's weights, not for arrays in "
+                    "memory or ONNX models; cast a safetensors or PyTorch file or folder"
+                )
+            self.scaled = scaled.ScaledPlan(*model, options, self._asked_of_scheme)
+
+    def _asked(self, tensor: Tensor) -> Target | str | None:
+        """A rule's target, or why --keep keeps it."""
+        rules = (target for glob, target in self.rules if glob.matches(*tensor.names))
+        keeps = (f"--keep {glob.pattern}" for glob in self.keep if glob.matches(*tensor.names))
+        return next(rules, None) or next(keeps, None)
+
+    def _asked_of_scheme(self, tensor: Tensor) -> Scheme | str | None:
+        asked = self.held.get(tensor.name) or self._asked(tensor)
+        return f"--rule makes it {asked}" if isinstance(asked, Format) else asked
 
     def plan(
         self, shard: Checkpoint, loader: Loader, stores: Callable[[DType], bool]
@@ -62,7 +99,13 @@ class Planner:
         """`stores` says which types the output has."""
         steps = []
         for tensor in shard.tensors:
+            if encoder := self.scaled and self.scaled.encoder(tensor):
+                element, stored = encoder.scheme.element, encoder.parts(tensor)[0].dtype
+                steps.append(Step(tensor, shard, element, stored, encoder=encoder))
+                continue
             target = self.decide(tensor, loader)
+            if isinstance(target, str) and self.scaled and tensor.parts:
+                target = self.scaled.dense_format(tensor)
             if isinstance(target, str):
                 steps.append(Step(tensor, shard, None, tensor.dtype, target))
                 continue
@@ -78,6 +121,7 @@ class Planner:
         return steps
 
     def decide(self, tensor: Tensor, loader: Loader) -> Format | str:
+        """For a tensor that no scheme takes."""
         source = tensor.dtype.format
         if tensor.marker:
             return "it belongs to scaled weights that were kept"
@@ -88,10 +132,12 @@ class Planner:
         if source is None:
             other_float = is_other_float(tensor.dtype.name)
             return f"{tensor.dtype.name} is not a format of fpconv's" if other_float else NOT_FLOAT
-        target = next((fmt for glob, fmt in self.rules if glob.matches(*tensor.names)), None)
-        if target is None:
-            if kept_by := next((glob for glob in self.keep if glob.matches(*tensor.names)), None):
-                return f"--keep {kept_by.pattern}"
+        target = self._asked(tensor)
+        if isinstance(target, str):
+            return target
+        if not isinstance(target, Format):
+            if self.scaled and self.options.scheme:
+                return self.scaled.why_dense(tensor)
             target = self.options.target
             narrows = not (self.options.narrow_fragile or tensor.parts or holds(target, source))
             if narrows and (reason := fragility(tensor, target, loader)):

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from fpconv.containers.base import Tensor, Write
+from fpconv.formats import Format
 from fpconv.kernels.conversion import Conversion, Words
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.noise import Noise
@@ -29,6 +30,12 @@ class Job(NamedTuple):
     conversions: tuple[Conversion, ...]
     write: Write | None = None
     copy: bool = False  # write the source's own words, and not the last conversion's
+    encode: Callable[[int, Words], Stats] | None = None  # (start, words), in place of conversions
+    granule: int = 1  # `encode` takes whole multiples of this many values
+
+    @property
+    def chunk(self) -> int:
+        return max(CHUNK // self.granule, 1) * self.granule
 
 
 class Piece(NamedTuple):
@@ -57,16 +64,18 @@ class Runner:
     def prepare(self, jobs: Sequence[Job]) -> None:
         """Pick back ends by the size of all the jobs. `run` does so for what is new to it."""
         sizes: Counter[tuple[Conversion, ...]] = Counter()
+        sources: Counter[Format | None] = Counter()
         for job in jobs:
-            sizes[job.conversions] += job.tensor.count if job.tensor.count > _SMALL else 0
+            count = job.tensor.count if job.tensor.count > _SMALL else 0
+            sizes[job.conversions] += count
+            sources[job.tensor.dtype.format] += count
         for conversions, elements in sizes.items():
             for conversion in conversions:
                 if conversion not in self._kernels:
                     self._kernels[conversion] = Kernel(conversion, self.backend, elements)
-                if self.profile and conversion.source not in self._profilers:
-                    self._profilers[conversion.source] = Profiler(
-                        conversion.source, self.backend, elements
-                    )
+        for source, elements in sources.items() if self.profile else ():
+            if source and source not in self._profilers:
+                self._profilers[source] = Profiler(source, self.backend, elements)
 
     def take_exponents(self) -> Counter[int]:
         """Those of all that was profiled since the last call."""
@@ -88,8 +97,9 @@ class Runner:
         """Always in the same order, so that threads do not change the last digit."""
         if len(parts) == 1:
             return parts[0]
-        stats = (Stats.total(part.stats[n] for part in parts) for n in range(len(job.conversions)))
-        profiled = self.profile and job.conversions
+        columns = len(job.conversions) + bool(job.encode)
+        stats = (Stats.total(part.stats[n] for part in parts) for n in range(columns))
+        profiled = self.profile and columns
         profile = (
             Profile.total(part.profile for part in parts if part.profile) if profiled else None
         )
@@ -100,8 +110,8 @@ class Runner:
             results = self._chunk(jobs, pieces)
         else:
             index, first, size = pieces[0]
-            starts = range(first, first + size, CHUNK)
-            chunks = ([Piece(index, start, min(CHUNK, first + size - start))] for start in starts)
+            starts = range(first, first + size, step := jobs[index].chunk)
+            chunks = ([Piece(index, start, min(step, first + size - start))] for start in starts)
             results = [self._total(jobs[index], [self._chunk(jobs, chunk)[0] for chunk in chunks])]
         if self.advance:
             tensors = (jobs[piece.job].tensor for piece in pieces)
@@ -121,6 +131,9 @@ class Runner:
                 if (got := job.tensor.read(0, part)) is not part:
                     part[:] = got
 
+        if encode := members[0].encode:  # last, as it may read into the buffer that holds `words`
+            (profile,) = self._profiles(members[0], words, starts, pieces[0].start)
+            return [Measured((encode(pieces[0].start, words),), profile)]
         out, columns = words, []
         for conversion in members[0].conversions:
             kernel = self._kernels[conversion]
@@ -147,7 +160,7 @@ class Runner:
     ) -> Sequence[Profile | None]:
         if not self.profile:
             return [None] * len(starts)
-        profiles = self._profilers[job.conversions[0].source].profile(words, starts)
+        profiles = self._profilers[job.tensor.dtype.format].profile(words, starts)
         first = profiles[0]
         first.first_nan = None if first.first_nan is None else first.first_nan + offset
         first.first_inf = None if first.first_inf is None else first.first_inf + offset
@@ -167,11 +180,13 @@ def _tasks(jobs: Sequence[Job], in_order: bool) -> Iterator[list[Piece]]:
     for index, job in enumerate(jobs):
         count = job.tensor.count
         kind = (job.tensor.dtype.word, job.conversions)
-        if in_order and (count > _SMALL or kind not in batches):
+        alone = count > _SMALL or job.encode
+        if in_order and (alone or kind not in batches):
             yield from batches.values()
             batches.clear()
-        if count > _SMALL:
-            yield from ([Piece(index, at, min(_SPAN, count - at))] for at in range(0, count, _SPAN))
+        if alone:
+            span = max(_SPAN // job.chunk, 1) * job.chunk
+            yield from ([Piece(index, at, min(span, count - at))] for at in range(0, count, span))
         elif count:
             batches.setdefault(kind, []).append(Piece(index, 0, count))
             filled[kind] += count

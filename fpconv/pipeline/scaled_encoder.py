@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fpconv.containers.base import DType, Tensor, Write
-from fpconv.errors import InputError
+from fpconv.errors import UnscalableWeightError
 from fpconv.formats import FLOAT32, Format
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.kernel import CHUNK
@@ -28,7 +28,7 @@ def _naming(where: object, tensor: Tensor) -> Iterator[None]:
     try:
         yield
     except UnscalableError as error:
-        raise InputError(
+        raise UnscalableWeightError(
             f"{where}: {tensor.name} holds {error}, for which there is no scale; "
             "mend the weight, or leave it dense with --keep"
         ) from None
@@ -73,30 +73,30 @@ class WeightEncoder:
         self.working, self._kernel, self._peaks = working, kernel, peaks
         self._whole = scheme.block == PER_TENSOR
         self._search = search and not self._whole  # over so many values, no scale is luckier
-        rows, self._columns = tensor.shape
+        self._columns = tensor.shape[1]
         self._block = (1, self._columns) if self._whole else extents(scheme.block, *tensor.shape)
         self.granule = self._block[0] * self._columns
-        self.parts = tuple(self._parts(rows))
 
-    def _parts(self, rows: int) -> Iterator[Tensor]:
-        scheme, layout, columns = self.scheme, self.layout, self._columns
+    def parts(self, weight: Tensor) -> list[Tensor]:
+        """What is written, named after `weight`, which is our tensor or that one renamed."""
+        stem, local = (n.removesuffix(self.layout.dense) for n in (weight.name, weight.local_name))
+        return [
+            Tensor(stem + ending, shape, dtype, weight.read, local_name=local + ending)
+            for ending, shape, dtype in self._parts()
+        ]
+
+    def _parts(self) -> Iterator[tuple[str, tuple[int, ...], DType]]:
+        scheme, layout, (rows, columns) = self.scheme, self.layout, self.tensor.shape
         element = DType.of(scheme.element) if scheme.per_byte == 1 else _BYTES
-        yield self._part(layout.elements, (rows, columns // scheme.per_byte), element)
+        yield layout.elements, (rows, columns // scheme.per_byte), element
         comfy = layout.producer == "comfyui"
         shape = () if comfy else (1,) if self._whole else grid(scheme.block, rows, columns)
         scale = self.working if scheme.scale == FLOAT32 else scheme.scale
-        yield self._part(layout.scale, shape, _BYTES if scale == E8M0 else DType.of(scale))
+        yield layout.scale, shape, _BYTES if scale == E8M0 else DType.of(scale)
         if layout.global_scale:
-            yield self._part(layout.global_scale, (1,), DType.of(FLOAT32))
+            yield layout.global_scale, (1,), DType.of(FLOAT32)
         if comfy:
-            yield self._part("comfy_quant", (len(comfy_note(scheme)),), _BYTES)
-
-    def _part(self, ending: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        name, local_name = (
-            name.removesuffix(self.layout.dense) + ending
-            for name in (self.tensor.name, self.tensor.local_name)
-        )
-        return Tensor(name, shape, dtype, _unreadable, local_name=local_name)
+            yield "comfy_quant", (len(comfy_note(scheme)),), _BYTES
 
     @cached_property
     def _peak(self) -> float:
@@ -113,7 +113,8 @@ class WeightEncoder:
             return PowerOfTwoScale(scheme.element)
         return FloatScale(scheme.element, self.working)
 
-    def encode(self, start: int, words: Words, writes: Sequence[Write] | None) -> Stats:
+    def encode(self, start: int, words: Words, writes: Sequence[Write] = ()) -> Stats:
+        """`writes` has one for each part, or none if this only measures."""
         if self._peaks and "_peak" not in vars(self):
             words = words.copy()  # it may lie in a buffer that the next read fills
         peak, rule = self._peak if self._whole else None, self._rule
@@ -124,7 +125,7 @@ class WeightEncoder:
         if writes:
             writes[0](start // self.scheme.per_byte, elements)
             if not self._whole:
-                writes[1](start // self.granule * self.parts[1].shape[1], scales)
+                writes[1](start // self.granule * (self._columns // self._block[1]), scales)
             if start == 0:
                 self._write_constants(scales, writes)
         return stats
@@ -136,7 +137,3 @@ class WeightEncoder:
             writes[2](0, self._rule.global_scale.view(np.uint32))
         if self.layout.producer == "comfyui":
             writes[-1](0, np.frombuffer(comfy_note(self.scheme), np.uint8))
-
-
-def _unreadable(start: int, buffer: Words) -> Words:
-    raise NotImplementedError("its values come from its weight's encoder")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -100,9 +100,13 @@ def jobs_for(
 ) -> list[Job]:
     jobs = []
     for step in steps:
+        own = list(islice(writes, len(step.outputs))) if writes else []
+        if step.encoder:
+            encode = partial(step.encoder.encode, writes=own)
+            jobs.append(Job(step.tensor, (), encode=encode, granule=step.encoder.granule))
+            continue
         source = step.tensor.dtype.format
         conversions = _conversions(source, step.target, step.stored, step.loaded_as, rounding)
-        own = list(islice(writes, len(step.outputs))) if writes else []
         jobs.append(Job(step.tensor, conversions, own[0] if own else None, step.target is None))
     return jobs
 
@@ -146,7 +150,7 @@ def report_of(step: Step, measured: Sequence[Stats]) -> TensorReport:
         stats.subnormal = 0  # nothing became one
     if not measured and (found := scan(tensor)):
         stats.elements, stats.nan, stats.inf = found.elements, found.nan, found.inf
-    target = step.target.name if step.target else tensor.dtype.name
+    target = (step.encoder.scheme if step.encoder else step.target or tensor.dtype).name
     report = TensorReport(
         tensor.name, tensor.shape, tensor.type_name, target, step.kept, stats, bool(tensor.parts)
     )
@@ -157,7 +161,7 @@ def report_of(step: Step, measured: Sequence[Stats]) -> TensorReport:
 
 def _collides(step: Step, stats: Stats) -> bool:
     """Whether these are counts or positions that have lost digits. The figures rule out most."""
-    tensor, source = step.tensor, step.tensor.dtype.format
+    tensor, source = step.tensor, not step.encoder and step.tensor.dtype.format
     if not (
         source and step.target and stats.max_abs_error >= 1 and stats.max_abs_error.is_integer()
     ):

@@ -31,6 +31,8 @@ class SideFiles:
             config = config_after(path.name, copy.deepcopy(original), part.decoded, part.kept)
             if config is not None and path.name == CONFIG:
                 part.set_dtype(config)
+                if planned.scaled:
+                    planned.scaled.describe(self.root / path.parent, config)
                 if edit:
                     edit(str(path), config)
             if config == original:

@@ -8,6 +8,7 @@ from rich.text import Text
 from fpconv.errors import counted, some_of
 from fpconv.formats import BY_NAME
 from fpconv.kernels.stats import Stats
+from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.pipeline.report import Report, TensorReport
 from fpconv.render.findings import findings_lines
 from fpconv.render.sections import and_more, named_table, section
@@ -136,6 +137,8 @@ def _kept(tensors: list[TensorReport], verbose: bool) -> list[str]:
 
 def _suffered(tensor: TensorReport) -> bool:
     stats = tensor.stats
+    if scheme := SCHEMES.get(tensor.target):  # it is meant to lose about a fifth of its epsilon
+        return stats.relative_error > scheme.element.eps / 3
     return bool(
         stats.overflow
         or stats.nan

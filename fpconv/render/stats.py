@@ -8,6 +8,7 @@ from rich.text import Text
 from fpconv.errors import counted
 from fpconv.formats import get_format
 from fpconv.jobs.stats.report import StatsReport, TensorStats, sort_column, worst_first
+from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.render.columns import folded
 from fpconv.render.findings import findings_lines
 from fpconv.render.histogram import histogram_lines
@@ -33,7 +34,7 @@ def stats_lines(report: StatsReport, width: int, top: int | None, sort: str | No
     if report.exponents:
         lines += [
             Text(),
-            *histogram_lines(report.exponents, list(map(get_format, report.targets)), width),
+            *histogram_lines(report.exponents, report.plain_targets, width),
         ]
     tensors = report.tensors if sort else sorted(report.tensors, key=worst_first)
     if shown := tensors[:top] if profile.elements or sort or top is None else []:
@@ -140,7 +141,9 @@ def _tensors(
     def table(shown: list[str]) -> list[Text]:
         headings = ["tensor" if sort else "tensor (worst first)", *(titles.get(c, c) for c in own)]
         for to, column in product(shown, per_format):
-            above = get_format(to).short_name + (" error" if column == "spread_error" else "")
+            above = (to if to in SCHEMES else get_format(to).short_name) + (
+                " error" if column == "spread_error" else ""
+            )
             headings.append(f"{above}\n{titles.get(column, column)}")
         return named_table(headings, [row(tensor, shown) for tensor in tensors], width)
 

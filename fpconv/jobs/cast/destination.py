@@ -41,6 +41,8 @@ def destination_of(model: Model, request: Request, *, alone: bool) -> Destinatio
         raise UsageError(f"{request.output}: several sources need a folder; give -o FOLDER/")
     if request.rescale and not how.container and not any(s.is_graph for s in model.sets):
         how = replace(how, container="safetensors")  # whose metadata records the shifts
+    if request.options.scaling:
+        how = replace(how, container="safetensors")
     if request.wants_one_file and how.max_shard_size:
         raise UsageError(f"{request.output}: shards need a folder; give -o FOLDER/")
     if how.max_shard_size or (model.folder and not request.wants_one_file):

@@ -54,6 +54,10 @@ class ModelCast:
         """The sets to stream. The rest are graphs to convert, or are left out."""
         model, destination, target = self.model, self.destination, self.request.options.target
         how, why_no_graphs = destination.arrangement, None
+        if self.request.options.scaling and all(weights.is_graph for weights in model.sets):
+            raise UsageError(
+                f"{model.label}: ONNX models are not written in scaled schemes; use --to fp16"
+            )
         if model.folder and how.one_file:
             why_no_graphs = "they are graphs, and the output is one file"
         elif model.folder and not all(weights.is_graph for weights in model.sets):

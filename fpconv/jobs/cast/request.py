@@ -74,6 +74,11 @@ class Request:
                 f"{self.output}: fpconv does not write {suffix} files; use .safetensors, .pt, "
                 ".npz or .npy"
             )
+        for scheme in self.options.scaling[:1]:
+            if (self.arrangement.container or self.named_container) not in (None, "safetensors"):
+                raise UsageError(f"loaders take {scheme} from safetensors only; write that instead")
+            if self.rescale:
+                raise UsageError(f"--rescale is for fp16, not for {scheme}; use --check alone")
 
     @property
     def into_folder(self) -> bool:
@@ -101,6 +106,7 @@ class Request:
         flat = (
             self.arrangement.max_shard_size
             or self.rescale
+            or self.options.scaling
             or (self.output == STREAM and not container)
         )
         return container in (None, "torch") and not flat
@@ -113,13 +119,14 @@ class Request:
             "no model is run without --check": () if runs_model else ("inputs", "prompt"),
             "the output is not a folder": () if folders else ("resume", "scheduler", "executor"),
             "this is a dry run": ("resume",) if self.dry_run and folders else (),
+            "no scheme is written": () if self.options.scaling else ("scale_search",),
             "the rounding is not stochastic": ()
             if self.options.rounding.mode is Mode.STOCHASTIC
             else ("seed",),
         }
         for cause, names in idle.items():
             flags = [
-                f"--{n}".replace("_", "-").replace("verify", "no-verify")
+                f"--{'no-' * (self.given[n] is False)}{n}".replace("_", "-")
                 for n in names
                 if n in self.given
             ]

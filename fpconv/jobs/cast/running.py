@@ -53,6 +53,7 @@ class Running:
         labels = self.job.model.label, str(self.job.destination.path)
         target = self.job.request.options.target
         found = report.check = check_output(self.source, staged, target, self.options, labels)
+        found.target = self.job.request.options.name
         report.warnings += found.warnings
         report.gates.append(Verdict("--check", [], found.failure))
         if found.failure:

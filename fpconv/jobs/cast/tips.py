@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from fpconv.formats import BFLOAT16, FLOAT16
+from fpconv.formats import BFLOAT16, FLOAT16, Format
 from fpconv.jobs.cast.model import ModelCast
 from fpconv.jobs.cast.request import Request
 from fpconv.jobs.sources import check_command, command_line
+from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.pipeline.gates import Gate
 from fpconv.pipeline.options import as_tuple
 from fpconv.pipeline.report import Report, Tip
@@ -41,7 +42,8 @@ def tips_for(report: Report, casts: Sequence[ModelCast], request: Request) -> It
         by_target = any(
             t.target == options.name and (t.stats.overflow or t.stats.underflow) for t in cast
         )
-        if has_bfloat16 and by_target and options.target.max_exponent < 32 and not request.rescale:
+        narrow = options.target.max_exponent < 32 and not (request.rescale or options.scaling)
+        if has_bfloat16 and by_target and narrow:
             yield Tip(
                 "bfloat16 has the range of float32:",
                 again(
@@ -53,6 +55,8 @@ def tips_for(report: Report, casts: Sequence[ModelCast], request: Request) -> It
             )
         what, gate = ("overflow", "overflow") if overflowed else ("lose values", MUCH_UNDERFLOW)
         yield Tip(f"--keep-on leaves the tensors that {what} as they are:", keeping(gate))
+    if not options.scaling and any(len(tensor.shape) == 2 for tensor in cast):
+        yield from _schemes(options.target)
     if any(tensor.stats.nan for tensor in report.tensors):
         reading = {name: request.given.get(name) for name in ("from_", "key")}
         where = command_line("stats", models, reading)
@@ -64,6 +68,14 @@ def tips_for(report: Report, casts: Sequence[ModelCast], request: Request) -> It
         )
     if options.target == FLOAT16 and not (request.check or report.graphs):
         yield from _activations(report, casts)
+
+
+def _schemes(target: Format) -> Iterator[Tip]:
+    if names := [name for name, scheme in SCHEMES.items() if scheme.element.bits == target.bits]:
+        yield Tip(
+            f"Plain {target} has no scales. For a model's weights, a scheme loses less, and its "
+            f"output loads in transformers: --to {', '.join(names[:-1])} or {names[-1]}."
+        )
 
 
 def _activations(report: Report, casts: Sequence[ModelCast]) -> Iterator[Tip]:

@@ -13,6 +13,7 @@ from fpconv.jobs.sources import check_command, command_line
 from fpconv.jobs.stats.report import StatsReport, TensorStats
 from fpconv.kernels.stats import Stats
 from fpconv.models.model import Model
+from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.rounding import Rounding
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Value
@@ -80,7 +81,7 @@ def advise(
     advice = list(_broken_values(report))
     if not report.totals.profile.finite:
         return [*advice, "No value is finite, so no format is better than another."], None
-    candidates = [_Candidate.of(report, name) for name in report.targets]
+    candidates = [_Candidate.of(report, name) for name in map(str, report.plain_targets)]
     for candidate in candidates:
         advice += _findings(report, candidate)
     scaled = any(tensor.parts for model in models for tensor in model.tensors)
@@ -92,8 +93,12 @@ def advise(
                     f"The operators of {graph.name} do not compute in {candidate.format}."
                 )
                 usable.remove(candidate)
+    schemes = [name for name in report.targets if name in SCHEMES]
+    advice += (_scheme_finding(report, name) for name in schemes)
     if not usable:
-        return advice, None
+        closest = min(schemes, key=lambda to: report.totals.costs[to].relative_error, default=None)
+        command = closest and command_line("cast", models, {"to": closest, **_reading(models)})
+        return [*advice, *filter(None, [command])], command
 
     wide = [t.name for t in report.tensors if t.name.endswith("DenseReluDense.wo.weight")]
     best = min(usable, key=lambda candidate: _rank(candidate, bool(wide)))
@@ -115,6 +120,16 @@ def advise(
         advice.append("Only the selected tensors were read, but the command casts them all.")
     command = _command(report, models, best, partial)
     return [*advice, *filter(None, [command])], command
+
+
+def _scheme_finding(report: StatsReport, name: str) -> str:
+    scaled = [tensor for tensor in report.tensors if tensor.costs and name not in tensor.kept_in]
+    if broken := [tensor for tensor in scaled if tensor.profile.nan or tensor.profile.inf]:
+        return f"A cast to {name} would stop at {_names(broken)}: a scale needs finite values."
+    return (
+        f"{name} scales {len(scaled):,} of {counted(len(report.tensors), 'tensor')}, with a "
+        f"relative error of {report.totals.costs[name].relative_error:.3g} in those."
+    )
 
 
 def _has_small_range(fmt: Format) -> bool:
@@ -222,7 +237,7 @@ def _scale(report: StatsReport, candidate: _Candidate) -> str:
 def _command(
     report: StatsReport, models: Sequence[Model], best: _Candidate, partial: bool
 ) -> str | None:
-    reading, keep_on, keep = models[0].options, [], []
+    keep_on, keep = [], []
     if best.cheaply_exact and not partial:
         keep_on = ["inexact"] if best.cost.inexact else []
     else:
@@ -233,12 +248,14 @@ def _command(
             keep = [glob.escape(name) for name in harmed]
         if len(keep) > _MOST_KEEPS:  # one pattern for the same tensor of every layer
             keep = list(dict.fromkeys(re.sub(r"\d+", "*", pattern) for pattern in keep))
-    flags = {
-        "to": best.format,
+    flags = {"to": best.format, **_reading(models), "keep_on": keep_on, "keep": keep}
+    return command_line("cast", models, flags)
+
+
+def _reading(models: Sequence[Model]) -> dict[str, object]:
+    reading = models[0].options
+    return {
         "from_": reading.source_format,
         "key": reading.key,
         "drop": [pattern.pattern for pattern in reading.drop],
-        "keep_on": keep_on,
-        "keep": keep,
     }
-    return command_line("cast", models, flags)

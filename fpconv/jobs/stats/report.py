@@ -11,11 +11,13 @@ from fpconv.arrays.dtypes import stored_as
 from fpconv.containers.base import Unread
 from fpconv.displayed import Displayed
 from fpconv.errors import UsageError, did_you_mean
-from fpconv.formats import get_format
+from fpconv.formats import Format, get_format
 from fpconv.jobs.stats.columns import SORT_COLUMNS
 from fpconv.kernels.profile import Profile
 from fpconv.kernels.stats import Stats
+from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.pipeline.gates import Verdict
+from fpconv.pipeline.options import get_target
 from fpconv.pipeline.report import SCHEMA, findings_to_dict
 
 
@@ -32,6 +34,7 @@ class TensorStats:
     costs: dict[str, Stats]
     sparse: bool = False
     kept_in: tuple[str, ...] = ()  # the formats to which a plain cast would not narrow it
+    sizes: dict[str, int] = field(default_factory=dict)  # in each scheme, with its scales
 
     def spread_error(self, target: str) -> float | None:
         """The root-mean-square error over the values' standard deviation."""
@@ -45,6 +48,8 @@ class TensorStats:
         return ratio if isfinite(ratio) else None
 
     def size_as(self, target: str) -> int:
+        if target in SCHEMES:
+            return self.sizes.get(target, self.size)
         return -(-self.parameters * _stored_bits(target) // 8) if self.costs else self.size
 
     def place(self, index: int | None) -> list[int] | None:
@@ -129,6 +134,11 @@ class StatsReport(Displayed):
             {to: Stats.total(tensor.costs[to] for tensor in floats) for to in self.targets},
         )
 
+    @property
+    def plain_targets(self) -> list[Format]:
+        """Those that are no schemes, whose range moves with each scale."""
+        return [get_format(to) for to in self.targets if to not in SCHEMES]
+
     def size_as(self, target: str) -> int:
         return sum(tensor.size_as(target) for tensor in self.tensors)
 
@@ -186,7 +196,7 @@ def sort_column(column: str) -> tuple[str, str]:
 def sort_key(column: str, targets: list[str]) -> Callable[[TensorStats], Any]:
     """Largest first, but names and minima ascend."""
     prefix, name = sort_column(column)
-    chosen = [get_format(prefix).name] if prefix else targets
+    chosen = [get_target(prefix).name] if prefix else targets
     if chosen[0] not in targets:
         raise UsageError(f"cannot sort by {column!r}; add --to {prefix}")
     if name in ("name", "from"):

@@ -6,18 +6,19 @@ from functools import cache
 
 from fpconv.containers.base import Tensor, Unread
 from fpconv.errors import UsageError
-from fpconv.formats import Format, get_format
+from fpconv.formats import FLOAT64, Format
 from fpconv.globs import Glob
 from fpconv.jobs.sources import idle_drops, label_of
 from fpconv.jobs.stats.advice import advise
 from fpconv.jobs.stats.report import StatsReport, TensorStats, sort_key
+from fpconv.jobs.stats.scaled import SchemeCosts
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.profile import Profile
 from fpconv.kernels.stats import Stats
 from fpconv.models.model import Model, WeightSet
 from fpconv.models.reading import read_side_files
 from fpconv.pipeline.gates import Gate, Verdict, raise_failure
-from fpconv.pipeline.options import CastOptions, Flags, Progress, as_tuple, parse_gates
+from fpconv.pipeline.options import CastOptions, Flags, Progress, as_tuple, get_target, parse_gates
 from fpconv.pipeline.other_floats import scan
 from fpconv.pipeline.plan import Planner, unmatched
 from fpconv.pipeline.run import Job, Measured, Runner, Tally
@@ -37,14 +38,14 @@ class StatsOptions:
         listed = (
             to.split(",") if isinstance(to, str) else to if isinstance(to, list | tuple) else [to]
         )
-        targets = list(dict.fromkeys(map(get_format, listed)))
+        targets = list(dict.fromkeys(map(get_target, listed)))
         if not targets:
             raise UsageError("no format to try; name one, such as fp16")
         if flags["sort"]:
             sort_key(flags["sort"], [target.name for target in targets])  # to refuse it early
         speed = {"backend": flags["backend"], "threads": flags["threads"]}
         return StatsOptions(
-            casts=tuple(CastOptions(target, **speed) for target in targets),
+            casts=tuple(CastOptions.to(target, **speed) for target in targets),
             select=as_tuple(flags["select"]),
             sort=flags["sort"],
             fail_on=parse_gates(flags["fail_on"]),
@@ -60,7 +61,8 @@ def survey(models: Sequence[Model], options: StatsOptions) -> StatsReport:
     )
     first = options.casts[0]
     runner = Runner(first.backend, first.threads, profile=True)
-    tensors = _measure(sets, beside, options, runner)
+    schemes = SchemeCosts(label_of(models), sets, [cast for cast in options.casts if cast.scheme])
+    tensors = _measure(sets, beside, options, runner, schemes)
 
     everything = [tensor for weights in (*sets, *beside) for tensor in weights.tensors]
     warnings = [*dict.fromkeys(warning for model in models for warning in model.warnings)]
@@ -86,14 +88,19 @@ def survey(models: Sequence[Model], options: StatsOptions) -> StatsReport:
 
 
 def _measure(
-    sets: list[WeightSet], beside: list[WeightSet], options: StatsOptions, runner: Runner
+    sets: list[WeightSet],
+    beside: list[WeightSet],
+    options: StatsOptions,
+    runner: Runner,
+    schemes: SchemeCosts,
 ) -> list[TensorStats]:
-    globs, planners = list(map(Glob, options.select)), [Planner(cast, {}) for cast in options.casts]
-    names = [cast.name for cast in options.casts]
+    casts = [cast for cast in options.casts if not cast.scheme]
+    globs, planners = list(map(Glob, options.select)), [Planner(cast, {}) for cast in casts]
+    names = [cast.name for cast in casts]
 
     @cache
     def conversions(source: Format | None) -> tuple[Conversion, ...]:
-        targets = (cast.target for cast in options.casts)
+        targets = [cast.target for cast in casts] or [FLOAT64]  # a profile comes with a conversion
         return tuple(Conversion(source, target, target) for target in targets) if source else ()
 
     def is_selected(tensor: Tensor) -> bool:
@@ -109,7 +116,9 @@ def _measure(
         for shard in weights.shards
     ]
     floats = [job for *_, jobs in lots for job in jobs if job.conversions]
-    runner.advance = Tally(options.progress, sum(job.tensor.size for job in floats))
+    runner.advance = Tally(
+        options.progress, sum(job.tensor.size * (1 + schemes.passes(job.tensor)) for job in floats)
+    )
     runner.prepare(floats)
     described, copied = [], set(beside)
     for weights, shard, jobs in lots:
@@ -117,6 +126,7 @@ def _measure(
             results = iter(
                 runner.run([job for job in jobs if job.conversions], in_order=shard.in_order)
             )
+            lot = {}
             for tensor, has_format, *_ in jobs:
                 found = next(results) if has_format else Measured((), scan(tensor))
                 kept = tuple(
@@ -124,19 +134,19 @@ def _measure(
                     for name, planner in zip(names, planners, strict=True)
                     if weights in copied or isinstance(planner.decide(tensor, weights.loader), str)
                 )
-                described.append(
-                    TensorStats(
-                        tensor.name,
-                        tensor.shape,
-                        tensor.type_name,
-                        tensor.count,
-                        tensor.size,
-                        found.profile or Profile(),
-                        dict(zip(names, found.stats, strict=False)),
-                        sparse=tensor.layout != "dense",
-                        kept_in=kept,
-                    )
+                lot[tensor] = TensorStats(
+                    tensor.name,
+                    tensor.shape,
+                    tensor.type_name,
+                    tensor.count,
+                    tensor.size,
+                    found.profile or Profile(),
+                    dict(zip(names, found.stats, strict=False)),
+                    sparse=tensor.layout != "dense",
+                    kept_in=kept,
                 )
+            schemes.add_to(lot, runner, shard.in_order)
+        described += lot.values()
     return described
 
 

@@ -1,16 +1,15 @@
 """What tells a loader which layers are scaled, and how."""
 
-import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fpconv.models.jsonfile import objects_in
+from fpconv.models.loaders import DTYPE_KEYS
 from fpconv.models.scaled.schemes import E8M0, FP8_BLOCK, PER_ROW, PER_TENSOR, Scheme
 from fpconv.models.scaled.select_layers import EXPERT, OUTSIDE_LAYERS, ROUTER, TOWER
 
-DTYPE_KEYS = ("dtype", "torch_dtype")
 _HEAD = "lm_head"  # when it is tied, it is in the model but not in the files
 
 
@@ -19,12 +18,11 @@ def comfy_note(scheme: Scheme) -> bytes:
     return json.dumps({"format": scheme.element.name}).encode()
 
 
-def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    config = copy.deepcopy(config)
+def set_dtype(config: dict[str, Any], dtype: str) -> None:
     for node in objects_in(config):
         node |= {key: dtype for key in DTYPE_KEYS if key in node}
-    # Left to itself, transformers would take the type of a tensor. It reads either key.
-    return config if config.keys() & DTYPE_KEYS else config | {"torch_dtype": dtype}
+    if not config.keys() & DTYPE_KEYS:  # transformers would take the type of a tensor
+        config |= dict.fromkeys(DTYPE_KEYS, dtype)
 
 
 def deepseek_settings(scaled: Mapping[str, Scheme], dense: Sequence[str]) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fpconv.formats import FLOAT32
+from fpconv.models.loaders import DTYPE_KEYS
 from fpconv.models.scaled.schemes import FP8_BLOCK, MXFP8, NVFP4
 from fpconv.models.scaled.select import Selection
 from fpconv.models.scaled.select_layers import EXPERT
-from fpconv.models.scaled.write_config import DTYPE_KEYS
 
 # Model types, which scripts/list_scaling_limits.py finds by building every architecture.
 LIMITS_FILE = Path(__file__).with_name("write_limits.json")
