@@ -36,7 +36,7 @@ def _done(model: Rescaled) -> list[str]:
     where = f" in {model.peak_site.place}" if model.peak_site and model.peak_site.place else ""
     peak = f"{model.peak:,.0f}" if model.peak >= 100 else f"{model.peak:.3g}"
     if not model.shifts:
-        return [model.about(f"nothing: the largest activation is {peak}{where}")]
+        return [model.about(f"no tensor; the largest activation is {peak}{where}")]
     kinds = Counter(map(str, model.shifts.values())).most_common()
     factors = some_of(f"{count:,} by {shift}" for shift, count in kinds)
     factors = f" by {kinds[0][0]}" if len(kinds) == 1 else f": {factors}"

@@ -44,6 +44,12 @@ class Rescaled:
         """The tensors that make or take the values which still overflow."""
         return list(dict.fromkeys(name for value in self.stuck for name in value.weights))
 
+    @property
+    def way_out(self) -> str:
+        """For a model with a value that is stuck."""
+        keep = f"keep {some_of(self.keep, 2)} in float32, or " if self.keep else ""
+        return f"{why_stuck(self.stuck[0])}; {keep}use bfloat16"
+
     def about(self, text: str) -> str:
         return f"{self.name}: {text}" if self.name else text
 
@@ -96,9 +102,10 @@ class RescaleReport:
         model = next((model for model in self.models if model.problem), None)
         if model is None:
             return None
-        cause = f"no shift helps: {why_stuck(model.stuck[0])}" if model.stuck else model.problem
-        way_out = f"keep {some_of(model.keep, 2)} in float32, or use" if model.keep else "try"
-        return f"{self.source}: {model.about(str(cause))}; {way_out} bfloat16"
+        cause = (
+            f"no shift helps: {model.way_out}" if model.stuck else f"{model.problem}; try bfloat16"
+        )
+        return f"{self.source}: {model.about(cause)}"
 
     @property
     def shifts(self) -> dict[str, Shift]:

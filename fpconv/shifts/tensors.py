@@ -90,7 +90,9 @@ def shifted(tensor: Tensor, *shifts: Shift) -> Tensor:
             np.right_shift(bits, 16, out=out, casting="unsafe")
         return out
 
-    return replace(tensor, read=read, dtype=tensor.dtype if stays_bfloat16 else DType.of(carrier))
+    dtype = tensor.dtype if stays_bfloat16 else DType.of(carrier)
+    element = tensor.element if dtype == tensor.dtype else tensor.type_name
+    return replace(tensor, read=read, dtype=dtype, element=element)
 
 
 def shifted_all(tensors: list[Tensor], shifts: Mapping[str, Sequence[Shift]]) -> list[Tensor]:

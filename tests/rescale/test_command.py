@@ -8,6 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from fpconv.activations.samples.built_in import built_in_sample
+from fpconv.activations.saved import find_models
 from tests.rescale.planted import PLANTED, error, language_model, output, planted, scale, tokens
 
 WEIGHTS = "model.safetensors"
@@ -45,15 +47,37 @@ def test_the_output_runs_in_float16_and_is_a_rounding_of_its_source(name, rescal
         record = json.loads(file.metadata()["fpconv.shifts"])
     shifts = outcome.json["rescale"]["shifts"]
     assert record == {"version": 1, "shifts": {name: [shift] for name, shift in shifts.items()}}
-    assert "rounding" in run("diff", "in", "out").out
+    assert run("diff", "in", "out", "--json").json["is_rounding"]
 
 
-def test_shards_of_bfloat16_without_the_models_prefix(rescale):
+def test_bfloat16_without_the_models_prefix(rescale):
     model = planted("biases and positions").bfloat16()
     model.save_pretrained("in")
     rewrite(f"in/{WEIGHTS}", lambda name: name.removeprefix("transformer."))
     assert rescale().code == 0
     runs_in_float16(model, "out", tokens(1))
+
+
+def test_a_float16_source_is_reported_as_one(rescale):
+    planted("tied embeddings").half().save_pretrained("in")
+    assert "float32 →" not in rescale().out
+
+
+def test_an_overflow_that_only_the_unseen_sample_has_stops_the_cast(rescale, here):
+    model = language_model("llama")
+    model.save_pretrained("in")
+    (saved,) = find_models(here / "in")
+    seen, unseen = (built_in_sample(saved, model, which).kwargs["input_ids"] for which in (0, 1))
+    token = next(token for token in unseen.flatten() if token not in seen)
+    model.model.embed_tokens.weight.data[token, 0] = 6e4
+    for layer in model.model.layers:  # each adds much to the stream, but only for that token
+        layer.mlp.gate_proj.weight.data[0] = layer.mlp.up_proj.weight.data[0] = torch.eye(32)[0]
+        layer.mlp.down_proj.weight.data[0, 0] = 500
+    model.save_pretrained("in")
+    outcome = rescale()
+    assert outcome.code == 3
+    assert outcome.err.endswith("trace more with --prompt or --inputs\n")
+    assert not (here / "out").exists()
 
 
 def test_an_epsilon_is_scaled_in_the_config(rescale):
@@ -79,7 +103,7 @@ def test_rescaling_twice_shifts_once(rescale, run):
     planted("tied embeddings").save_pretrained("in")
     assert rescale().code == 0
     assert rescale("--json", source="out", out="again").json["rescale"]["shifts"] == {}
-    assert "rounding" in run("diff", "in", "again").out
+    assert run("diff", "in", "again", "--json").json["is_rounding"]
 
 
 def test_where_no_shift_helps_nothing_is_written(rescale, here):
@@ -121,7 +145,7 @@ def test_each_model_of_a_pipeline_is_repaired(rescale):
     encoder = scale(T5EncoderModel(config), {"wi.weight": 100, "wo.weight": 2000}).eval()
     encoder.save_pretrained("in/text_encoder")
     index = {
-        "_class_name": "PixArtAlphaPipeline",
+        "_class_name": "Pipeline",
         "vae": ["diffusers", "AutoencoderKL"],
         "text_encoder": ["transformers", "T5EncoderModel"],
     }

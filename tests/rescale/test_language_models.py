@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import fpconv
-from tests.rescale.planted import PLANTED, error, language_model, output, planted, scale, tokens
+from tests.rescale.planted import error, language_model, output, planted, scale, tokens
 
 
-@pytest.mark.parametrize("name", PLANTED)
+@pytest.mark.parametrize("name", ["(1 + w) norms that feed the stream", "fused experts"])
 def test_a_planted_overflow_is_repaired(name):
     model, unseen = planted(name), tokens(1)
     expected = output(model, unseen, torch.float32)

@@ -5,18 +5,22 @@ import random
 import pytest
 import torch
 
+from fpconv.activations.running import run
+from fpconv.activations.samples.built_in import built_in_sample
 from fpconv.activations.samples.sample import Sample
+from fpconv.activations.saved import find_models
 from fpconv.activations.trace.constrain import Reader
 from fpconv.activations.trace.search import Repair, Trace
 from fpconv.shifts.degree import Degree
 from fpconv.shifts.program import Program
 from fpconv.shifts.solve import Solution
+from tests.activations import zoo
 from tests.rescale.planted import error, language_model, output, tokens
 
 
-def shift_at_random(module, inputs):
+def shift_at_random(module, sample):
     """As near to random exponents as the constraints let it, with each epsilon left negligible."""
-    trace, rng = Trace(module, [Sample.of(inputs)]), random.Random(0)
+    trace, rng = Trace(module, [sample]), random.Random(0)
     reader = Reader(trace.steps, trace.weights, {})
     stated = reader.constraints
     equations = [*stated.ties, *stated.pins, *(n.mismatch for n in stated.norms if n.share > 1e-7)]
@@ -40,8 +44,8 @@ def stirred(module):
 
 
 FAMILIES = """
-    bloom cohere falcon gemma2 glm gpt_neox gpt_oss granitemoe jamba mamba olmo2 opt phi qwen2_moe
-    qwen3 stablelm starcoder2
+    bert bloom cohere ernie4_5_moe gemma2 glm4 gpt_bigcode gpt_neox gpt_oss granitemoe lfm2 mamba
+    mpt nemotron olmo2 olmoe persimmon phi phimoe rwkv stablelm starcoder2 xglm
 """
 
 
@@ -51,5 +55,17 @@ FAMILIES = """
 def test_any_allowed_shifts_keep_a_language_model(family):
     model = stirred(language_model(family))
     expected = output(model, tokens(1), torch.float32)
-    assert shift_at_random(model, tokens(0, count=6))
+    assert shift_at_random(model, Sample.of(tokens(0, count=6)))
     assert error(output(model, tokens(1), torch.float32), expected) < 1e-4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [*zoo.TRANSFORMERS, *zoo.DIFFUSERS])
+def test_any_allowed_shifts_keep_each_kind_of_model(name, tmp_path):
+    model = stirred(zoo.build(name))
+    (saved,) = find_models(zoo.save(model, tmp_path))
+    seen, unseen = (built_in_sample(saved, model, which) for which in (0, 1))
+    expected = run(model, unseen, torch.float32)
+    assert shift_at_random(model, seen)
+    for key, found in run(model, unseen, torch.float32).items():
+        assert error(found, expected[key]) < 1e-4

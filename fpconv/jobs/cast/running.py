@@ -6,11 +6,13 @@ from pathlib import Path
 from fpconv.errors import GateError, UsageError
 from fpconv.jobs.cast.model import ModelCast
 from fpconv.jobs.check.options import CheckOptions
+from fpconv.jobs.check.report import CheckReport
 from fpconv.jobs.check.sources import check_output, runnable_models
 from fpconv.jobs.rescale import find_shifts
 from fpconv.pipeline.cast import PlannedCast
 from fpconv.pipeline.gates import Verdict
 from fpconv.pipeline.report import Report
+from fpconv.shifts.report import RescaleReport
 
 
 class Running:
@@ -46,7 +48,6 @@ class Running:
             report.rescale, report.gates = error.report, [Verdict("--rescale", [], str(error))]
             raise GateError(str(error), report) from error
         report.rescale = job.rescaled
-        report.warnings += job.rescaled.warnings
         job.planned = PlannedCast(model, replace(job.planned.recipe, shifts=job.rescaled.shifts))
 
     def check(self, staged: Path, report: Report) -> None:
@@ -56,6 +57,18 @@ class Running:
         found.target = self.job.request.options.name
         report.warnings += found.warnings
         report.gates.append(Verdict("--check", [], found.failure))
+        rescaled = self.job.rescaled
         if found.failure:
             way_out = f"; try `{found.command}`" if found.command else ""
+            way_out = _after_rescaling(rescaled, found) if rescaled else way_out
             raise GateError(f"{found.failure}; nothing was written{way_out}", report)
+        report.warnings += rescaled.warnings if rescaled else []
+
+
+def _after_rescaling(rescaled: RescaleReport, found: CheckReport) -> str:
+    """The way out, if the unseen sample overflowed where the traced one did no harm."""
+    overflowing = {model.name for model in found.models if model.overflow and not model.ok}
+    for model in rescaled.models:
+        if model.name in overflowing:
+            return f"; {model.way_out}" if model.stuck else "; trace more with --prompt or --inputs"
+    return ""
