@@ -37,7 +37,8 @@ def test_a_whole_module_runs(here, zipped, protocol):
     net(weights(4, 2)).sum().backward()
     source["optimizer"].step()
     torch.save(source, "m.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
-    fpconv.cast_file("m.pt", "w.safetensors", to="fp32")
+    report = fpconv.cast_file("m.pt", "w.safetensors", to="fp32")
+    assert "leaving out net.cache, net.table, optimizer;" in report.warnings[0]
     assert_equal(load_file("w.safetensors"), dict(net.state_dict()))
 
     fpconv.cast_file("m.pt", to="bf16")

@@ -116,21 +116,20 @@ def drop(tree: Tree, root: Any, drops: Callable[..., bool]) -> list[str]:
     return names
 
 
-def left_out_warning(chosen: str, tensors: Iterable[Keys], others: Iterable[Keys]) -> list[str]:
-    """Names each thing that was not read by the largest branch that is not `chosen`'s own."""
-    own = chosen.split(".") if chosen else []
+def left_out_warning(
+    chosen: str, read: Iterable[Keys], tensors: list[Keys], others: list[Keys]
+) -> list[str]:
+    """Names each tensor or other value by its largest branch of which nothing was read."""
+    if not (tensors or others):
+        return []
+    in_use = {keys[:depth] for keys in read for depth in range(1, len(keys))}
 
     def shortened(keys: Keys) -> str:
-        for depth in range(1, len(keys)):
-            parts = ".".join(keys[:depth]).split(".")
-            if parts != own[: len(parts)]:
-                return ".".join(keys[:depth])
-        return ".".join(keys)
+        depth = next((n for n in range(1, len(keys)) if keys[:n] not in in_use), len(keys))
+        return ".".join(keys[:depth])
 
     branches = dict.fromkeys(map(shortened, tensors))
     names = branches | dict.fromkeys(map(shortened, others))
-    if not names:
-        return []
     what = f"the tensors under {chosen}" if chosen else "the weights" if branches else "tensors"
     way_out = "; --key picks another subtree, and --key . takes all" if branches else ""
     return [f"only {what} were read, leaving out {some_of(names, 12)}{way_out}"]

@@ -91,11 +91,13 @@ def _narrowed(
     key = "" if options.key in (None, WHOLE_TREE) else f"{options.key}."
     if key:
         contents.root = subtree(tree, contents.root, key[:-1], path)
-        outside = (
-            [keys for keys in group if not f"{'.'.join(keys)}.".startswith(key)]
-            for group in ([item.keys for item in found], others)
-        )
-        contents.warnings += left_out_warning(key[:-1], *outside)
+
+        def outside(paths: Iterable[Keys]) -> list[Keys]:
+            return [keys for keys in paths if not f"{'.'.join(keys)}.".startswith(key)]
+
+        paths = [item.keys for item in found]
+        inside = set(paths).difference(outside(paths))
+        contents.warnings += left_out_warning(key[:-1], inside, outside(paths), outside(others))
     if options.drop:
         contents.dropped = drop(
             tree, contents.root, lambda name, local: options.drops(name, local, key + name)
@@ -141,14 +143,16 @@ def _note_the_rest(
     rest = [item for item in found if id(item) not in taken]
     for keys, leaf, _ in rest:
         if isinstance(leaf, Opaque) or holds_floats(leaf.dtype):
-            reason = leaf.reason if isinstance(leaf, Opaque) else "it is not one of the weights"
+            reason = leaf.reason if isinstance(leaf, Opaque) else "not among the model's weights"
             contents.unread.append(Unread(".".join(keys), reason, left_out=options.flat))
     if not options.flat:
         return
     chosen = ".".join(weights.keys)
     tensors = [keys for keys, leaf, _ in rest if isinstance(leaf, Leaf)]
     opaque = [keys for keys, leaf, _ in rest if isinstance(leaf, Opaque)]
-    contents.warnings += left_out_warning(chosen, tensors, opaque + others)
+    contents.warnings += left_out_warning(
+        chosen, (i.keys for i in wanted), tensors, opaque + others
+    )
     if weights.rivals and not options.key:
         choices = some_of((".".join((*weights.keys, key)) for key in weights.rivals), 8)
         contents.warnings.append(

@@ -41,7 +41,8 @@ class Output(Writer):
         splicer = Splicer(self._persistent_id)
         with explained(source.path):
             pickle = self._edited(origin, splicer) if origin else self._flat(splicer)
-        if foreign := sorted(n for n in map(str, splicer.globals) if not _PLAIN.fullmatch(n)):
+        names = (name for name in map(str, splicer.globals) if not _PLAIN.fullmatch(name))
+        if foreign := sorted({"numpy.*" if name.startswith("numpy.") else name for name in names}):
             self.warnings.append(
                 f"objects that are not tensors were copied as they are ({some_of(foreign, 6)}), "
                 "so the output needs weights_only=False to load, as the source does"
