@@ -14,7 +14,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from zlib import crc32
 
@@ -43,32 +43,30 @@ class Staging:
             self.root.unlink()
         self.root.mkdir(mode, exist_ok=True)
         lock = self.root / "lock"
-        busy = OutputError(f"{self.label}: another cast is writing it; wait for that one")
-        try:
-            with lock.open("ab") as file:
-                # The holder before us may have removed the file that we opened.
-                if not (
-                    _lock(file.fileno()) and os.path.samestat(os.fstat(file.fileno()), lock.stat())
-                ):
-                    raise busy
-                busy = None
-                try:
-                    self.undo()
-                    yield
-                finally:
-                    if [path.name for path in self.root.iterdir()] == [lock.name]:
+        with ExitStack() as stack:
+            try:
+                descriptor = stack.enter_context(lock.open("ab")).fileno()
+                is_ours = _lock(descriptor) and os.path.samestat(os.fstat(descriptor), lock.stat())
+            except FileNotFoundError:  # the holder before us removed it just now
+                is_ours = False
+            if not is_ours:
+                raise OutputError(f"{self.label}: another cast is writing it; wait for that one")
+            try:
+                self.undo()
+                yield
+            finally:
+                with suppress(OSError):
+                    if list(self.root.iterdir()) == [lock]:
                         if sys.platform == "win32":
-                            file.close()  # an open file cannot be removed there
-                        with suppress(OSError):
-                            lock.unlink()
-                            self.root.rmdir()
-        except FileNotFoundError as error:
-            raise (busy or error) from None
+                            stack.close()  # an open file cannot be removed there
+                        lock.unlink()
+                        self.root.rmdir()
 
     def clear(self) -> None:
         """Unless old files still wait here to be put back."""
         if not self.moves.exists():
-            for path in self.root.iterdir():
+            # The stamp goes first, as it vouches for the rest.
+            for path in sorted(self.root.iterdir(), key=Path.is_dir):
                 if path.name != "lock":
                     remove(path)
 
@@ -165,7 +163,8 @@ def _lock(descriptor: int) -> bool:
 
 def remove(path: Path) -> None:
     if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
+        with suppress(OSError):
+            path.unlink()
         return
     try:
         shutil.rmtree(path, ignore_errors=True)

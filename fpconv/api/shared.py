@@ -50,13 +50,14 @@ def with_page(
         )
     with transaction([place], models, force=force):
         pass  # so that a page which cannot be written stops the job before it starts
+    draw: Callable[[Any], str] = render or page_of
     failure = None
     try:
         report = job()
     except GateError as error:
         report, failure = error.report, error
     with transaction([place], [], force=force) as output:
-        output.staged(place).write_text((render or page_of)(report), encoding="utf-8")
+        output.staged(place).write_text(draw(report), encoding="utf-8")
         output.publish([place])
     if failure:
         raise failure

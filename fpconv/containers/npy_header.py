@@ -47,7 +47,9 @@ class Header(NamedTuple):
 def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> Header:
     """`size` is the whole file's, and `hint` is what `--from` says."""
     try:
-        major, _ = npy_format.read_magic(file)
+        major, minor = npy_format.read_magic(file)
+        if major not in (1, 2, 3) or minor:
+            raise ValueError("no such version")
         length = int.from_bytes(file.read(2 if major == 1 else 4), "little")
         if length > MAX_HEADER_BYTES:
             raise _OverLimit(f"{MAX_HEADER_BYTES:,} bytes")

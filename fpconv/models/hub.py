@@ -66,11 +66,16 @@ class _Repository:
     """One commit of a model. A branch is resolved once, as it may move while we work."""
 
     def __init__(self, address: str, name: str, revision: str | None) -> None:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import logging, snapshot_download
 
         self.address, self.name = address, name
         wanted = revision and unquote(revision)
-        self.root = Path(snapshot_download(name, revision=wanted, allow_patterns=[]))
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # or it warns that we fetch no file, which is the point
+        try:
+            self.root = Path(snapshot_download(name, revision=wanted, allow_patterns=[]))
+        finally:
+            logging.set_verbosity(verbosity)
         listed = self._listing()
         self.is_listed = listed is not None
         if listed is None:

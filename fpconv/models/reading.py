@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from fpconv.containers.base import Checkpoint, ReadOptions, Unread
+from fpconv.containers.base import Checkpoint, ReadOptions, Tensor, Unread
 from fpconv.containers.dcp.layout import is_distributed
 from fpconv.containers.detect import UnknownContentError, detect
 from fpconv.containers.registry import CONTAINERS, container_by_extension
@@ -21,9 +21,10 @@ from fpconv.models.scaled.pairing import pair_scales
 TREES = ("torch", "dcp")  # the containers whose tensors may lie in a tree
 
 
-def read_weights(model: Model, **changes: bool) -> None:
-    """Fill in `model.sets`, or read them anew with these changes to the options."""
-    model.options = replace(model.options, **changes)
+def read_weights(model: Model, *, flat: bool | None = None) -> None:
+    """Fill in `model.sets`, or read them anew with trees flattened or not."""
+    if flat is not None:
+        model.options = replace(model.options, flat=flat)
     model.sets = []
     path, only = model.path, model.options.only
     if path.is_dir() or (is_index(path) and path.is_file()):
@@ -101,7 +102,9 @@ def apply_drop(shard: Checkpoint, options: ReadOptions) -> None:
     shard.dropped += [item.name for item in shard.unread if options.drops(item.name)]
     shard.tensors = [tensor for tensor in shard.tensors if tensor not in gone]
     shard.unread = [item for item in shard.unread if not options.drops(item.name)]
-    heirs = {}  # of tied tensors whose first name went, the next takes its place
+    heirs: dict[
+        Tensor | None, Tensor
+    ] = {}  # of tied tensors whose first name went, the next takes its place
     for tensor in shard.tensors:
         if tensor.tied_to in gone:
             heir = heirs.setdefault(tensor.tied_to, tensor)

@@ -18,7 +18,7 @@ from fpconv.models.reading import read_weights
 from fpconv.staging import check_not_interrupted
 
 StrPath = str | os.PathLike[str]
-Source = StrPath | Any  # or arrays and tensors in memory
+Source = Any  # a path, or arrays and tensors in memory
 STREAM = "-"
 HUB = "hf://"
 

@@ -86,8 +86,9 @@ def resumable(output: Output, options: str, resume: bool) -> Iterator[None]:
     with suppress(OSError, ValueError):
         earlier = json.loads(path.read_bytes())
     if not isinstance(earlier, dict):
-        staging.clear()
-        staging.new.mkdir()
+        if resume:  # nothing vouches for what is there
+            staging.clear()
+            staging.new.mkdir()
     elif changed := [what for what in stamp if earlier.get(what) != stamp[what]]:
         output.keep = True
         raise OutputError(

@@ -30,7 +30,7 @@ class Part:
     kept: list[str] = field(default_factory=list)  # and those that keep their scales
     dtype: str | None = None  # for its config
     insists: bool = False  # on a config that states it, even if the source's states none
-    _by_default: bool = False  # the loader takes `dtype` unasked
+    by_default: bool = False  # the loader takes `dtype` unasked
 
     def add(self, loader: Loader, steps: list[Step], decoded: list[str], kept: list[str]) -> None:
         self.loader = loader
@@ -48,7 +48,7 @@ class Part:
         if chosen is None or chosen not in _CONFIG_TYPES:
             return
         self.dtype, fmt = chosen, BY_NAME[chosen]
-        self._by_default = writes_config and self.loader.follows_config
+        self.by_default = writes_config and self.loader.follows_config
         if self.loader.in_pipeline and self.loader.library == "transformers":
             # By default diffusers loads its own parts in float32, but these as their configs say.
             self.dtype, self.insists = "float32", True
@@ -65,7 +65,7 @@ class Part:
             return
         dtype = narrowed[0].loaded_as
         overflowing = some_of(t.name for t in narrowed if t.on_load and t.on_load.overflow)
-        if overflowing and self._by_default:
+        if overflowing and self.by_default:
             self.dtype, self.insists = "float32", True
             yield (
                 f"{CONFIG} says float32, as loading in {dtype} would make {overflowing} infinite; "
@@ -73,7 +73,7 @@ class Part:
             )
         elif overflowing:
             yield f"loading it with dtype={dtype} makes {overflowing} infinite; use --to bf16"
-        if overflowing or not self._by_default:
+        if overflowing or not self.by_default:
             for tensor in narrowed:
                 tensor.loaded_as = tensor.on_load = None
             return

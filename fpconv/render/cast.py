@@ -1,7 +1,6 @@
 """A cast's report: totals, then the tensors that need attention, then what to do."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 
 from rich.text import Text
 
@@ -11,7 +10,7 @@ from fpconv.kernels.stats import Stats
 from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.pipeline.report import Report, TensorReport
 from fpconv.render.findings import findings_lines
-from fpconv.render.sections import and_more, named_table, section
+from fpconv.render.sections import INDENT, and_more, named_table, section
 from fpconv.render.text import figure, printable, share, shortened, size
 
 _MOST_TENSORS = 6
@@ -56,7 +55,7 @@ def cast_lines(report: Report, width: int, *, verbose: bool) -> list[Text]:
     for number, tip in enumerate(report.tips):
         lines += [Text()] * (number == 0) + section("" if number else "Next", [tip.text], width)
         if tip.command:  # never wrapped, so that it pastes whole
-            lines.append(Text.assemble("  ", (printable(tip.command), "bold")))
+            lines.append(Text.assemble(" " * (INDENT + 2), (printable(tip.command), "bold")))
     return lines
 
 
@@ -169,7 +168,3 @@ def _table(tensors: list[TensorReport], width: int) -> list[Text]:
 
     headings = ("tensor", "to", "overflow", "underflow", "NaN", "inf", "largest", "error")
     return named_table(headings, list(map(row, tensors)), width)
-
-
-def hints(report: Report) -> Iterator[str]:
-    return (" ".join(filter(None, tip)) for tip in report.tips)

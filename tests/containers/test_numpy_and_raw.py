@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 import zipfile
@@ -138,3 +139,33 @@ def test_refusals(run, here):
     for name, words in causes.items():
         run("cast", name, "--to", "bf16").refused(name, words)
     assert contents(here) == before
+
+
+def test_a_header_that_names_bfloat16(here):
+    np.save("x.npy", X.astype(ml_dtypes.bfloat16))
+    whole = (here / "x.npy").read_bytes()
+    (here / "x.npy").write_bytes(
+        whole.replace(b"'<V2'", b"'bfloat16'").replace(b" " * 5 + b"\n", b"\n", 1)
+    )
+    assert_array_equal(fpconv.load("x.npy")["x"], X.astype(ml_dtypes.bfloat16), strict=True)
+
+
+def test_an_array_of_objects_is_copied_unopened(run, here):
+    np.savez("x.npz", w=X, meta=np.array({"a": 1}, object))
+    outcome = run("cast", "x.npz", "--to", "fp16", "--json")
+    assert "meta" in outcome.err and [item["name"] for item in outcome.json["unread"]] == ["meta"]
+    result = np.load("x.fp16.npz", allow_pickle=True)
+    assert (result["meta"].item(), result["w"].dtype) == ({"a": 1}, np.float16)
+    gated = ("cast", "x.npz", "--to", "fp16", "--fail-on", "nan", "--force")
+    assert run(*gated).code == 3 and run(*gated, "-o", "x.safetensors").code == 0
+    assert run(*gated, "--drop", "meta").code == 0 and list(np.load("x.fp16.npz")) == ["w"]
+
+
+def test_a_piped_npy(here):
+    np.save("x.npy", X)
+    command = [sys.executable, "-m", "fpconv", "cast", "-", "--to", "fp16"]
+    piped = {"input": (here / "x.npy").read_bytes(), "capture_output": True}
+    bare = subprocess.run(command, **piped)
+    assert bare.stdout == X.astype("<f2").tobytes() and b"--container npy" in bare.stderr
+    whole = subprocess.run([*command, "--container", "npy"], **piped).stdout
+    assert_array_equal(np.load(io.BytesIO(whole)), X.astype("f2"), strict=True)

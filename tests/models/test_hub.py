@@ -1,11 +1,14 @@
-"""Which files are fetched. A folder stands in for the hub; test_real_models.py uses the hub."""
+"""Which files are fetched, by the real client from a hub on loopback."""
 
-import shutil
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
 from tests.checkpoints import contents, saved, sharded, weights
 
@@ -14,59 +17,96 @@ SHARDS = {
     "model-00002-of-00002.safetensors",
     "model.safetensors.index.json",
 }
+COMMIT = "1" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        api, files = path.removeprefix("/api/models/org/model"), hub.files
+        if hub.down:
+            self.answer(503)
+        elif api.startswith("/tree/"):
+            hub.revisions.append(api.removeprefix("/tree/"))
+            listed = [
+                {"type": "file", "path": n, "size": len(files[n]), "oid": self.etag(n)}
+                for n in files
+            ]
+            self.answer(200, json.dumps(listed).encode())
+        elif api != path:
+            hub.revisions.append(api.removeprefix("/revision/") or "main")
+            siblings = [{"rfilename": name} for name in files]
+            self.answer(
+                200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
+            )
+        elif path.startswith("/org/model/resolve/"):
+            revision, name = path.removeprefix("/org/model/resolve/").split("/", 1)
+            hub.revisions.append(revision)
+            hub.fetched.add(name)
+            self.answer(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": self.etag(name)})
+        else:
+            self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def etag(self, name):
+        return hashlib.sha1(self.server.hub.files[name]).hexdigest()
+
+    def answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
 
 
 @pytest.fixture
 def hub(here, monkeypatch):
-    remote, cache, revisions = here / "remote", here / "cache", set()
-    sharded(remote, [{"a": weights(3)}, {"b": weights(3)}])
+    remote = sharded(here / "remote", [{"a": weights(3)}, {"b": weights(3)}])
     saved(remote / "vae/model.safetensors", {"v": weights(2)})
-    (remote / "onnx").mkdir()
-    for name in (
+    files = {name: content for name, content in contents(remote).items() if content}
+    unread = (
         "tokenizer.json",
         "pytorch_model.bin",
         "tf_model.h5",
         "onnx/model.onnx",
         "onnx/model.onnx.data",
-    ):
-        (remote / name).write_text("never read")
-
-    def files(folder):
-        return {name for name, content in contents(folder).items() if content}
-
-    def model_info(name, revision):
-        if name != "org/model":
-            raise OSError("404")
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in files(remote)])
-
-    def snapshot_download(name, revision, allow_patterns):
-        revisions.add(revision)
-        for file in filter_repo_objects(files(remote), allow_patterns=allow_patterns):
-            (cache / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(remote / file, cache / file)
-        return cache
-
-    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    return SimpleNamespace(fetched=lambda: files(cache), revisions=revisions)
+    )
+    files |= {name: f"{name} is never read".encode() for name in unread}
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.hub = SimpleNamespace(files=files, fetched=set(), revisions=[], down=False)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(here / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+    monkeypatch.setattr(
+        constants,
+        "HUGGINGFACE_CO_URL_TEMPLATE",
+        address + "/{repo_id}/resolve/{revision}/{filename}",
+    )
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+    huggingface_hub.utils.disable_progress_bars()
+    yield server.hub
+    server.shutdown()
+    server.server_close()
 
 
 def test_a_whole_model(run, hub, here):
     assert run("stats", "hf://org/model@refs/pr/3", "--json").json["totals"]["tensors"] == 3
-    assert hub.fetched() == {*SHARDS, "config.json", "vae/model.safetensors"} and hub.revisions == {
-        "refs/pr/3"
-    }
-    (here / "cache/stale.safetensors").write_text("from some other download")
-    outcome = run("cast", "hf://org/model", "--to", "bf16")
+    assert hub.fetched == {*SHARDS, "config.json", "vae/model.safetensors"}
+    assert hub.revisions[0] == "refs/pr/3" and set(hub.revisions[1:]) == {COMMIT}
+    (snapshot,) = here.glob("cache/*/snapshots/*")
+    (snapshot / "stale.safetensors").write_text("from some other download")
+    outcome = run("cast", "hf://models/org/model", "--to", "bf16")
     assert all(name in outcome.err for name in ("tf_model.h5", "pytorch_model.bin", "model.onnx"))
-    assert set(contents(here / "model-bf16")) == {
-        *SHARDS,
-        "config.json",
-        "tokenizer.json",
-        "vae",
-        "vae/model.safetensors",
-    }
+    copied = {"config.json", "tokenizer.json", "vae", "vae/model.safetensors"}
+    assert set(contents(here / "model-bf16")) == SHARDS | copied
 
 
 @pytest.mark.parametrize(
@@ -79,7 +119,35 @@ def test_a_whole_model(run, hub, here):
 )
 def test_a_part_of_one(run, hub, inner, fetched, output):
     report = run("cast", f"hf://org/model@v1/{inner}", "--to", "bf16", "--json").json
-    assert (hub.fetched(), report["output"], hub.revisions) == (fetched, output, {"v1"})
+    assert (hub.fetched, report["output"]) == (fetched, output)
+    assert [revision for revision in hub.revisions if revision != COMMIT] == ["v1"]
+
+
+@pytest.mark.parametrize("why", ["offline", "down"])
+def test_without_the_hub_only_a_full_cache_will_do(run, hub, here, monkeypatch, why):
+    run("stats", "hf://org/model")
+    hub.down = True
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", why == "offline")
+    assert run("stats", "hf://org/model", "--json").json["totals"]["tensors"] == 3
+    outcome = run("cast", "hf://org/model", "--to", "bf16")
+    assert outcome.code == 1 and "the cache lacks tokenizer.json" in outcome.err
+    assert not (here / "model-bf16").exists()
+
+
+def test_a_cache_with_no_list_of_files(run, hub, here):
+    hub.files["model_index.json"] = b'{"vae": ["diffusers", "A"], "safety_checker": [null, null]}'
+    huggingface_hub.hf_hub_download("org/model", "model_index.json")
+    huggingface_hub.hf_hub_download("org/model", "pytorch_model.bin")
+    hub.down = True
+    outcome = run("cast", "hf://org/model", "--to", "bf16")
+    assert outcome.code == 1 and "the cache lacks vae/" in outcome.err
+
+
+def test_a_gate_fetches_what_lies_beside_the_weights(run, hub, here):
+    hub.files["optimizer.pt"] = saved(here / "o.pt", {"m": weights(1) * float("nan")}).read_bytes()
+    assert run("stats", "hf://org/model", "--json").json["unread"][0]["name"] == "optimizer.pt"
+    outcome = run("stats", "hf://org/model", "--fail-on", "nan")
+    assert outcome.code == 3 and "NaN in optimizer.pt/m" in outcome.err
 
 
 def test_refusals(run, hub):

@@ -82,7 +82,7 @@ def test_too_little_space_is_noticed_first(run, model, here, monkeypatch):
     assert contents(here) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_in_mid_write(model, here, number):
     (here / "m.bf16.safetensors").write_text("old")
     before = contents(here)
@@ -97,7 +97,7 @@ def test_a_signal_in_mid_write(model, here, number):
         "bf16",
         "--force",
     ]
-    default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    default = lambda: signal.signal(number, signal.SIG_DFL)  # noqa: E731
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=default)
     assert (done.returncode, done.stderr.strip()) == (128 + number, "fpconv: interrupted")
     assert contents(here) == before

@@ -52,6 +52,7 @@ def destination_of(model: Model, request: Request, *, alone: bool) -> Destinatio
     if (
         (path := destination.path)
         and path.exists()
+        and model.path.exists()
         and not (destination.is_folder and path.is_symlink())
     ):
         destination.in_place = path.samefile(model.folder.root if model.folder else model.path)

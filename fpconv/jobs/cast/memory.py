@@ -24,18 +24,18 @@ def cast_in_memory(data: Any, out: Any, options: CastOptions) -> tuple[Any, Stat
         raise UsageError(
             "out could be left half done by a rule or a gate; leave out one or the other"
         )
-    leaves: dict[str, Any] = {}
-    data = map_tree(
-        as_arrays(data), lambda leaf, name: leaves.setdefault(f"{len(leaves)} {name}", leaf)
-    )
+    leaves: dict[object, Any] = {}
     tied: dict[object, list[Tensor]] = defaultdict(list)
-    for key, leaf in leaves.items():
-        tied[identity(leaf)].append(described(key.partition(" ")[2] or "array", leaf))
-    by_identity = {identity(leaf): leaf for leaf in leaves.values()}
 
+    def gather(leaf: Any, name: str) -> Any:
+        leaves.setdefault(identity(leaf), leaf)
+        tied[identity(leaf)].append(described(name or "array", leaf))
+        return leaf
+
+    data = map_tree(as_arrays(data), gather)  # a copy, as a mapping may make its values on demand
     report, results = Report(LABEL, None, options.name), {}
     for key, names in tied.items():
-        results[key], outcome = _cast_leaf(by_identity[key], names, options)
+        results[key], outcome = _cast_leaf(leaves[key], names, options)
         report.tensors.append(outcome)
     tensors = [tensor for names in tied.values() for tensor in names]
     report.warnings += unmatched("rule", (pattern for pattern, _ in options.rules), tensors)

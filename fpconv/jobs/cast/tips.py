@@ -1,6 +1,6 @@
 """What to do next, as commands that work when pasted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fpconv.formats import BFLOAT16, FLOAT16, Format
 from fpconv.jobs.cast.model import ModelCast
@@ -8,66 +8,77 @@ from fpconv.jobs.cast.request import Request
 from fpconv.jobs.sources import check_command, command_line
 from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.pipeline.gates import Gate
-from fpconv.pipeline.options import as_tuple
-from fpconv.pipeline.report import Report, Tip
+from fpconv.pipeline.report import Report, TensorReport, Tip
 
+OVERFLOW = Gate("overflow")
 MUCH_UNDERFLOW = Gate.parse("underflow>1%")  # a few tiny weights vanish in any model
-_NOT_REPEATED = ("html", "resume", "scheduler", "executor", "progress")
+_NOT_REPEATED = ("force", "html", "resume", "scheduler", "executor", "progress")
 
 
 def tips_for(report: Report, casts: Sequence[ModelCast], request: Request) -> Iterator[Tip]:
-    models, options = [job.model for job in casts], request.options
-    # A cast in place has used up its source.
-    repeatable = not any(
-        job.destination.path is None or (job.destination.in_place and report.output)
-        for job in casts
-    )
-    repeatable &= not any(isinstance(sample, dict) for sample in request.onnx.inputs)
-
-    def again(**changes: object) -> str | None:
-        given = {name: value for name, value in request.given.items() if name not in _NOT_REPEATED}
-        flags = {"to": options.short_name, "dst": request.output, **given, **changes}
-        if report.output and (request.output or "to" not in changes):
-            flags["force"] = True
-        return command_line("cast", models, flags) if repeatable else None
-
-    def keeping(gate: object) -> str | None:
-        return again(keep_on=(*as_tuple(request.given.get("keep_on")), str(gate)))
-
+    options = request.options
     cast = [tensor for tensor in report.tensors if tensor.was_cast]
-    overflowed = any(tensor.stats.overflow for tensor in cast)
-    vanished = any(MUCH_UNDERFLOW.is_met(tensor.stats) for tensor in cast) and not options.scaling
-    if overflowed or vanished:
-        has_bfloat16 = all(BFLOAT16 in g.shards[0].origin for job in casts for g in job.graphs)
-        by_target = any(
-            t.target == options.name and (t.stats.overflow or t.stats.underflow) for t in cast
-        )
-        narrow = options.target.max_exponent < 32 and not (request.rescale or options.scaling)
-        if has_bfloat16 and by_target and narrow:
-            yield Tip(
-                "bfloat16 has the range of float32:",
-                again(
-                    to="bf16",
-                    **{"variant": "bf16"}
-                    if request.arrangement.variant == options.short_name
-                    else {},
-                ),
-            )
-        what, gate = ("overflow", "overflow") if overflowed else ("lose values", MUCH_UNDERFLOW)
-        yield Tip(f"--keep-on leaves the tensors that {what} as they are:", keeping(gate))
+    yield from _remedies(report, cast, casts, request)
     if not options.scaling and any(len(tensor.shape) == 2 for tensor in cast):
         yield from _schemes(options.target)
     if any(tensor.stats.nan for tensor in report.tensors):
         reading = {name: request.given.get(name) for name in ("from_", "key")}
-        where = command_line("stats", models, reading)
+        where = command_line("stats", [job.model for job in casts], reading)
         yield Tip(
-            "The NaNs were in the source already. This shows where:"
-            if where
-            else "The NaNs were in the source already.",
-            where,
+            "The NaNs were in the source already." + " This shows where:" * bool(where), where
         )
     if options.target == FLOAT16 and not (request.check or report.graphs):
         yield from _activations(report, casts)
+
+
+def _remedies(
+    report: Report, cast: Sequence[TensorReport], casts: Sequence[ModelCast], request: Request
+) -> Iterator[Tip]:
+    """Other ways to cast, for values out of the target's range."""
+    options = request.options
+    verdicts = zip(options.fail_on, report.gates, strict=False)
+    failed = [gate for gate, verdict in verdicts if not verdict.passed]
+    met = [gate for gate in (OVERFLOW, MUCH_UNDERFLOW) if any(gate.is_met(t.stats) for t in cast)]
+    if options.scaling or not (met or failed) or any(gate.is_about_source for gate in failed):
+        return
+    by_range = all(gate.event in ("overflow", "underflow") for gate in failed)
+    by_target = any(
+        t.target == options.name and (t.stats.overflow or t.stats.underflow) for t in cast
+    )
+    if (
+        by_range
+        and by_target
+        and options.target.max_exponent < 32
+        and not (request.rescale or request.tolerance is not None)
+        and all(BFLOAT16 in graph.shards[0].origin for job in casts for graph in job.graphs)
+    ):
+        variant = {"variant": "bf16"} if request.arrangement.variant == options.short_name else {}
+        yield _again(
+            "bfloat16 has the range of float32", report, casts, request, to="bf16", **variant
+        )
+    # transformers would narrow again whatever is kept for any reason but overflow.
+    reloaded = any(part.by_default for job in casts for part in job.planned.parts.values())
+    wanted = [gate if gate.is_share else Gate(gate.event) for gate in (*met[:1], *failed)]
+    if by_range and not (reloaded and any(gate.event != "overflow" for gate in wanted)):
+        keep_on = ",".join(map(str, dict.fromkeys((*options.keep_on, *wanted))))
+        text = f"--keep-on leaves the tensors that {wanted[0].event} as they are"
+        yield _again(text, report, casts, request, keep_on=keep_on)
+
+
+def _again(
+    text: str, report: Report, casts: Sequence[ModelCast], request: Request, **changes: str
+) -> Tip:
+    """The user's own command, with these changes. It has --force only for the same output."""
+    given = {name: value for name, value in request.given.items() if name not in _NOT_REPEATED}
+    flags = {"to": request.options.short_name, "dst": request.output, **given, **changes}
+    if (report.output or request.force) and (request.output or "to" not in changes):
+        flags["force"] = True
+    command = command_line("cast", [job.model for job in casts], flags)
+    # A cast in place has used up its source, and arrays in memory have no name.
+    gone = any(not j.destination.path or (j.destination.in_place and report.output) for j in casts)
+    if not command or gone or any(isinstance(sample, Mapping) for sample in request.onnx.inputs):
+        return Tip(f"{text}.")
+    return Tip(f"{text}:", command)
 
 
 def _schemes(target: Format) -> Iterator[Tip]:

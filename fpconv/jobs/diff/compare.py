@@ -166,14 +166,14 @@ def _differences(
         return Difference.total(chunks)
 
     by_shards = defaultdict(list)
-    for name, ((_, shard), (_, other)) in pairs.items():
-        by_shards[shard, other].append(name)
+    for name, ((_, shard), (_, theirs)) in pairs.items():
+        by_shards[shard, theirs].append(name)
     differences = {}
-    for (shard, other), names in by_shards.items():
+    for (shard, theirs), names in by_shards.items():
         tasks = [(name, at) for name in names for at in range(0, pairs[name][0][0].count, _SPAN)]
-        with shard.reading(), other.reading():
+        with shard.reading(), theirs.reading():
             results = map_on_threads(
-                compare_span, tasks, 1 if shard.in_order or other.in_order else threads
+                compare_span, tasks, 1 if shard.in_order or theirs.in_order else threads
             )
         for name, spans in groupby(zip(tasks, results, strict=True), lambda done: done[0][0]):
             differences[name] = Difference.total(result for _, result in spans)
