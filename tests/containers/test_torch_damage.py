@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fpconv
-from fpconv.containers.torch import pickles
+from fpconv.containers.torch import parser
 from tests.checkpoints import assert_equal, contents, saved, sparse, weights
 
 TENSOR = (
@@ -89,7 +89,7 @@ PAST_A_LIMIT = {
 
 @pytest.mark.parametrize("words", PAST_A_LIMIT)
 def test_pickles_that_ask_too_much(run, here, monkeypatch, words):
-    monkeypatch.setattr(pickles, "MAX_STACK", 9999)
+    monkeypatch.setattr(parser, "MAX_STACK", 9999)
     with_pickle("m.pt", b"\x80\2" + PAST_A_LIMIT[words] + b".")
     run("cast", "m.pt", "--to", "bf16").refused("m.pt", words)
 
@@ -97,7 +97,7 @@ def test_pickles_that_ask_too_much(run, here, monkeypatch, words):
 def test_too_many_objects_and_a_pickle_that_unpacks_too_far(run, here, monkeypatch):
     with_pickle("m.pt", b"N0" * 2_000_000 + b"N.", method=zipfile.ZIP_DEFLATED)
     run("stats", "m.pt").refused("compression of a pickle")
-    monkeypatch.setattr(pickles, "MAX_OBJECTS", 999)
+    monkeypatch.setattr(parser, "MAX_OBJECTS", 999)
     with_pickle("m.pt", b"]0" * 99_999 + b"N.")
     run("stats", "m.pt").refused("999 objects")
 
@@ -105,6 +105,10 @@ def test_too_many_objects_and_a_pickle_that_unpacks_too_far(run, here, monkeypat
 def test_keys_and_lengths_that_would_stall_or_exhaust_an_unpickler(run, here):
     with_pickle("m.pt", b"})" + DOUBLING * 99 + ONE + b"r\xff\xff\xff\xffs.")
     assert fpconv.cast_file("m.pt", to="fp16").totals.elements == 1
+    sparse_of_sparse = b"ctorch._utils\n_rebuild_sparse_tensor\nh\1(h\0h\0h\0)t\x86Rq\0000"
+    layout = b"ctorch.serialization\n_get_layout\nVtorch.sparse_csr\n\x85Rq\0010"
+    with_pickle("m.pt", layout + ONE + b"q\0000" + sparse_of_sparse * 40 + b"h\0.")
+    run("stats", "m.pt").refused("limit")
     with_pickle("m.pt", b"\x80\5\x96" + (1 << 60).to_bytes(8, "little"))
     run("stats", "m.pt").refused("damaged")
 

@@ -157,6 +157,13 @@ def test_dropping_prunes_the_tree(here):
     assert flat({"model": {"x": shared}, "ema": STATE}, here, drop=["model", "b"])[0] == ["a.w"]
 
 
+def test_a_module_runs_without_what_was_dropped(here):
+    layer, x = nn.Linear(2, 3), weights(2)
+    fpconv.cast_file(saved(here / "m.pt", layer), "out.pt", to="fp32", drop="bias")
+    layer.bias = None
+    assert torch.equal(torch.load("out.pt", weights_only=False)(x), layer(x))
+
+
 def test_a_bare_tensor_is_cast_whatever_its_file_is_called(here):
     fpconv.cast_file(saved(here / "betas.pt", weights(3)), to="bf16")
     assert_equal(torch.load("betas.bf16.pt"), weights(3).bfloat16())

@@ -18,7 +18,8 @@ from fpconv.containers.torch.limits import (
     explained,
 )
 from fpconv.containers.torch.naming import contents_of
-from fpconv.containers.torch.pickles import DICT, Node, parse
+from fpconv.containers.torch.parser import parse
+from fpconv.containers.torch.pickles import DICT, Node
 from fpconv.containers.torch.records import Source, Window
 from fpconv.containers.torch.tree import Tree
 

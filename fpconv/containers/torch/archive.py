@@ -14,7 +14,8 @@ from fpconv.containers.torch.limits import (
     LimitError,
     UnsupportedError,
 )
-from fpconv.containers.torch.pickles import Global, Node, Pickle, parse, sequence
+from fpconv.containers.torch.parser import parse
+from fpconv.containers.torch.pickles import Global, Node, Pickle, sequence
 from fpconv.containers.torch.records import Record, Source, Window
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")

@@ -56,6 +56,7 @@ class Opaque:
 
 
 _PARAMETERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
+_DENSE = "torch._utils._rebuild_tensor"
 _TYPED_TENSOR = re.compile(r"torch(\.cuda)?\.\w*Tensor")
 
 
@@ -151,6 +152,10 @@ def _with_state(leaf: Leaf | None, state: Any) -> Leaf | None:
 
 def _sparse(layout: str, data: tuple[Any, ...]) -> Leaf | None:
     count = 1 if layout == "sparse_coo" else 2
+    if not all(
+        isinstance(part, Node) and part.name.startswith(_DENSE) for part in data[: count + 1]
+    ):
+        return None
     *indices, values = map(_leaf, data[: count + 1])
     if not (values and all(indices)):
         return None

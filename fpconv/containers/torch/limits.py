@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from fpconv.errors import Error, InputError, first_line
 
 MAX_PICKLE_BYTES = 1_000_000_000  # also the most that it may ask a loader to allocate
-MAX_INFLATION = 200  # of a compressed pickle, past its first megabyte
+MAX_INFLATION = 50  # of a compressed pickle, past its first megabyte
 MAX_OPCODES = 100_000_000
 MAX_OBJECTS = 10_000_000
 MAX_STACK = 2_000_000  # values that wait to be put in a container

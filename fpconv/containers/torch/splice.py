@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fpconv.containers.torch.limits import LimitError
-from fpconv.containers.torch.pickles import PUTS, Global, Node, Pickle, Span
+from fpconv.containers.torch.parser import PUTS
+from fpconv.containers.torch.pickles import Global, Node, Pickle, Span
 
-REMOVED = object()  # in place of a dict's key and value
 _MAX_GROWTH = 100
 
 
@@ -34,10 +34,13 @@ class Splicer:
         return bytes(self._out + pickle.STOP)
 
     def edited(self, source: Pickle, data: bytes, root: Any, edits: dict[Span, Any]) -> bytes:
-        """`root` is the source's, or a part of it. `edits` has the new value for each span."""
+        """`root` is the source's, or a part of it.
+
+        `edits` has the new value for each span. For a dict's entry, it has [key, value] or [].
+        """
         self._source, self._data = source, data
         for (start, end), value in (*source.persistent, *edits.items()):
-            takes_one = value is REMOVED and data[end : end + 1] in (pickle.SETITEM, pickle.APPEND)
+            takes_one = value == [] and data[end : end + 1] in (pickle.SETITEM, pickle.APPEND)
             cuts = self._cuts.setdefault(start, [])
             cuts.append((end + takes_one, value))
             cuts.sort(key=lambda cut: -cut[0])
@@ -92,8 +95,9 @@ class Splicer:
 
     def _value(self, value: Any) -> None:
         out = self._out
-        if value is REMOVED:
-            pass
+        if isinstance(value, list):
+            for part in value:
+                self._value(part)
         elif isinstance(value, str):
             text = value.encode(errors="surrogatepass")
             out += pickle.BINUNICODE + struct.pack("<I", len(text)) + text

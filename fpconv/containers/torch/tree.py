@@ -35,6 +35,7 @@ class Place(NamedTuple):
     container: Node | tuple[Any, ...]
     position: int
     is_pair: bool = False
+    keeps_key: bool = False  # without its value: a module runs with a bias of None
 
     @property
     def identity(self) -> tuple[int, int, bool]:
@@ -170,7 +171,8 @@ def _module_edges(module: Node, attributes: list[Edge]) -> Iterator[Edge]:
             is_torchs = module.name.startswith("torch.") or str(edge.key).startswith("running_")
             if table == "_parameters" or (table == "_buffers" and is_torchs):
                 role |= Role.FOLLOWS
-            yield edge._replace(role=role)
+            place = edge.place and edge.place._replace(keeps_key=True)
+            yield edge._replace(role=role, place=place)
     for edge in attributes:
         if edge.key not in _MODULE_TABLES:
             yield edge._replace(role=Role.IN_MODULE | Role.ASIDE)

@@ -19,7 +19,7 @@ from fpconv.containers.torch.limits import explained
 from fpconv.containers.torch.pickles import DICT, ORDERED_DICT, Global, Node, Pickle, Span
 from fpconv.containers.torch.reader import Origin
 from fpconv.containers.torch.records import Record
-from fpconv.containers.torch.splice import REMOVED, Splicer
+from fpconv.containers.torch.splice import Splicer
 from fpconv.containers.torch.zip_layout import ZipLayout
 from fpconv.errors import InputError, UsageError, some_of
 
@@ -102,11 +102,13 @@ class Output(Writer):
                     continue
             if view.place.count:
                 storage.views.setdefault(view.place, index)
-        for container, position, is_pair in contents.pruned:
+        for container, position, is_pair, keeps_key in contents.pruned:
             if isinstance(container, tuple):
                 edits[pickle.span_of_item(container, position)] = None
             elif is_pair:
-                edits[container.pair_spans[position]] = REMOVED
+                name = container.pairs[position][0]
+                kept = [name, None] if keeps_key and isinstance(name, str) else []
+                edits[container.pair_spans[position]] = kept
             else:  # the later items keep their places
                 edits[container.item_spans[position]] = None
         return splicer.edited(pickle, archive.data, contents.root, edits)

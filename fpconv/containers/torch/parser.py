@@ -1,0 +1,219 @@
+"""Parsing a pickle into inert records. Nothing that it names is imported, called or hashed."""
+
+import pickletools
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from fpconv.containers.torch.limits import (
+    MAX_CLASS_NAME,
+    MAX_OBJECTS,
+    MAX_OPCODES,
+    MAX_PICKLE_BYTES,
+    MAX_STACK,
+    LimitError,
+    UnsupportedError,
+)
+from fpconv.containers.torch.pickles import (
+    DICT,
+    LIST,
+    ORDERED_DICT,
+    SET,
+    Global,
+    Node,
+    Pickle,
+    Slot,
+    Span,
+    sequence,
+)
+
+_RECONSTRUCTOR = Global("copyreg", "_reconstructor")
+_ALLOCATORS = (Global("builtins", "bytearray"), Global("builtins", "bytes"))
+_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+PUTS = frozenset(("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"))
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_EMPTY = {"EMPTY_DICT": DICT, "EMPTY_LIST": LIST, "EMPTY_SET": SET}
+_LITERALS = frozenset(
+    opcode.name
+    for opcode in pickletools.opcodes
+    if opcode.arg and opcode.stack_after and opcode.stack_after[0] is not pickletools.anyobject
+)
+
+
+def parse(stream: IO[bytes], persistent: Callable[[Any], Any] | None = None) -> Pickle:
+    """`persistent` gives the value that stands for a persistent id."""
+    return _Parser(persistent).run(stream)
+
+
+class _Parser:
+    def __init__(self, persistent: Callable[[Any], Any] | None) -> None:
+        self.persistent = persistent
+        self.pickle = Pickle()
+        self.stack: list[Slot] = []
+        self.marks: list[tuple[int, int]] = []  # the stack's height, and the position
+        self.parts: dict[int, object] = {}  # the arguments and states so far, by id
+        self.at = self.objects = 0
+
+    def run(self, stream: IO[bytes]) -> Pickle:
+        pickle, stack, first = self.pickle, self.stack, stream.tell()
+        memo: dict[int, tuple[int, Slot]] = {}
+        opcodes: Iterator[tuple[Any, Any, Any]] = pickletools.genops(stream)
+        for count, (opcode, argument, at) in enumerate(opcodes):
+            name = opcode.name
+            if name in _LITERALS:
+                stack.append(Slot(argument, at))
+            elif name in PUTS:
+                memo[len(memo) if argument is None else argument] = at, stack[-1]
+            elif name == "MARK":
+                self.marks.append((len(stack), at))
+            elif name in ("BINGET", "LONG_BINGET", "GET"):
+                put_at, slot = memo[argument]
+                pickle.fetches[at], pickle.shared[put_at] = put_at, slot
+                stack.append(Slot(slot.value, at))
+            elif name in _CONSTANTS:
+                stack.append(Slot(_CONSTANTS[name], at))
+            else:
+                self.at = at
+                self._step(name, argument)
+            if not count & 0xFFFF:
+                self._check_limits(count, len(memo))
+        pickle.span = Span(first, stream.tell())
+        return pickle
+
+    def _check_limits(self, opcodes: int, remembered: int) -> None:
+        for used, limit, unit in (
+            (opcodes, MAX_OPCODES, "pickle opcodes"),
+            (max(self.objects, remembered // 2), MAX_OBJECTS, "objects"),
+            (len(self.stack) + len(self.marks), MAX_STACK, "values on a pickle's stack"),
+        ):
+            if used > limit:
+                raise LimitError(limit, unit)
+
+    def _step(self, name: str, argument: Any) -> None:
+        match name:
+            case "TUPLE":
+                self._tuple(*self._take_marked())
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                slots = self._take(int(name[-1]))
+                self._tuple(slots, slots[0].start)
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                maker, args, *keywords = self._take(3 if name == "NEWOBJ_EX" else 2)
+                values = args.value if isinstance(args.value, tuple) else (args.value,)
+                values += tuple(slot.value for slot in keywords)
+                node = self._call(maker.value, values, maker.start)
+                node.args_span = Span(args.start, args.end)
+            case "BINPERSID" if self.persistent:
+                (given,) = self._take(1)
+                value = self.persistent(given.value)
+                self.pickle.persistent.append((Span(given.start, self.at + 1), value))
+                self.stack.append(Slot(value, given.start))
+            case "EMPTY_DICT" | "EMPTY_LIST" | "EMPTY_SET":
+                self._call(_EMPTY[name], (), self.at)
+            case "SETITEM" | "SETITEMS":
+                slots = self._take(2) if name == "SETITEM" else self._take_marked()[0]
+                self._top().add_pairs(slots)
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                slots = self._take(1) if name == "APPEND" else self._take_marked()[0]
+                self._top().add_items(slots)
+            case "BUILD":
+                (state,) = self._take(1)
+                self._top().state = state.value
+                self._count_again(*self._top().tables())
+            case "GLOBAL":
+                self.stack.append(Slot(self._global(*argument.split(" ", 1)), self.at))
+            case "STACK_GLOBAL":
+                module, member = self._take(2)
+                self.stack.append(Slot(self._global(module.value, member.value), module.start))
+            case _:
+                self._rare_step(name, argument)
+
+    def _rare_step(self, name: str, argument: Any) -> None:
+        match name:
+            case "DICT":
+                slots, start = self._take_marked()
+                self._call(DICT, (), start).add_pairs(slots)
+            case "LIST" | "FROZENSET":
+                slots, start = self._take_marked()
+                self._call(LIST if name == "LIST" else SET, (), start).add_items(slots)
+            case "INST" | "OBJ":
+                slots, start = self._take_marked()
+                maker = self._global(*argument.split(" ", 1)) if argument else slots.pop(0).value
+                self._call(maker, tuple(slot.value for slot in slots), start)
+            case "POP" if not (self.marks and self.marks[-1][0] == len(self.stack)):
+                self._take(1)
+            case "POP" | "POP_MARK":
+                self._take_marked()
+            case "DUP":
+                self.stack.append(Slot(self.stack[-1].value, self.at))
+            case "PROTO":
+                self.pickle.protocol = argument
+            case "STOP":
+                self.pickle.root = self._take(1)[0].value
+                if self.stack or self.marks:
+                    raise ValueError("its pickle stops half way")
+            case "FRAME":
+                pass
+            case _:
+                raise UnsupportedError(f"its pickle refers to data outside the file ({name})")
+
+    def _take(self, count: int) -> list[Slot]:
+        height = len(self.stack) - count
+        if height < (self.marks[-1][0] if self.marks else 0):
+            raise ValueError("its pickle uses a value that it never made")
+        slots, end = self.stack[height:], self.at
+        del self.stack[height:]
+        for slot in reversed(slots):
+            slot.end, end = end, slot.start
+        return slots
+
+    def _take_marked(self) -> tuple[list[Slot], int]:
+        height, start = self.marks.pop()
+        return self._take(len(self.stack) - height), start
+
+    def _top(self) -> Node:
+        if not isinstance(node := self.stack[-1].value, Node):
+            raise TypeError("its pickle fills what is not a container")
+        return node
+
+    def _global(self, module: Any, name: Any) -> Global:
+        if not (isinstance(module, str) and isinstance(name, str)):
+            raise TypeError("its pickle has a class with no name")
+        if len(module) + len(name) > MAX_CLASS_NAME:
+            raise LimitError(MAX_CLASS_NAME, "characters in a class's name")
+        named = self.pickle.globals[self.at] = Global(_PYTHON_2_MODULES.get(module, module), name)
+        return named
+
+    def _count_again(self, *parts: Any) -> None:
+        """Many objects may be made of one large part, which each of them costs a walk through."""
+        for part in parts:
+            if id(part) in self.parts:
+                size = len(part.pairs) + len(part.items) if isinstance(part, Node) else len(part)
+                self.objects += size
+            elif isinstance(part, Node | tuple):
+                self.parts[id(part)] = part
+        if self.objects > MAX_OBJECTS:
+            raise LimitError(MAX_OBJECTS, "objects")
+
+    def _tuple(self, slots: list[Slot], start: int) -> None:
+        values = tuple([slot.value for slot in slots])
+        self.objects += 1
+        self.stack.append(Slot(values, start))
+        if any(isinstance(value, Node | tuple) for value in values):
+            bounds = [*(slot.start for slot in slots), self.at]
+            self.pickle.tuples[id(values)] = self.stack[-1], bounds
+
+    def _call(self, maker: Any, args: tuple[Any, ...], start: int) -> Node:
+        node = Node(maker, args)
+        match args:
+            case (int(size),) if size > MAX_PICKLE_BYTES and maker in _ALLOCATORS:
+                raise LimitError(MAX_PICKLE_BYTES, "bytes in one object")
+            case (cls, _, content) if maker == _RECONSTRUCTOR:  # protocol 1's way to make objects
+                node.maker, node.args = cls, content if isinstance(content, tuple) else (content,)
+            case (Node(name="builtins.list", items=items) as listed,) if maker == ORDERED_DICT:
+                self._count_again(listed)  # Python 2's way
+                node.args, node.pairs = (), [(key, value) for key, value in map(sequence, items)]
+                node.pair_spans = list(listed.item_spans.values())
+        self.objects += 1
+        self._count_again(node.args)
+        node.slot = Slot(node, start)
+        self.stack.append(node.slot)
+        return node
