@@ -27,9 +27,9 @@ def report(result: Result, rounding: Rounding, width: int) -> list[Text]:
     else:
         where = f" from {first.format}" if last.from_ else ""
         steps = _steps(result, rounding, width)
-        return [*title(first, where, width), *steps, *_side_by_side(result, width)]
+        return [*_title(first, where, width), *steps, *_side_by_side(result, width)]
     return [
-        *title(first, where, width),
+        *_title(first, where, width),
         *(_steps(result, rounding, width) or [Text()]),
         *bits,
         Text(),
@@ -37,9 +37,9 @@ def report(result: Result, rounding: Rounding, width: int) -> list[Text]:
     ]
 
 
-def title(found: Inspection, where: str, width: int) -> list[Text]:
+def _title(found: Inspection, where: str, width: int) -> list[Text]:
     reading = f" ({found.reading})" if found.reading else ""
-    name = shortened(found.input, max(width - len(where + reading), width // 2))
+    name = shortened(found.input, width - len(where))
     return [Text(line, "bold") for line in folded(name + reading + where, width)]
 
 

@@ -170,10 +170,11 @@ def test_an_onnx_page_names_each_kept_node_and_why(page):
     for node, name in zip(graph.graph.node, ("scale", "first", HOSTILE), strict=True):
         node.name = name
     onnx.save(graph, "g.onnx")
-    fpconv.cast_file("g.onnx", to="fp16", keep_op=["Exp"], verify=False, html="r.html")
+    report = fpconv.cast_file("g.onnx", to="fp16", keep_op=["Exp"], verify=False, html="r.html")
     page.open()
     rows = page.each("[data-noun=node] tbody tr", "[...e.cells].map((c) => c.textContent)")
     assert ["first", "Exp", "--keep-op"] in rows and [HOSTILE, "Exp", "--keep-op"] in rows
+    assert "--keep-op" in notebook_html(report)
 
 
 @pytest.mark.parametrize("command", [("stats",), ("cast", "--to", "fp16")])

@@ -45,7 +45,12 @@ def _cast(report: Report) -> list[str]:
         for tensor in sorted(report.tensors, key=cast.severity, reverse=True)[:_MOST_TENSORS]
     )
     ends = {"Source": [report.source], "Output": [report.output] if report.output else []}
-    return [_summary(ends | cast.summary(report, verbose=False)), tables.plain(headings, rows)]
+    summaries = [ends | cast.summary(report, verbose=False)]
+    for graph in report.graphs[:_MOST_LINES]:
+        from fpconv.render.onnx import graph_lines
+
+        summaries.append({"Graph": [graph.file]} | labelled_in(graph_lines(graph, UNWRAPPED)))
+    return [*map(_summary, summaries), tables.plain(headings, rows)]
 
 
 def _stats(report: StatsReport) -> list[str]:
