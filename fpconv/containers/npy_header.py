@@ -7,6 +7,7 @@ import ast
 import re
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import IO, Any, NamedTuple
 
@@ -54,21 +55,7 @@ def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> 
         if length > MAX_HEADER_BYTES:
             raise _OverLimit(f"{MAX_HEADER_BYTES:,} bytes")
         text = file.read(length).decode("utf-8" if major > 2 else "latin-1")
-        with warnings.catch_warnings(action="ignore"):  # damage can look like a bad escape
-            fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
-        shape, fortran, descr = tuple(fields["shape"]), fields["fortran_order"], fields["descr"]
-        if len(shape) > MAX_DIMENSIONS:
-            raise _OverLimit(f"{MAX_DIMENSIONS} dimensions")
-        if type(fortran) is not bool or not all(
-            type(extent) is int and 0 <= extent < 1 << 63 for extent in shape
-        ):
-            raise ValueError("a bad shape")
-        # np.save spells e5m2 as a float of one byte, and other writers give ml_dtypes' names.
-        spelled = "float8_e5m2" if descr in ("<f1", "|f1") else str(descr)
-        named = BY_NAME.get(spelled) if not hasattr(np, spelled) else None
-        stated = (
-            np.dtype(f"V{word_type(named).itemsize}") if named else npy_format.descr_to_dtype(descr)
-        )
+        shape, fortran, stated, named = _parse(text)
     except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
         cause = f"over the limit of {error}" if isinstance(error, _OverLimit) else "damaged"
         raise InputError(f"{where}: its .npy header is {cause}; save the array again") from error
@@ -80,13 +67,33 @@ def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> 
     dtype, notice = _interpret(stated, named or hint, where)
     swapped = dtype.numpy is None and stated.byteorder == ">"
     on_disk = dtype.word.newbyteorder(">") if swapped else dtype.word
-    header = Header(shape, dtype, bool(fortran) and len(shape) > 1, on_disk, file.tell(), notice)
+    header = Header(shape, dtype, fortran and len(shape) > 1, on_disk, file.tell(), notice)
     if header.file_size != size:
         cause = "truncated" if size < header.file_size else "longer than its one array"
         raise InputError(
             f"{where}: it is {cause} ({size:,} bytes, not {header.file_size:,}); save it again"
         )
     return header
+
+
+@lru_cache(256)  # a data set repeats a few headers many times
+def _parse(text: str) -> tuple[tuple[int, ...], bool, np.dtype[Any], Format | None]:
+    with warnings.catch_warnings(action="ignore"):  # damage can look like a bad escape
+        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
+    shape, fortran, descr = tuple(fields["shape"]), fields["fortran_order"], fields["descr"]
+    if len(shape) > MAX_DIMENSIONS:
+        raise _OverLimit(f"{MAX_DIMENSIONS} dimensions")
+    if type(fortran) is not bool or not all(
+        type(extent) is int and 0 <= extent < 1 << 63 for extent in shape
+    ):
+        raise ValueError("a bad shape")
+    # np.save spells e5m2 as a float of one byte, and other writers give ml_dtypes' names.
+    spelled = "float8_e5m2" if descr in ("<f1", "|f1") else str(descr)
+    named = BY_NAME.get(spelled) if not hasattr(np, spelled) else None
+    stated = (
+        np.dtype(f"V{word_type(named).itemsize}") if named else npy_format.descr_to_dtype(descr)
+    )
+    return shape, fortran, stated, named
 
 
 def _interpret(stated: np.dtype[Any], hint: Format | None, where: str) -> tuple[DType, str | None]:
@@ -119,21 +126,21 @@ def _is_anonymous(dtype: DType) -> bool:
 
 
 def encode_header(entry: Entry, where: object) -> bytes:
-    dtype = entry.dtype
     if len(entry.tensor.shape) > MAX_DIMENSIONS:
         raise InputError(
             f"{where}: {entry.tensor.name} has over the {MAX_DIMENSIONS} dimensions that NumPy "
             "allows; write a .safetensors file"
         )
+    return _encoded(entry.dtype, entry.tensor.shape)
+
+
+@lru_cache(256)
+def _encoded(dtype: DType, shape: tuple[int, ...]) -> bytes:
     if dtype.numpy is not None:
         stated = dtype.numpy
     else:
         stated = np.dtype(f"V{dtype.word.itemsize}" if _is_anonymous(dtype) else dtype.name)
-    fields = {
-        "descr": npy_format.dtype_to_descr(stated),
-        "fortran_order": False,
-        "shape": entry.tensor.shape,
-    }
+    fields = {"descr": npy_format.dtype_to_descr(stated), "fortran_order": False, "shape": shape}
     text = ascii(fields).encode()
     version, length_size = (1, 2) if len(text) < 65_000 else (2, 4)
     text += b" " * (-(len(text) + 9 + length_size) % 64) + b"\n"

@@ -12,7 +12,7 @@ from fpconv.containers.detect import UnknownContentError, detect
 from fpconv.containers.registry import CONTAINERS, container_by_extension
 from fpconv.errors import Error, InputError, UsageError, first_line, some_of
 from fpconv.models.folder import Folder, Index, files_in, scan_folder
-from fpconv.models.folder_files import LOADER_NAME, family, is_index, weights_of, why_unread
+from fpconv.models.folder_files import LOADER_NAME, Files, family, is_index, weights_of, why_unread
 from fpconv.models.jsonfile import read_json_object
 from fpconv.models.loaders import CONFIG, PIPELINE_INDEX, Loader
 from fpconv.models.model import Model, WeightSet
@@ -31,13 +31,11 @@ def read_weights(model: Model, *, flat: bool | None = None) -> None:
         root = path if path.is_dir() else path.parent
         found = [file for file in files_in(root) if only is None or file in only]
         if path.is_dir() and is_distributed(path, list(map(str, found))):
-            model.watch(*(root / file for file in found))
-            _read_file(model, "dcp")
+            _read_distributed(model, found)
         else:
             _read_folder(model, found)
     else:
-        model.watch(path)
-        _read_file(model, detect(path, raw_allowed=model.options.source_format is not None))
+        _read_file(model)
     if not model.options.flat and any(
         shard.container in TREES and any(tensor.parts for tensor in shard.tensors)
         for shard in model.shards
@@ -45,9 +43,10 @@ def read_weights(model: Model, *, flat: bool | None = None) -> None:
         read_weights(model, flat=True)  # the tree holds the encoded tensors
 
 
-def _read_file(model: Model, container: str) -> None:
+def _read_file(model: Model) -> None:
     path, options = model.path, model.options
-    shard = _read(model, path, container, options)
+    model.watch(path)
+    shard = _read(model, path, detect(path, raw_allowed=options.source_format is not None), options)
     weights = WeightSet(PurePosixPath(path.name), [shard])
     if LOADER_NAME.fullmatch(family(weights.name).name):
         with suppress(InputError):  # a file that only lies beside a config is read without it
@@ -111,11 +110,26 @@ def apply_drop(shard: Checkpoint, options: ReadOptions) -> None:
             tensor.tied_to = None if heir is tensor else heir
 
 
+def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
+    """Its shards make one set of weights. Its other files are a folder's like any other."""
+    root, options = model.path, model.options
+    model.watch(*(root / path for path in found))
+    shard = _read(model, root, "dcp", options)
+    others = [path for path in found if root / path not in set(shard.data_files)]
+    dropped = [path for path in others if options.drops(str(path))]
+    files = Files(copied=[path for path in others if path not in dropped])
+    model.folder = Folder(root, files, [], dropped)
+    weights = WeightSet(PurePosixPath("model.safetensors"), [shard])
+    if PurePosixPath(CONFIG) in files.copied:
+        weights.loader = Loader.of(read_json_object(root / CONFIG))
+    _add(model, weights, root, options.prefix)
+    _list_unread(model, model.folder)
+
+
 def _read_folder(model: Model, found: list[PurePosixPath]) -> None:
     options = model.options
     folder = model.folder = scan_folder(model.path, found, options.drops)
     files = folder.files
-    model.dropped_files += [options.prefix + str(path) for path in folder.dropped]
     model.watch(*(folder.root / path for path in files.read))
     _read_shards(model, folder)
     _read_graphs(model, folder)
@@ -128,6 +142,13 @@ def _read_folder(model: Model, found: list[PurePosixPath]) -> None:
             f"{model.label}: it holds no safetensors, PyTorch, NumPy or ONNX files; "
             "name a model's folder, or one file"
         )
+    _list_unread(model, folder)
+
+
+def _list_unread(model: Model, folder: Folder) -> None:
+    files, options = folder.files, model.options
+    dropped = (options.prefix + str(path) for path in folder.dropped)
+    model.dropped_files = list(dict.fromkeys((*model.dropped_files, *dropped)))
     unread = [
         *((p, first_line(e), False) for p, e in model.broken_graphs.items()),
         *((p, why_unread(folder.root / p), False) for p in files.copied),

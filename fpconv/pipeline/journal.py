@@ -9,7 +9,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +33,8 @@ class Journal:
 
     def record(self, lot: int, results: Mapping[Path, ShardResult]) -> None:
         entries = {
-            str(path.relative_to(self.out)): [
-                [astuple(tensor) for tensor in result.tensors],
+            self._name(path): [
+                result.tensors,
                 result.colliding,
                 result.size,
                 list(result.exponents.items()),
@@ -43,16 +42,23 @@ class Journal:
             for path, result in results.items()
         }
         self._done.mkdir(parents=True, exist_ok=True)
-        (self._done / f"{lot}.json").write_text(json.dumps(entries))
+        (self._done / f"{lot}.json").write_text(json.dumps(entries, default=_fields))
+
+    def _name(self, path: Path) -> str:
+        return str(path).removeprefix(str(self.out))
 
     def finished(self, lot: int, paths: Sequence[Path]) -> list[ShardResult] | None:
         """None unless both the record and the files are whole."""
         with suppress(OSError, ValueError, TypeError, KeyError):
             entries = json.loads((self._done / f"{lot}.json").read_bytes())
-            results = [_result(*entries[str(path.relative_to(self.out))]) for path in paths]
+            results = [_result(*entries[self._name(path)]) for path in paths]
             if [path.stat().st_size for path in paths] == [result.size for result in results]:
                 return results
         return None
+
+
+def _fields(record: TensorReport | Stats) -> list[Any]:
+    return [getattr(record, name) for name in record.__dataclass_fields__]
 
 
 def _result(tensors: list[Any], colliding: Any, size: int, exponents: list[Any]) -> ShardResult:

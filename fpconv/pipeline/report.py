@@ -67,7 +67,7 @@ class Report(Displayed):
     gates: list[Verdict] = field(default_factory=list)
     unread: list[Unread] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
-    bytes_omitted: int = 0  # of `bytes_in`: those of dropped tensors
+    bytes_omitted: int = 0  # of `bytes_in`: those of tensors that were left out
     tips: list[Tip] = field(default_factory=list)
     dry_run: bool = False
     check: Any = None  # the report of --check

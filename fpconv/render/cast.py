@@ -68,7 +68,7 @@ def summary(report: Report, verbose: bool) -> dict[str, list[str]]:
         "Size": [_sizes(report)],
         "Tensors": _conversions(report.tensors),
         "Values": [_events(totals)],
-        "Error": [_error(totals)],
+        "Error": [_error(totals), *_worst(report.tensors, totals)],
         "Kept": [] if in_a_graph else _kept(report.tensors, verbose),
     }
 
@@ -89,7 +89,7 @@ def _sizes(report: Report) -> str:
     change = f" → {size(report.bytes_out)}" if report.bytes_out else ""
     line = f"{size(report.bytes_in - report.bytes_omitted)}{change} in {report.seconds:.2f} s{rate}"
     if report.bytes_omitted:
-        line += f", not counting the {size(report.bytes_omitted)} dropped"
+        line += f", not counting the {size(report.bytes_omitted)} left out"
     elif any(item.left_out for item in report.unread):
         line += ", counting only the files that were cast"
     return line
@@ -115,6 +115,14 @@ def _error(totals: Stats) -> str:
         f"{', not counting what overflowed' if totals.overflow else ''}; "
         f"{share(totals.inexact, totals.elements)} of the values changed"
     )
+
+
+def _worst(tensors: list[TensorReport], totals: Stats) -> list[str]:
+    """A few huge values can make the total look far better than most of the tensors are."""
+    errors = sorted(t.stats.relative_error for t in tensors if t.was_cast and t.stats.inexact)
+    if errors and (median := errors[len(errors) // 2]) > 3 * totals.relative_error:
+        return [f"a few large values dominate that: a typical tensor is off by {figure(median)}"]
+    return []
 
 
 def _kept(tensors: list[TensorReport], verbose: bool) -> list[str]:

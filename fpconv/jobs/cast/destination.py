@@ -64,8 +64,8 @@ def destination_of(model: Model, request: Request, *, alone: bool) -> Destinatio
 
 
 def _folder(model: Model, request: Request, how: Arrangement, alone: bool) -> Destination:
-    if not model.folder and not how.container:
-        own = model.shards[0].container
+    own = model.shards[0].container
+    if not how.container and (own not in WRITABLE or not model.folder):
         how = replace(how, container=own if own == "torch" else "safetensors")
     if request.output is not None and alone:
         path = Path(request.output)

@@ -237,7 +237,7 @@ class ModelCast:
             if name not in model.broken_graphs
         )
         report.dropped = model.dropped
-        if any(shard.dropped for shard in model.shards):
+        if any(s.dropped or any(item.left_out for item in s.unread) for s in model.shards):
             read = sum(step.tensor.size for step in planned.steps if not step.tensor.tied_to)
             report.bytes_omitted = max(report.bytes_in - read, 0)
 

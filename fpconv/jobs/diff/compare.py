@@ -65,7 +65,7 @@ def compare(
 
 def _read_whole_trees(a: Model, b: Model) -> None:
     """Two PyTorch files of one structure are compared whole. Otherwise, their weights are."""
-    if all(not m.folder and m.shards[0].container in TREES for m in (a, b)):
+    if all(m.shards[0].path == m.path and m.shards[0].container in TREES for m in (a, b)):
         for flat in (False, True):
             read_weights(a, flat=flat)
             read_weights(b, flat=flat)
