@@ -145,16 +145,16 @@ def _candidates(
         yield [block for block in blocks if _grid(block, codes) == scale.shape[::2]]
     if codes.dtype.format and layout.by_column:  # the right order, in the transposed weight's shape
         yield [block for block in blocks if prod(_grid(block, codes)) == scale.count]
-    if codes.name.endswith("gate_up_proj") and padded[-2] == 2:
+    if codes.name.endswith("gate_up_proj") and len(codes.shape) == 3 and padded[1] == 2:
         # transformers fuses two projections, and each half has at least one row of scales.
-        half = codes.shape[-2] // 2
+        half = -(-codes.shape[1] // 2)
         halves = [(half, width) for height, width in blocks if (height or half) >= half]
         yield [block for block in halves if _grid(block, codes) == padded]
 
 
 def _exponents(where: Path, scale: Tensor) -> Tensor:
-    def rows(first: int, stop: int) -> Words:
-        values = floats(views.rows_of(scale, first, stop), scale.dtype)
+    def read(start: int, buffer: Words) -> Words:
+        values = floats(scale.read(start, np.empty(buffer.size, scale.dtype.word)), scale.dtype)
         with np.errstate(invalid="ignore"):
             codes = values.astype(np.uint8)
         if (codes != values).any():
@@ -164,7 +164,7 @@ def _exponents(where: Path, scale: Tensor) -> Tensor:
             )
         return codes
 
-    return views.from_rows(scale.name, scale.shape, DType.of(E8M0), rows)
+    return Tensor(scale.name, scale.shape, DType.of(E8M0), read)
 
 
 def _packed_integers(match: Match, settings: Settings) -> Encoded:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,17 +64,13 @@ class Matcher:
         if weight.layout != "dense" or not (is_packed or weight.dtype.bits <= 8):
             return None
         note = self._note(weight)
+        if note.element and weight.dtype.bits != 8:
+            raise not_ours(self.where, f"{note.element} stored as {weight.dtype.name}")
         element = note.element or (weight.dtype.format if is_narrow(weight) else None)
         element = element or (E2M1 if weight.dtype.name in BYTES else None)
-        if is_packed:
-            layouts = [PACKED_INTEGERS]
-        else:
-            bits = element.bits if element else 0
-            layouts = [w for w in LAYOUTS if any(s.element.bits == bits for s in w.schemes)]
-        for layout in layouts:
-            if (scales := self._scales(weight, layout)) and _is_confirmed(
-                layout, note, weight, scales[0]
-            ):
+        for layout in [PACKED_INTEGERS] if is_packed else _layouts_for(element):
+            scales = self._scales(weight, layout)
+            if scales and _is_confirmed(layout, note, weight, scales[0]):
                 return Match(layout, note, element, weight, *scales, self._beside(weight, layout))
         if is_narrow(weight) and (piece := _TABLE_PIECE.fullmatch(weight.name)):
             scale = self.by_name.get(piece[1] + "weight_scale")
@@ -115,6 +111,12 @@ class Matcher:
         if layout.private or layout.dense_name(weight.name) != f"{prefix}weight":
             prefix = weight.name.removesuffix(layout.elements) + "_"
         return {e: self.by_name[prefix + e] for e in COMPANIONS if prefix + e in self.by_name}
+
+
+@cache
+def _layouts_for(element: Format | None) -> list[Layout]:
+    bits = element.bits if element else 0
+    return [each for each in LAYOUTS if any(s.element.bits == bits for s in each.schemes)]
 
 
 def _is_confirmed(layout: Layout, note: Note, weight: Tensor, scale: Tensor) -> bool:
