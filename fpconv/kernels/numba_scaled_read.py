@@ -7,7 +7,7 @@ import numpy as np
 
 from fpconv.formats import FLOAT32, Format
 from fpconv.kernels import formulas
-from fpconv.kernels.numba_ir import VECTORS, Function
+from fpconv.kernels.numba_ir import Function
 
 
 def scaling_loop(element: Format | int) -> tuple[str, str]:
@@ -22,7 +22,7 @@ def scaling_loop(element: Format | int) -> tuple[str, str]:
     def value_of(code: Any) -> Any:
         if isinstance(element, int):
             return code.astype(np.float64) - float(1 << element - 1)
-        bits = formulas.widen_bits(element, FLOAT32, VECTORS)(code.astype(np.uint32))
+        bits = formulas.widen(code, element, FLOAT32)
         return formulas.as_float(bits).astype(np.float64)
 
     def scale_range(start: Any, stop: Any, scale_at: Callable[[Any, int], Any]) -> None:

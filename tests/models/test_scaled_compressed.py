@@ -3,6 +3,7 @@
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from transformers import AutoModelForCausalLM
 from transformers.quantizers.base import SequentialLlama4TextExperts
 
 import fpconv
@@ -122,3 +123,12 @@ def test_refusals(run, here, words):
     folder_of(here, REFUSED[words][0], settings=REFUSED[words][1])
     run("cast", "m", "--to", "bf16").refused(words)
     assert [path.name for path in here.iterdir()] == ["m"]
+
+
+@pytest.mark.models
+def test_a_real_model_in_int4(here):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    quantise(model, "W4A16_ASYM", "m", {"group_size": 64})
+    fpconv.cast_file("m", "out", "bf16")
+    assert torch.equal(logits(loaded("out")), logits(AutoModelForCausalLM.from_pretrained("m")))

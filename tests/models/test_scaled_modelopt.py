@@ -5,6 +5,7 @@ import json
 import modelopt.torch.quantization as mtq
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.export.diffusers_utils import pad_nvfp4_weights, swizzle_nvfp4_scales
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
@@ -60,9 +61,9 @@ def test_exports_run_in_transformers(here, family, recipe):
     assert_ranges_agree(here / "m")
 
 
-def nvfp4(name, *shape):
+def nvfp4(name, values):
     """The stored tensors, and ModelOpt's decoding of them."""
-    quantised, scale, overall = NVFP4QTensor.quantize(weights(*shape), block_size=16)
+    quantised, scale, overall = NVFP4QTensor.quantize(values, block_size=16)
     dense = quantised.dequantize(
         torch.float32, scale=scale, double_scale=overall, block_sizes={-1: 16}
     )
@@ -71,7 +72,7 @@ def nvfp4(name, *shape):
 
 
 def test_nvfp4_needs_a_config(run, here):
-    stored, wanted = nvfp4("fc", 40, 96)
+    stored, wanted = nvfp4("fc", weights(40, 96))
     cache = {"fc.input_scale": torch.tensor(1.0), "attn.k_scale": torch.tensor(1.0)}
     folder = sharded(here / "m", [stored | cache])
     run("cast", "m", "--to", "fp32").refused("no modelopt config")
@@ -84,7 +85,8 @@ def test_mixed_precision_with_a_kept_weight(run, here):
     layers = {name: {"quant_algo": "NVFP4", "group_size": 16} for name in "ab"}
     settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     path = (
-        sharded(here / "m", [nvfp4("a", 4, 32)[0], nvfp4("b", 4, 32)[0]]) / "hf_quant_config.json"
+        sharded(here / "m", [nvfp4("a", weights(4, 32))[0], nvfp4("b", weights(4, 32))[0]])
+        / "hf_quant_config.json"
     )
     path.write_text(json.dumps({"quantization": settings}))
     fpconv.cast_file("m", "out", "bf16", keep="a.weight")
@@ -98,7 +100,7 @@ def test_mixed_precision_with_a_kept_weight(run, here):
 @pytest.mark.parametrize("swizzle", [swizzle_nvfp4_scales, dict])
 @pytest.mark.parametrize("padding", ["row", "row_col"])
 def test_one_layer_that_does_not_fill_its_tiles_tells_for_all(here, swizzle, padding):
-    (whole, wanted), (odd, odd_wanted) = nvfp4("a", 256, 256), nvfp4("b", 40, 96)
+    (whole, wanted), (odd, odd_wanted) = nvfp4("a", weights(256, 256)), nvfp4("b", weights(40, 96))
     stored = swizzle(pad_nvfp4_weights(whole | odd | {"b.bias": weights(40)}, padding))
     saved(here / "m.safetensors", stored, HEADER)
     assert fpconv.cast_file("m.safetensors", "out.safetensors", "fp32").warnings == []
@@ -108,8 +110,38 @@ def test_one_layer_that_does_not_fill_its_tiles_tells_for_all(here, swizzle, pad
     assert_ranges_agree(here / "m.safetensors")
 
 
+def assert_order_is_inferred(here, stored, wanted):
+    for swizzle, verdict in ((dict, "it did not"), (swizzle_nvfp4_scales, "it did")):
+        saved(here / "m.safetensors", swizzle(stored), HEADER)
+        (warning,) = fpconv.cast_file("m.safetensors", to="fp32", force=True).warnings
+        assert warning.endswith(verdict)
+        torch.testing.assert_close(load_file("m.fp32.safetensors"), wanted, atol=0, rtol=2**-22)
+
+
+def test_rows_of_unlike_sizes_tell_the_order(here):
+    stored, wanted = {}, {}
+    for n in range(8):
+        parts, wanted[f"{n}.weight"] = nvfp4(
+            n, weights(256, 256) * (weights(256, 1, seed=n) / 4).exp()
+        )
+        stored |= parts
+    assert_order_is_inferred(here, stored, wanted)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "openai/whisper-tiny"])
+def test_trained_weights_tell_the_order(here, name):
+    stored, wanted = {}, {}
+    for key, values in load_file(hf_hub_download(name, "model.safetensors")).items():
+        if values.dim() == 2 and not any(size % 128 for size in values.shape):
+            parts, wanted[key] = nvfp4(key.removesuffix(".weight"), values)
+            stored |= parts
+    assert_order_is_inferred(here, stored, wanted)
+
+
 def test_scales_whose_order_nothing_tells_are_refused(run, here):
-    stored = swizzle_nvfp4_scales(nvfp4("a", 256, 256)[0])
+    layers = (nvfp4(name, weights(256, 256, seed=ord(name)))[0] for name in "abcdefghij")
+    stored = swizzle_nvfp4_scales({k: v for layer in layers for k, v in layer.items()})
     saved(here / "m/model.safetensors", stored, HEADER)
     (here / "m/config.json").write_text('{"quantization_config": {"quant_algo": "NVFP4"}}')
     run("cast", "m", "--to", "bf16").refused("may have swizzled")

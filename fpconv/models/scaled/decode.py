@@ -84,7 +84,7 @@ def loop_chooser(backend: str, elements: int) -> LoopChooser:
     @cache
     def choose(element: Format | Integer) -> Loop | None:
         kind = element.bits if isinstance(element, Integer) else element
-        spec = LoopSpec("numba_scaled_read.scaling_loop", (kind,), 7, compile_seconds=0.05)
+        spec = LoopSpec("numba_scaled_read.scaling_loop", (kind,), 7)
         return compiled_loop(spec, backend, elements * 2e-9)
 
     return choose

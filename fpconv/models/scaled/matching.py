@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class Matcher:
         self.notes = Notes(where, metadata, self.by_name)
         self.modelopt_header = modelopt.header_config(metadata)
         self.shared: set[Tensor] = set()  # the scales found so far that serve several weights
+        self.order: modelopt.ScaleOrder | None = None  # once a weight has needed it
 
         signs = any(name.endswith(SIGNS) for name in self.by_name)
         mistral = signs and shards[0].path.name.startswith("consolidated")
@@ -87,15 +88,12 @@ class Matcher:
         if self.modelopt_header and f"{weight.name}_scale_2" in self.by_name:
             if note:
                 raise not_ours(self.where, "NVFP4 marked as both ModelOpt's and ComfyUI's")
-            return Note("modelopt", swizzled=self._modelopt_swizzled, padded=True)
+            self.order = self.order or modelopt.scale_order(self.where, self.by_name)
+            return Note("modelopt", swizzled=self.order.swizzled, padded=True)
         if note and not self.modelopt_header:
             return note
         # torchao's config is not enough: only its metadata tells whether scales are swizzled.
         return Note(None if self.settings.method == "torchao" else self.settings.method)
-
-    @cached_property
-    def _modelopt_swizzled(self) -> bool:
-        return modelopt.is_swizzled(self.where, self.by_name)
 
     def _scales(self, weight: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None] | None:
         if not weight.name.endswith(layout.elements):

@@ -87,6 +87,11 @@ class _Pairing:
         yield from check_leftovers(self.where, leftovers, scaled=scaled)
         if self.assumed_blocks:
             yield "no config.json gives weight_block_size, so blocks are taken as 128x128"
+        if (order := self.matcher.order) and order.inferred:
+            yield (
+                "ModelOpt does not record whether it swizzled the NVFP4 scales; "
+                f"their values show that it {'did' if order.swizzled else 'did not'}"
+            )
         if self.maybe_padded:
             yield (
                 f"{some_of(self.maybe_padded)}: the zeros at the end may be padding; "
