@@ -7,7 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+
+from tests.rescale.planted import language_model, planted
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,6 +33,29 @@ def test_commands(run, model):
     for line in commands:
         _, name, *args = shlex.split(line, comments=True)
         assert run(name, *args, *(["--force"] if name == "cast" else [])).code == 0, line
+
+
+def test_recipes(run, here):
+    model = language_model("llama")
+    model.save_pretrained("my-model")
+    planted("tied embeddings").save_pretrained("broken")
+    model.config.save_pretrained("last-step")
+    torch.save(model.state_dict() | {"ema.w": torch.ones(3)}, "last-step/pytorch_model.bin")
+    torch.save({"state": {0: torch.ones(3)}}, "last-step/optimizer.pt")
+    (here / "features").mkdir()
+    for name in ("train-0", "train-1", "test-0"):
+        np.save(f"features/{name}.npy", np.linspace(0, 1, 9))
+    script = "".join(blocks(ROOT / "docs/recipes.md", "sh")).replace("\\\n", "")
+    for line in script.splitlines():
+        words = shlex.split(line, comments=True)[1:]
+        words = [str(p) for w in words for p in ("*" in w and sorted(Path().glob(w))) or [w]]
+        outcome = run(*words)
+        assert outcome.code == (3 if "# exits 3" in line else 0), (line, outcome.err)
+        assert "matches no" not in outcome.err and "did nothing" not in outcome.err
+    assert sorted(path.name for path in (here / "train").iterdir()) == [
+        "train-0.npy",
+        "train-1.npy",
+    ]
 
 
 def test_python(model, here):
