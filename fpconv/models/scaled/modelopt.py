@@ -100,6 +100,6 @@ def convolution_shape(
         inputs = outputs // 2 if weight.name.startswith("decoder") else outputs
     else:  # the padding is less than one 3x3x3 kernel
         inputs = length // 27 if kernel == (3, 3, 3) else outputs
-    if round_up(inputs * prod(kernel), _GROUP) != length:
+    if weight.shape != (outputs, round_up(inputs * prod(kernel), _GROUP)):
         raise not_ours(where, f"ModelOpt's flattened Conv3d, in an unknown shape ({weight.name})")
     return outputs, inputs, *kernel

@@ -147,7 +147,8 @@ class _Pairing:
         bias = self.by_name.get(module_of(values.name) + "bias")
         if bias and max(rows - 32, 0) < bias.count < rows:
             rows = bias.count
-        tail = views.rows_of(values, max(rows - 64, 0), rows).view(float)
-        if not (bias or tail[-1].any()) or not tail[:, -1].any():
-            self.maybe_padded.append(values.name)
+        if not views.rows_of(values, rows - 1, rows).view(float)[0, -1]:
+            tail = views.rows_of(values, max(rows - 64, 0), rows).view(float)
+            if tail.any() and not ((bias or tail[-1].any()) and tail[:, -1].any()):
+                self.maybe_padded.append(values.name)
         return views.reshaped(values, rows, columns)
