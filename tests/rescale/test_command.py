@@ -189,3 +189,21 @@ def test_flan_t5_runs_in_pure_float16(name, rescale):
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_real_healthy_model_is_left_unshifted(name, rescale):
     assert rescale("--json", source=f"hf://{name}").json["rescale"]["shifts"] == {}
+
+
+@pytest.mark.models
+def test_a_real_model_whose_stream_was_made_16_times_larger(rescale):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenize = (
+        AutoModelForCausalLM.from_pretrained(name),
+        AutoTokenizer.from_pretrained(name),
+    )
+    writers = dict.fromkeys(("embed_tokens.weight", "o_proj.weight", "down_proj.weight"), 16)
+    scale(model, writers | {"model.norm.weight": 1 / 16}).config.rms_norm_eps *= 256
+    model.save_pretrained("in")
+    tokenize.save_pretrained("in")
+    assert rescale().code == 0
+    ids = tokenize("The harbour froze in January, so the ferries stood idle.", return_tensors="pt")
+    runs_in_float16(type(model).from_pretrained("in"), "out", ids.input_ids, within=1e-2)

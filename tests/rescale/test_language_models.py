@@ -17,13 +17,14 @@ def test_a_planted_overflow_is_repaired(name):
     assert error(output(model, unseen, torch.float16), expected) < 5e-3
 
 
-def test_an_epsilon_in_the_config_is_scaled_with_the_stream(tmp_path):
-    model = language_model("llama", rms_norm_eps=1e-3)
+@pytest.mark.parametrize("epsilon", [1e-3, 0.05])
+def test_an_epsilon_in_the_config_is_scaled_with_the_stream(epsilon, tmp_path):
+    model = language_model("llama", rms_norm_eps=epsilon)
     scale(model, {"up_proj.weight": 100, "down_proj.weight": 2000})
     expected = output(model, tokens(1), torch.float32)
     report = fpconv.rescale(model, tokens(0))
     (exponent,) = report.shifts["model.embed_tokens.weight"].exponents
-    assert model.config.rms_norm_eps == 1e-3 * 4.0**exponent
+    assert model.config.rms_norm_eps == epsilon * 4.0**exponent
     model.save_pretrained(tmp_path)
     for each in (model, type(model).from_pretrained(tmp_path)):
         assert error(output(each, tokens(1), torch.float32), expected) < 1e-6

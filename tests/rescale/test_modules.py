@@ -252,6 +252,7 @@ def test_harmless_overflow_is_no_reason_to_shift_or_to_fail():
         (F.gelu, "gelu"),
         (F.softplus, "softplus"),
         (lambda x: x + 1, "add"),
+        (lambda x: x / (x.abs().mean(-1, keepdim=True) + 1.0), "add"),
         (lambda x: x.clamp(min=-3), "clamp"),
         (lambda x: x.new_tensor(x.tolist()), "tolist"),
         (lambda x: x - x.max().item(), "_local_scalar_dense"),

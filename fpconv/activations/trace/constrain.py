@@ -15,7 +15,7 @@ from fpconv.activations.trace.rules import (
     is_scale_free,
     times,
 )
-from fpconv.activations.trace.tape import Magnitudes, Node, Step, View, uses_of
+from fpconv.activations.trace.tape import MAX_EPSILON, Magnitudes, Node, Step, View, uses_of
 from fpconv.activations.trace.weights import Layout, Unknowns, Weights
 from fpconv.shifts.constraints import Constraints
 from fpconv.shifts.degree import ZERO, Degree
@@ -67,6 +67,9 @@ class Reader:
             name = self._epsilons.get((step.site.place, step.epsilon))
             epsilon = self.constraints.unknown(name) if name else ZERO
             self.constraints.norm(step.site, variance, step.share * 2 * power, epsilon)
+
+    def has_epsilon(self, step: Step) -> bool:
+        return 0 < step.epsilon <= MAX_EPSILON or (step.site.place, step.epsilon) in self._epsilons
 
     def divides_by(self, step: Step) -> float:
         powers = set()

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from fpconv.activations.loading import quietly
-from fpconv.activations.trace.record import MAX_EPSILON
 
 
 @dataclass(eq=False)
@@ -67,7 +66,12 @@ def _settings(config: Any) -> dict[str, Any]:
 
 def _listed(settings: Any, path: tuple[str, ...]) -> Iterator[Epsilon]:
     for key, value in (settings or {}).items():
-        if "eps" in key and isinstance(value, float) and 0 < value <= MAX_EPSILON:
+        if (
+            key.endswith(("eps", "epsilon"))
+            and "steps" not in key
+            and isinstance(value, float)
+            and value > 0
+        ):
             yield Epsilon((*path, key), value)
         yield from _listed(_settings(value), (*path, key))
 

@@ -22,12 +22,11 @@ from fpconv.activations.lazy import LazyWeight, is_wide_float, read_all
 from fpconv.activations.running import in_format
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.trace.experts import Routing
-from fpconv.activations.trace.tape import Magnitudes, Node, Step, View
+from fpconv.activations.trace.tape import MASKED, MAX_EPSILON, Magnitudes, Node, Step, View
 from fpconv.activations.trace.weights import named_tensors
 from fpconv.shifts.constraints import Site
 
 TRACED = torch.bfloat16
-MAX_EPSILON = 1e-3
 OUTPUT = "the output"
 # These hand values to Python, or to other libraries, without passing through an operator.
 _EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}
@@ -227,9 +226,12 @@ def _aliases(result: Any, args: tuple[Any, ...]) -> bool:
 def _measure_added_epsilon(step: Step, args: dict[str, Any]) -> None:
     name = {"add": "other", "clamp_min": "min", "clamp": "min"}.get(step.operator, "")
     epsilon = args.get(name)
-    if isinstance(epsilon, float) and 0 < epsilon <= MAX_EPSILON and args.get("max") is None:
-        variance = torch.as_tensor(read_all(args["self"])).abs().float()
-        step.epsilon, step.share = epsilon, _typical_share(epsilon / (variance + epsilon))
+    if not (isinstance(epsilon, float) and 0 < epsilon < MASKED and args.get("max") is None):
+        return
+    variance = torch.as_tensor(args["self"])
+    if epsilon <= MAX_EPSILON or variance.shape[-1:] == (1,):
+        shares = epsilon / (read_all(variance).abs().float() + epsilon)
+        step.epsilon, step.share = epsilon, _typical_share(shares)
 
 
 def _measure_fused_epsilon(step: Step, args: dict[str, Any], result: Any) -> None:
@@ -245,4 +247,6 @@ def _typical_share(shares: Tensor) -> float:
     """The root mean square, each row counting as much as it adds to the norm's output."""
     shares = shares.nan_to_num(0).clamp(max=1).double()
     counts = (1 - shares).where(shares < 0.99, 0)  # a row of zeros, give or take bfloat16
-    return float(((counts * shares.square()).sum() / counts.sum().clamp(min=1e-9)).sqrt())
+    if not counts.any():  # the epsilon outweighs every row, if there are any
+        return float(shares.numel() > 0)
+    return float(((counts * shares.square()).sum() / counts.sum()).sqrt())

@@ -23,6 +23,8 @@ class Context(Protocol):
 
     def norm(self, step: Step, variance: AnyDegree, power: float = 0.5) -> None: ...
 
+    def has_epsilon(self, step: Step) -> bool: ...
+
     def divides_by(self, step: Step) -> float:
         """The power of the step's result by which something is divided, if that is its only use."""
 
@@ -141,7 +143,7 @@ def _mixed(context: Context, step: Step) -> AnyDegree:
 @rule("add sub rsub clamp clamp_min clamp_max")
 def _sum(context: Context, step: Step) -> AnyDegree:
     first, other = step.args["self"], step.args.get("other")
-    if step.epsilon and (power := context.divides_by(step)):
+    if context.has_epsilon(step) and (power := context.divides_by(step)):
         context.norm(step, context.degree(first), power)
         return context.degree(first)
     is_offset = isinstance(other, int | float) and not is_scale_free(other)

@@ -31,6 +31,10 @@ class Repair:
     solution: Solution
     unused: list[str]  # weights that the sample did not reach, nor any like them
 
+    def is_in_doubt(self, target: Format) -> bool:
+        """Whether only the outputs can tell if it holds."""
+        return bool(self.solution.stuck or uneven_norms(self.constraints, self.solution, target))
+
 
 class Trace:
     """What a module did with some samples. Making one leaves the module as it was."""
@@ -49,7 +53,7 @@ class Trace:
     def repair(self, target: Format, may_edit: Callable[[Epsilon], bool]) -> Repair:
         """`may_edit` says which of the config's epsilons could be scaled."""
         repair = self._solve(target, [])
-        if uneven_norms(repair.constraints, repair.solution, target):
+        if repair.is_in_doubt(target):
             epsilons = list(filter(may_edit, configured_epsilons(self.module)))
             return self._solve(target, epsilons) if epsilons else repair
         return repair

@@ -12,6 +12,7 @@ from fpconv.activations.lazy import read_all
 from fpconv.shifts.constraints import Site
 
 MASKED = 1e30  # a model masks with its type's lowest value, whatever that type is
+MAX_EPSILON = 1e-3  # a larger constant is part of the function, unless the config calls it one
 _BLOCK = 1 << 21  # values measured at once
 
 
@@ -84,7 +85,7 @@ class Step:
     operands: list[View]  # all of those views
     results: list[View] = field(default_factory=list)
     patched: Node | None = None  # what it wrote over a part of
-    epsilon: float = 0.0  # a small constant in it, which may be a norm's
+    epsilon: float = 0.0  # a constant in it, which may be a norm's
     share: float = 0.0  # epsilon / (variance + epsilon), over the rows that are not zero
 
     @property

@@ -62,11 +62,6 @@ def described(
     return result
 
 
-def is_in_doubt(repair: Repair, target: Format) -> bool:
-    """Whether only the outputs can tell if the repair holds."""
-    return bool(repair.solution.stuck or uneven_norms(repair.constraints, repair.solution, target))
-
-
 def try_out(
     result: Rescaled,
     trace: Trace,

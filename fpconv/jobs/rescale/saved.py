@@ -18,7 +18,7 @@ from fpconv.errors import InputError, UsageError
 from fpconv.formats import Format
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.torch_models import given_sample
-from fpconv.jobs.rescale.repair import described, is_in_doubt, traced, try_out
+from fpconv.jobs.rescale.repair import described, traced, try_out
 from fpconv.models.model import Model
 from fpconv.shifts.report import Rescaled
 
@@ -62,7 +62,7 @@ def _shifts_of(
             break
         trace.weights.fixed |= {trace.weights.first_names[name] for name in unstored}
     result = described(saved.name, samples, trace, repair, target)
-    if is_in_doubt(repair, target):
+    if repair.is_in_doubt(target):
         say("trying the shifts")
         judges = [Judge(module, sample, saved.label) for sample in samples]
         try_out(result, trace, repair, judges, target, options)
