@@ -162,13 +162,13 @@ class Writer(ABC):
     holds_sparse = False
     keeps_ties = False
     holds_metadata = False
+    resources: ExitStack  # what `open` opens; its caller provides and closes this
     in_order = False  # entries must be written front to back, by one thread
 
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         self.entries, self.source = entries, source
         self.warnings: list[str] = []
         self.size = sum(entry.size for entry in entries)  # exact if known, or else a close guess
-        self.resources = ExitStack()
 
     @staticmethod
     @abstractmethod

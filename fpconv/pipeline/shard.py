@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import groupby, islice
@@ -117,7 +118,7 @@ def cast_shard(
     """With no `path`, only measure."""
     result = ShardResult([], {}, writer.size)
     try:
-        with writer.resources:
+        with ExitStack() as writer.resources:
             writes = iter(writer.open(path)) if path else None
             # A source at a time, as there may be more of them than files that we can hold open.
             for shard, members in groupby(steps, lambda step: step.shard):
@@ -133,6 +134,7 @@ def cast_shard(
                 writer.finish()
     finally:
         writer.source.release()
+        del writer.resources  # a data set has a writer for each file
     result.size = path.stat().st_size if path else writer.size
     result.exponents = runner.take_exponents()
     return result

@@ -69,7 +69,9 @@ def _folder(model: Model, request: Request, how: Arrangement, alone: bool) -> De
         how = replace(how, container=own if own == "torch" else "safetensors")
     if request.output is not None and alone:
         path = Path(request.output)
-        return Destination(path.resolve() if path.name in ("", "..") else path, how)
+        # As in a shell, LINK/ means the folder that a link leads to.
+        through = path.name in ("", "..") or (path.is_symlink() and request.output.endswith("/"))
+        return Destination(path.resolve() if through else path, how)
     name = _name_of(model)
     name = name if model.folder or not name.suffix else name.with_suffix("")
     beside = name.with_name(f"{name.name}-{request.options.short_name}")
