@@ -85,6 +85,7 @@ class Engine:
     def record(self, judge: Judge, errors: Errors) -> None:
         graph = self.graph
         graph.errors, graph.as_logits = errors, list(judge.as_logits)
+        graph.parts = judge.runtime.parts
         graph.inputs = "made up" if judge.made_up else "given"
         graph.input_shapes = [
             {name: list(getattr(value, "shape", ())) for name, value in feed.items()}

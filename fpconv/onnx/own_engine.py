@@ -5,6 +5,7 @@ narrowed to the target, unless it is the target.
 """
 
 from dataclasses import replace
+from functools import lru_cache, partial
 
 from onnx import ModelProto, TensorProto
 
@@ -42,6 +43,7 @@ class OwnEngine(Engine):
         self._model, self._typed = self.flat.model, self.typed  # as they are at each stage
         self._nodes: dict[str, KeptNode | None] = {}
         self._public: dict[str, str] = {}
+        self._rewrite = lru_cache(2)(partial(rewrite, store=self.store))
         self._private = self._weights_among_inputs()
 
         for element in NARROW.values():
@@ -89,17 +91,15 @@ class OwnEngine(Engine):
         return outline(replace(self.flat, model=flat))
 
     def _tuned(self, planner: GraphPlanner) -> Plan:
-        plan = planner.plan()
-        if not (plan.does_anything or planner.has_choices or self._model is not self.flat.model):
-            return plan
+        is_widened = self._model is not self.flat.model
+        if not (planner.has_choices or is_widened or planner.plan().does_anything):
+            return planner.plan()
         with self.judging(self._model, self._typed.types) as judge:
-            return plan if judge is None else self._verified(planner, judge)
+            return planner.plan() if judge is None else self._verified(planner, judge)
 
     def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
         def attempt(plan: Plan) -> RunError | None:
-            return judge.try_as_users_will(
-                self._whole(rewrite(self._model, plan, self.store).model)
-            )
+            return judge.try_as_users_will(self._whole(self._rewrite(plan).model))
 
         is_half = self.target == TensorProto.FLOAT16  # a CPU is not expected to run bfloat16
         measured = self.measure(judge, planner.flow)
@@ -108,7 +108,7 @@ class OwnEngine(Engine):
                 planner, measured = self._rescaled(planner, judge, measured)
             planner = planner.calibrated(measured)
         self.record_measurement(measured)
-        tuner = Tuner(self._model, planner, judge, self.graph.tolerance)
+        tuner = Tuner(planner, self._rewrite, judge, self.graph.tolerance)
         kept: dict[Unit, str] = {}
         for _ in range(_MOST_REPAIRS):
             plan, errors = tuner.tune(kept)
@@ -158,7 +158,7 @@ class OwnEngine(Engine):
                 self.warnings.append(f"onnxruntime cannot load the result on a CPU: {failure}")
 
     def _apply(self, plan: Plan) -> None:
-        rewritten = rewrite(self._model, plan, self.store)
+        rewritten = self._rewrite(plan)
         self._model = rewritten.model
         self.graph.casts_added += rewritten.casts_added
         for unit, why in plan.kept.items():

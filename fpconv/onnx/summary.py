@@ -49,6 +49,7 @@ class GraphReport:
     errors: dict[str, float | None] = field(default_factory=dict)
     loads_on_cpu: bool | None = None  # in onnxruntime; None if that was not tried
     input_shapes: list[dict[str, list[int]]] = field(default_factory=list)  # for each sample
+    parts: int = 1  # a graph with thousands of weights is run in several
     branches: dict[str, bool] = field(default_factory=dict)  # whether each body ran
     as_logits: list[str] = field(default_factory=list)  # outputs compared before their Sigmoid
     peaks: dict[str, float] = field(default_factory=dict)  # the largest activations

@@ -80,6 +80,8 @@ def _coverage(graph: GraphReport) -> list[str]:
         rows.append(f"{ran:,} of {total:,} branches and loop bodies. Unchecked: {some_of(idle)}")
     elif graph.branches:
         rows.append(f"every branch and loop body ({len(graph.branches):,})")
+    if graph.parts > 1:
+        rows.append(f"It has so many weights that it was loaded in {graph.parts} parts, not whole.")
     rows.append("Rounding inside a node, as of a MatMul's sums, is not modelled.")
     if made_up:
         rows.append("Real inputs are a better test: give them with --inputs sample.npz.")

@@ -69,7 +69,7 @@ def test_keep_on_and_fail_on():
     tiny = weight(model, "w2").copy()
     tiny[0, 0] = 1e-10
     model.graph.initializer[2].CopyFrom(onnx.numpy_helper.from_array(tiny, "w2"))
-    with pytest.raises(fpconv.GateError, match="underflow was met in w2"):
+    with pytest.raises(fpconv.GateError, match="underflows to zero in w2"):
         cast_model(model, "fp16", fail_on="underflow")
     result, report = converted(model, X, keep_on="underflow", fail_on="underflow")
     assert stored(result) == {"w1": F16, "b1": F16, "w2": F32}

@@ -14,6 +14,7 @@ import fpconv
 from fpconv.onnx import cast_model
 from fpconv.onnx.verify import child, runtime
 from tests.onnx.graphs import kept, narrow_ops, normal, parsed, perceptron
+from tests.onnx.test_properties import Grower
 
 ENDLESS = """g (float[4] x) => (float[4] y) { y = Loop("", on, x) <body =
     b (int64 i, bool go, float[4] v) => (bool again, float[4] w) {
@@ -123,3 +124,17 @@ def test_threads_convert_side_by_side():
     with ThreadPoolExecutor(2) as pool:
         reports = pool.map(lambda width: cast_model(perceptron(width), "fp16")[1], [8, 9, 10, 11])
     assert [r.graphs[0].input_shapes for r in reports] == [[{"x": [2, n]}] for n in range(8, 12)]
+
+
+@pytest.mark.parametrize("to", ["fp16", "bf16"])
+def test_a_graph_run_in_parts_gives_what_it_gives_whole(monkeypatch, to):
+    models = [perceptron(), *(Grower(seed).model() for seed in range(4))]
+    whole = [cast_model(model, to, tolerance=1) for model in models]
+    monkeypatch.setattr("fpconv.onnx.verify.parts.MOST_WHOLE", 0)
+    monkeypatch.setattr("fpconv.onnx.verify.parts.PER_PART", 0)
+    counts = []
+    for model, (wanted, report) in zip(models, whole, strict=True):
+        result, again = cast_model(model, to, tolerance=1)
+        assert result == wanted and again.graphs[0].errors == report.graphs[0].errors
+        counts.append(again.graphs[0].parts)
+    assert max(counts) > 2

@@ -41,7 +41,7 @@ _MEASURABLE = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     flow: Flow
     kept: dict[Unit, str]  # with the reason; all other units change
@@ -56,6 +56,13 @@ class Plan:
     @cached_property
     def converted_weights(self) -> list[str]:
         return [name for name, why in self.weights.items() if why is None]
+
+    def is_like(self, other: "Plan") -> bool:
+        return (self.kept, self.weights, self.stand_ins) == (
+            other.kept,
+            other.weights,
+            other.stand_ins,
+        )
 
     @property
     def does_anything(self) -> bool:

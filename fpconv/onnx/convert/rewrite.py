@@ -48,7 +48,8 @@ class Rewritten:
     casts_added: int = 0
 
 
-def rewrite(flat: ModelProto, plan: Plan, store: Store) -> Rewritten:
+def rewrite(plan: Plan, store: Store) -> Rewritten:
+    flat = plan.flow.typed.model
     if not plan.does_anything:
         return Rewritten(flat, plan.flow.types)
     return _Rewriter(copied(flat), plan, store).run()

@@ -16,6 +16,8 @@ from fpconv.onnx.graph.edit import Names, copied, opsets_of, replace
 from fpconv.onnx.graph.flow import Measurement
 from fpconv.onnx.graph.links import body_name, is_control_flow
 
+_MOST_VECTORS = 512  # in one Concat
+
 
 class Probe:
     """`reduction` gives one figure from a tensor's magnitudes."""
@@ -68,6 +70,8 @@ class Probe:
                 names += inner
                 vectors.append(self._peaks(nodes, stacked, len(inner)))
             watch(outputs)
+            if len(vectors) > _MOST_VECTORS:
+                vectors[:] = [self._add(nodes, "Concat", *vectors, axis=0)]
         if names:
             vector = self._add(nodes, "Concat", *vectors, axis=0)
             graph.output.append(

@@ -17,6 +17,7 @@ from fpconv.onnx.graph.schemas import signature_of
 from fpconv.onnx.graph.store import Store
 from fpconv.onnx.graph.writer import DataFile
 from fpconv.onnx.verify.child import Child, borrowed_child
+from fpconv.onnx.verify.parts import parts_of
 
 Feed = dict[str, Any]
 
@@ -50,11 +51,12 @@ class Runtime:
         self.store, self._data = store, DataFile(store)
         self._limit = TIME_LIMIT * (1 + sum(t.size for t in store.listed.values()) // 10**9)
         self.runs, self._numbers = 0, count()
+        self.parts = 1  # in which the last model was run
 
     def try_defaults(self, model: ModelProto, feeds: Sequence[Feed] = ()) -> RunError | None:
         """What goes wrong when a model is used as its users will, with every optimisation."""
         try:
-            self._request(model, feeds, None, as_written=False)
+            self._in_parts(model, feeds, None, as_written=False)
         except RunError as error:
             return error
         return None
@@ -62,7 +64,24 @@ class Runtime:
     def run(self, model: ModelProto, feeds: Sequence[Feed], limit: float | None) -> list[list[Any]]:
         """The outputs for each feed, node by node as written. `limit` is in seconds."""
         self.runs += 1
-        return self._request(_seeded(model), feeds, limit, as_written=True)
+        return self._in_parts(_seeded(model), feeds, limit, as_written=True)
+
+    def _in_parts(
+        self, model: ModelProto, feeds: Sequence[Feed], limit: float | None, as_written: bool
+    ) -> list[list[Any]]:
+        parts, known = parts_of(model), [dict(feed) for feed in feeds]
+        self.parts = len(parts)
+        if len(parts) == 1:
+            return self._request(model, feeds, limit, as_written)
+        for part in filter(lambda part: part.graph.output, parts):
+            given = [{v.name: k[v.name] for v in part.graph.input if v.name in k} for k in known]
+            for values, outputs in zip(
+                known, self._request(part, given, limit, as_written), strict=True
+            ):
+                values.update(
+                    zip((label.name for label in part.graph.output), outputs, strict=True)
+                )
+        return [[values[label.name] for label in model.graph.output] for values in known]
 
     def _request(
         self, model: ModelProto, feeds: Sequence[Feed], limit: float | None, as_written: bool

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from math import inf
 
-from onnx import ModelProto
-
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.plan import GraphPlanner, Plan
-from fpconv.onnx.convert.rewrite import rewrite
+from fpconv.onnx.convert.rewrite import Rewritten
 from fpconv.onnx.convert.rules.counting import before_rounding
 from fpconv.onnx.graph.flow import Unit
 from fpconv.onnx.verify import blame
@@ -48,13 +46,17 @@ class Tuner:
     """`planner` is the one that the last plan came from."""
 
     def __init__(
-        self, flat: ModelProto, planner: GraphPlanner, judge: Judge, tolerance: float
+        self,
+        planner: GraphPlanner,
+        rewrite: Callable[[Plan], Rewritten],
+        judge: Judge,
+        tolerance: float,
     ) -> None:
-        self._flat, self._judge, self._tolerance = flat, judge, tolerance
+        self._rewrite, self._judge, self._tolerance = rewrite, judge, tolerance
         self.planner = self._cautious = planner
 
     def errors(self, plan: Plan) -> Errors:
-        result = rewrite(self._flat, plan, self._judge.runtime.store)
+        result = self._rewrite(plan)
         return self._judge.errors(result.model, result.types)
 
     def tune(self, kept: dict[Unit, str]) -> tuple[Plan, Errors]:
@@ -72,9 +74,11 @@ class Tuner:
     def _first(self, kept: dict[Unit, str]) -> tuple[Plan, Errors]:
         """Without the islands that the measured ranges do not need, unless the error does."""
         self.planner = self._cautious.relaxed()
-        plan, cautious = self.planner.plan(kept), self._cautious.plan(kept)
+        plan = self.planner.plan(kept)
         errors = self.errors(plan)
-        if worst(errors) <= AIM * self._tolerance or plan == cautious:
+        if worst(errors) <= AIM * self._tolerance or plan.is_like(
+            cautious := self._cautious.plan(kept)
+        ):
             return plan, errors
         others = self.errors(cautious)
         bold, safe = worst(errors), worst(others)
