@@ -126,7 +126,7 @@ def _fitting(
             raise _misfit(scale, "which fits several block sizes")
         if fitting:
             return codes, fitting[0]
-    if is_fp8:  # fp8, where some shapes need no config
+    if is_fp8:  # one scale, or one for each index of the first axis, needs no config
         if scale.count == 1:
             return codes, PER_TENSOR
         if codes.shape and scale.shape[0] == scale.count == codes.shape[0]:
