@@ -1,12 +1,14 @@
 """A conversion, ready to run on chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, starmap
 
 from fpconv.kernels import numba_calls, numpy_convert, numpy_tuned
 from fpconv.kernels.backends import check_backend, compiled_loop
 from fpconv.kernels.conversion import Conversion, Words, word_type
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.numba_cache import LoopSpec
+from fpconv.kernels.numba_calls import address_of, convert_and_measure, stats_of
 from fpconv.kernels.numba_loader import Loop
 from fpconv.kernels.numpy_tuned import BLOCK, Tuned
 from fpconv.kernels.stats import Stats
@@ -44,12 +46,10 @@ class Kernel:
         """Fill `out`. Both arrays are contiguous, aligned, not empty, and do not overlap."""
         noise = (noise or Noise()) if self.stochastic else None
         if self.loop:
-            return self.convert_at(words.ctypes.data, out.ctypes.data, words.size, noise) or Stats()
+            return self.convert_at(address_of(words), address_of(out), words.size, noise) or Stats()
         if words.size > BLOCK:
-            return Stats.total(
-                self.convert(
-                    words[at : at + BLOCK], out[at : at + BLOCK], noise and noise.after(at)
-                )
+            return self.convert_chunks(
+                (words[at : at + BLOCK], out[at : at + BLOCK], noise and noise.after(at))
                 for at in range(0, words.size, BLOCK)
             )
         if self._tuned and self._tuned.can_run():
@@ -61,14 +61,28 @@ class Kernel:
         """The same by addresses, once there is a compiled loop. None without `measure`."""
         assert self.loop
         if self.measure:
-            return numba_calls.convert_and_measure(self.loop, words, out, count, noise)
+            return stats_of(count, convert_and_measure(self.loop, words, out, count, noise))
         numba_calls.convert(self.loop, words, out, count, noise)
         return None
+
+    def convert_chunks(self, chunks: Iterable[tuple[Words, Words, Noise | None]]) -> Stats:
+        """`convert` on each in turn, finishing one before it asks for the next."""
+        if not (self.loop and self.measure):
+            return Stats.total(starmap(self.convert, chunks))
+        # A chunk drives the interpreter out of the cache, so Python is far quicker afterwards.
+        measured = [
+            (w.size, convert_and_measure(self.loop, address_of(w), address_of(out), w.size, noise))
+            for w, out, noise in chunks
+        ]
+        return Stats.total(starmap(stats_of, measured))
 
     def convert_segments(
         self, words: Words, out: Words, starts: Sequence[int], noises: Sequence[Noise] | None
     ) -> list[Stats]:
-        """Several tensors end to end: one call for all costs less than a compiled call for each."""
-        if len(starts) == 1:
-            return [self.convert(words, out, noises[0] if noises else None)]
-        return numpy_convert.convert_segments(self.conversion, words, out, starts, noises)
+        """Several tensors end to end. NumPy does all in one call, far quicker than one each."""
+        if len(starts) > 1 and not self.loop:
+            return numpy_convert.convert_segments(self.conversion, words, out, starts, noises)
+        return [
+            self.convert(words[start:stop], out[start:stop], noises[n] if noises else None)
+            for n, (start, stop) in enumerate(pairwise((*starts, words.size)))
+        ]

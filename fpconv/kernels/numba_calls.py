@@ -3,6 +3,7 @@
 import ctypes
 from enum import IntEnum
 from math import frexp
+from typing import Any
 
 import numpy as np
 
@@ -33,24 +34,34 @@ _Figures = ctypes.c_double * len(Figure)
 _ProfileFigures = ctypes.c_double * len(ProfileFigure)
 
 
+def address_of(words: Words) -> int:
+    """Of a contiguous array that is not empty. `words.ctypes` takes three times as long."""
+    if words.flags.writeable:
+        return ctypes.addressof(ctypes.c_char.from_buffer(words.data))
+    return words.ctypes.data
+
+
 def convert(loop: Loop, words: int, out: int, count: int, noise: Noise | None) -> None:
     """Run a loop that does not measure, on memory at these addresses."""
     loop(words, out, count, noise and _Figures(*noise))
 
 
-def convert_and_measure(loop: Loop, words: int, out: int, count: int, noise: Noise | None) -> Stats:
+def convert_and_measure(loop: Loop, words: int, out: int, count: int, noise: Noise | None) -> Any:
+    """Run a loop that does. Gives its figures, for `stats_of`."""
     key = noise or (0, 0, 0)
     figures = _Figures(*key, 1, 1)
     loop(words, out, count, figures)
-    max_abs, value_peak, error_peak, value_squares, error_squares = figures[Figure.MAX_ABS :]
-    value_scale, error_scale = _scale(value_peak), _scale(error_peak)
-    if value_scale != 1 or error_scale != 1:  # the squares left the carrier's range, or nearly
-        figures = _Figures(*key, value_scale, error_scale)
+    scales = _scale(figures[Figure.VALUE_PEAK]), _scale(figures[Figure.ERROR_PEAK])
+    if scales != (1, 1):  # the squares left the carrier's range, or nearly
+        figures = _Figures(*key, *scales)
         loop(words, out, count, figures)
-        value_squares, error_squares = figures[Figure.VALUE_SQUARES :]
-    nan, inf, beyond, zeros, vanished, tiny, changed = map(
-        int, figures[Figure.NAN : Figure.MAX_ABS]
-    )
+    return figures
+
+
+def stats_of(count: int, figures: Any) -> Stats:
+    value_scale, error_scale, *counts = figures[Figure.VALUE_SCALE : Figure.MAX_ABS]
+    nan, inf, beyond, zeros, vanished, tiny, changed = map(int, counts)
+    max_abs, value_peak, error_peak, value_squares, error_squares = figures[Figure.MAX_ABS :]
     overflow = beyond - nan - inf
     return Stats(
         count,
@@ -69,7 +80,7 @@ def convert_and_measure(loop: Loop, words: int, out: int, count: int, noise: Noi
 def profile(loop: Loop, words: Words, pivot: float) -> tuple[list[float], Words]:
     """The figures from LOW on, with sums of offsets from `pivot`, and the tally of exponents."""
     figures, tallies = _ProfileFigures(pivot, pivot, pivot), np.zeros((TALLIES, 256), np.uint32)
-    loop(words.ctypes.data, tallies.ctypes.data, words.size, figures)
+    loop(address_of(words), address_of(tallies), words.size, figures)
     return figures[ProfileFigure.LOW :], tallies.sum(axis=0, dtype=np.int64)
 
 
