@@ -16,6 +16,7 @@ from fpconv.rounding import Mode
 
 CHUNK = 1 << 18  # values: a power of two (see Noise) whose buffers fit a core's cache
 _CALL_SECONDS = 2e-5  # what NumPy takes for a few values
+_FEW = 256  # values: NumPy's share of one call for many is less than a compiled call
 
 
 class Kernel:
@@ -80,7 +81,7 @@ class Kernel:
         self, words: Words, out: Words, starts: Sequence[int], noises: Sequence[Noise] | None
     ) -> list[Stats]:
         """Several tensors end to end. NumPy does all in one call, far quicker than one each."""
-        if len(starts) > 1 and not self.loop:
+        if len(starts) > 1 and not (self.loop and words.size > _FEW * len(starts)):
             return numpy_convert.convert_segments(self.conversion, words, out, starts, noises)
         return [
             self.convert(words[start:stop], out[start:stop], noises[n] if noises else None)

@@ -16,7 +16,6 @@ from fpconv.kernels.profile import Profile, Profiler
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Stats
 from fpconv.kernels.threads import map_on_threads
-from fpconv.rounding import Mode
 
 Advance = Callable[[int], None]  # source bytes just finished; called from any thread
 
@@ -108,6 +107,11 @@ class Runner:
     def _task(self, jobs: Sequence[Job], pieces: list[Piece]) -> list[Measured]:
         if len(pieces) > 1:
             results = self._chunk(jobs, pieces)
+        elif self._is_plain_cast(job := jobs[pieces[0].job]):
+            kernel = self._kernels[job.conversions[0]]
+            results = [
+                Measured((kernel.convert_chunks(self._moved(job, pieces[0], kernel)),), None)
+            ]
         else:
             index, first, size = pieces[0]
             starts = range(first, first + size, step := jobs[index].chunk)
@@ -117,6 +121,27 @@ class Runner:
             tensors = (jobs[piece.job].tensor for piece in pieces)
             self.advance(sum(map(_bytes_of, tensors, pieces)))
         return results
+
+    def _is_plain_cast(self, job: Job) -> bool:
+        return len(job.conversions) == 1 and not (job.copy or job.encode or self.profile)
+
+    def _moved(
+        self, job: Job, piece: Piece, kernel: Kernel
+    ) -> Iterator[tuple[Words, Words, Noise | None]]:
+        """Read each chunk, lend it to the kernel, and write the result.
+
+        Nearly all values come this way, where a line costs ten times its usual: its code has left
+        the cache by the next chunk.
+        """
+        stop, size = piece.start + piece.size, min(CHUNK, piece.size)
+        buffer, out = scratch("in", kernel.in_type, size), scratch("out", kernel.out_type, size)
+        for start in range(piece.start, stop, CHUNK):
+            if stop - start < size:
+                buffer, out = buffer[: stop - start], out[: stop - start]
+            noise = self._noise(job.tensor, start) if kernel.stochastic else None
+            yield job.tensor.read(start, buffer), out, noise
+            if job.write:
+                job.write(start, out)
 
     def _chunk(self, jobs: Sequence[Job], pieces: list[Piece]) -> list[Measured]:
         """One piece, or several whose jobs have the same type and conversions."""
@@ -139,9 +164,9 @@ class Runner:
             kernel = self._kernels[conversion]
             out = scratch("out", kernel.out_type, size)
             noises = None
-            if conversion.rounding.mode is Mode.STOCHASTIC:
+            if kernel.stochastic:
                 noises = [
-                    self._noise(job.tensor, p) for job, p in zip(members, pieces, strict=True)
+                    self._noise(job.tensor, p.start) for job, p in zip(members, pieces, strict=True)
                 ]
             columns.append(kernel.convert_segments(words, out, starts, noises))
         for job, piece, start in zip(members, pieces, starts, strict=True):
@@ -152,8 +177,8 @@ class Runner:
         profiles = self._profiles(members[0], words, starts, pieces[0].start)
         return list(map(Measured, zip(*columns, strict=True), profiles))
 
-    def _noise(self, tensor: Tensor, piece: Piece) -> Noise:
-        return Noise.at(self.seed, (tensor.tied_to or tensor).local_name, piece.start)
+    def _noise(self, tensor: Tensor, start: int) -> Noise:
+        return Noise.at(self.seed, (tensor.tied_to or tensor).local_name, start)
 
     def _profiles(
         self, job: Job, words: Words, starts: list[int], offset: int
