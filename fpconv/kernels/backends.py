@@ -9,7 +9,8 @@ from fpconv.kernels.numba_loader import Loop
 
 BACKENDS = ("auto", "numpy", "numba")
 
-_LOAD_SECONDS = 0.05  # as with all these estimates, only ratios matter, and they change little
+# As with the savings, only their ratios matter, and those change little between machines.
+_LOAD_SECONDS, _COMPILE_SECONDS = 0.05, 0.1
 _seconds_lost: defaultdict[LoopSpec, float] = defaultdict(float)
 
 
@@ -37,7 +38,7 @@ def compiled_loop(spec: LoopSpec, backend: str, saving: float) -> Loop | None:
     # A look at the disk costs more than a small cast, so most of those take none.
     if lost // _LOAD_SECONDS <= max(before, 0) // _LOAD_SECONDS or not numba_loader.available():
         return None
-    may_compile = lost > _LOAD_SECONDS + spec.compile_seconds
+    may_compile = lost > _LOAD_SECONDS + _COMPILE_SECONDS
     try:
         if may_compile or numba_cache.may_hold(spec):
             return numba_loader.load(spec, may_compile=may_compile)

@@ -165,7 +165,3 @@ def draw(index: Any, low_key: Any, high_key: Any) -> Any:
     x = ((x ^ x >> 13) + high_key) * second
     x = (x ^ x >> 16) * first
     return (x ^ x >> 15) >> 32 - DRAW_BITS
-
-
-def widen_bits(fmt: Format, carrier: Format, dialect: object) -> Any:
-    return lambda bits: widen(bits, fmt, carrier)

@@ -17,7 +17,6 @@ class LoopSpec(NamedTuple):
     builder: str  # "module.function", in this package
     arguments: tuple[Any, ...]  # for the builder; their repr must tell them apart
     parameters: int = 4  # how many addresses and integers the loop takes
-    compile_seconds: float = 0.1
 
 
 def store(spec: LoopSpec, code: bytes) -> None:

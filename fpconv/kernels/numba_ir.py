@@ -276,6 +276,3 @@ class Function:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         declared = self._module.globals.get(name) or ir.Function(self._module, signature, name)
         return self.builder.call(declared, operands)
-
-
-where, VECTORS = np.where, None

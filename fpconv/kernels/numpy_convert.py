@@ -13,7 +13,6 @@ from fpconv.kernels.noise import Noise
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Norm, Stats
 
-ARRAYS = formulas
 _BLOCK = 1 << 13  # the formulas' temporaries stay in cache, and the allocator reuses them
 _ONE_SEGMENT = np.zeros(1, np.intp)
 
