@@ -184,6 +184,11 @@ def get_format(name: object) -> Format:
         return BY_NAME[key]
     if shape := re.fullmatch(r"e([0-9]{1,6})m([0-9]{1,6})", key):
         return _ieee_shape(int(shape[1]), int(shape[2]))
+    if re.fullmatch(r"(mx|nv)fp[48]|fp8-(tensor|channel|block)", key):
+        raise UsageError(
+            f"{key} is a scaled scheme, which is for a checkpoint's weights; "
+            "use it with `fpconv cast FILE`, or name a plain format such as e4m3"
+        )
     raise UsageError(
         f"unknown format {spelled!r}{did_you_mean(key, BY_NAME)}; `fpconv formats` lists them"
     )

@@ -71,7 +71,7 @@ class _Repository:
         self.address, self.name = address, name
         wanted = revision and unquote(revision)
         verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()  # or it warns that we fetch no file, which is the point
+        logging.set_verbosity(logging.ERROR)  # or it warns that no file is fetched
         try:
             self.root = Path(snapshot_download(name, revision=wanted, allow_patterns=[]))
         finally:

@@ -1,6 +1,6 @@
 """What a cast was asked to do to values, checked once and then passed around as plain data."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -100,7 +100,8 @@ class CastOptions:
                 f"unknown layout {layout!r}{did_you_mean(str(layout), WRITTEN_PRODUCERS)}; "
                 f"choose from {', '.join(WRITTEN_PRODUCERS)}"
             )
-        targets = self.scaling or ([] if layout == WRITTEN_PRODUCERS[0] else [self.target])
+        plain = [] if layout == WRITTEN_PRODUCERS[0] else [self.target]
+        targets: Sequence[Target] = self.scaling or plain
         held = [scheme for scheme in SCHEMES.values() if written_layout(layout, scheme)]
         if misfit := next((target for target in targets if target not in held), None):
             raise UsageError(

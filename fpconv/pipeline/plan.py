@@ -112,7 +112,8 @@ class Planner:
             if tensor.parts and target.bits < 16:
                 raise UsageError(
                     f"{tensor.name} is a scaled weight, and would be ruined in {target} without "
-                    "its scales; cast it to bf16, fp16 or fp32, or --keep it"
+                    "its scales; cast it to bf16, fp16, fp32 or a scheme such as fp8-block, "
+                    "or --keep it"
                 )
             stored = DType.of(target)
             if not stores(stored) or tensor.count * target.bits % 8:

@@ -120,7 +120,8 @@ def _measure(
         options.progress, sum(job.tensor.size * (1 + schemes.passes(job.tensor)) for job in floats)
     )
     runner.prepare(floats)
-    described, copied = [], set(beside)
+    described: list[TensorStats] = []
+    copied = set(beside)
     for weights, shard, jobs in lots:
         with shard.reading():
             results = iter(
