@@ -30,7 +30,7 @@ class Arithmetic(TorchDispatchMode):
     """`observer(operator, args, compute)` stands around each operator, and returns its result."""
 
     def __init__(self, observer: Observer | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
 
     def __torch_dispatch__(

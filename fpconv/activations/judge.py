@@ -15,6 +15,7 @@ from fpconv.activations.watch import Run, layers_of, overflows_of, watch
 from fpconv.errors import InputError, counted, first_line, some_of
 
 _BFLOAT16_SLACK = 2  # two runs in bfloat16 round differently, and neither is the worse for it
+_ROUGH = 0.1
 _LEAST_UNUSED = 0.01  # of the weights: less than this is not worth a warning
 
 
@@ -97,6 +98,13 @@ class Judge:
             if beside and beside.error < inf and not tolerance.strict:
                 allowed = max(allowed, beside.error * (_BFLOAT16_SLACK if noisy else 1))
             check.outputs.append(OutputCheck(name, found, beside, allowed))
+        if rough := [
+            o.name for o in check.outputs if o.ok and o.found.error > max(_ROUGH, tolerance.error)
+        ]:
+            check.warnings.append(
+                f"{some_of(rough)} is off by over {_ROUGH:.0%}, and passes only as bfloat16 is as "
+                "bad; this model may need float32"
+            )
         if not check.ok:
             own = compare(reference.outputs, reference.outputs, self.sample)
             if broken := [name for name, found in own.items() if found.not_finite]:

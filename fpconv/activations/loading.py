@@ -102,7 +102,8 @@ def _renamed(module: Any, stored: Iterable[str], state: dict[str, Any]) -> list[
     for source in stored:
         name, pattern = rename_source_key(source, renamings, converters, prefix, state)
         # One stored tensor may be split among several parameters.
-        targets = next((c.target_patterns for c in converters if pattern in c.source_patterns), [])
+        splits = (step.target_patterns for step in converters if pattern in step.source_patterns)
+        targets: list[str] = next(splits, [])
         pairs += [(name.replace(targets[0], other), source) for other in targets[1:]]
         pairs.append((name if name in state else source, source))
     return pairs
@@ -230,5 +231,5 @@ def _casts_put_off(saved: SavedModel) -> Iterator[None]:
         if not saved.quantisation:
             # A dispatch mode holds for one thread, so the loader must use no others.
             stack.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
-            stack.enter_context(_LazyCasts())
+            stack.enter_context(_LazyCasts())  # type: ignore[no-untyped-call]
         yield

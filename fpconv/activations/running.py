@@ -1,5 +1,6 @@
 """Running a module in a format, and leaving it as it was."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
@@ -43,14 +44,17 @@ def in_format(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         for prefix, part in module.named_modules():
-            stack.callback(_restore, part, dict(vars(part)))
+            # A forward pass may cache things in the format of that pass, or add hooks.
+            for held in (vars(part), *vars(part).values()):
+                if type(held) in (dict, OrderedDict):
+                    stack.callback(_restore, held, held.copy())
             for table, swap in ((part._parameters, parameter), (part._buffers, buffer)):
                 for name, value in list(table.items()):
                     if value is not None:
                         if id(value) not in swapped:
                             swapped[id(value)] = swap(f"{prefix}.{name}".lstrip("."), value)
                         stack.callback(table.__setitem__, name, value)
-                        table[name] = swapped[id(value)]  # type: ignore[assignment]
+                        table[name] = swapped[id(value)]
             stack.callback(setattr, part, "training", part.training)
             part.training = False
         # The fused transformer layer would hide its parts, and has no quick 16-bit kernel.
@@ -63,10 +67,9 @@ def in_format(
         yield unused
 
 
-def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
-    """A forward pass may cache things, in the format of that pass."""
-    vars(module).clear()
-    vars(module).update(attributes)
+def _restore(held: dict[Any, Any], before: dict[Any, Any]) -> None:
+    held.clear()
+    held.update(before)
 
 
 def call(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Outputs:

@@ -8,6 +8,7 @@ from fpconv.errors import InputError
 from fpconv.models.jsonfile import objects_in, read_json_object
 from fpconv.models.loaders import CONFIG, PIPELINE_INDEX
 
+_MODEL_FILES = (CONFIG, "*.safetensors", "*.bin")
 PYTHON_CALL = 'load it yourself, and call fpconv.check(model, inputs, to="fp16") in Python'
 
 
@@ -57,12 +58,13 @@ def find_models(folder: Path, label: str = "") -> list[SavedModel]:
     models = []
     for child in sorted(folder.iterdir()):
         entry = listed.get(child.name)
-        if isinstance(entry, list) and any(entry) and (child / CONFIG).is_file():
+        files = (file for pattern in _MODEL_FILES for file in child.glob(pattern))
+        if isinstance(entry, list) and any(entry) and any(files):
             model = _saved_model(child.name, child, f"{label.rstrip('/')}/{child.name}")
             models.append(replace(model, listed_in=str(entry[0])))
-    if not models:
+    if not (models or (folder / CONFIG).is_file()):
         raise InputError(f"{label}: none of the models in {PIPELINE_INDEX} is here; download them")
-    return models
+    return models or [_saved_model("", folder, label)]  # the first pipelines had no subfolders
 
 
 def _saved_model(name: str, folder: Path, label: str) -> SavedModel:

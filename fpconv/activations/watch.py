@@ -192,7 +192,8 @@ def overflows_of(result: Run, layers: list[Layer]) -> tuple[Overflow | None, lis
 
     The cube inside GELU's tanh is of the second kind: tanh gives 1 for infinity all the same.
     """
-    harmless, before = [], {}
+    harmless: list[Overflow] = []
+    before = {}
     previous = 0.0
     for layer in layers:
         before[layer.name] = (previous, layer.error or 0.0)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from fpconv.api.shared import with_page
 from fpconv.errors import UsageError
@@ -85,7 +85,7 @@ def _page(report: CheckReport) -> str:
     return check_page(report)
 
 
-def _is_path(value: object) -> bool:
+def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(value, str | os.PathLike)
 
 

@@ -9,11 +9,13 @@ from fpconv.pipeline.report import Report
 from fpconv.render.cast import cast_lines
 from fpconv.render.check import check_lines
 from fpconv.render.diff import diff_lines
+from fpconv.render.rescale import rescale_lines
 from fpconv.render.stats import TOP, stats_lines
 from fpconv.render.text import printable
+from fpconv.shifts.report import RescaleReport
 
 
-def text_of(report: Report | StatsReport | DiffReport | CheckReport) -> str:
+def text_of(report: Report | StatsReport | DiffReport | CheckReport | RescaleReport) -> str:
     width = max(shutil.get_terminal_size().columns, 40)
     if isinstance(report, Report):
         lines = cast_lines(report, width, verbose=False)
@@ -21,6 +23,8 @@ def text_of(report: Report | StatsReport | DiffReport | CheckReport) -> str:
         lines = stats_lines(report, width, TOP, report.sorted_by)
     elif isinstance(report, CheckReport):
         lines = check_lines(report, width)
+    elif isinstance(report, RescaleReport):
+        lines = rescale_lines(report, width)
     else:
         lines = diff_lines(report, width, verbose=False)
     warnings = [f"warning: {printable(warning)}" for warning in report.warnings]

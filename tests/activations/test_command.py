@@ -96,6 +96,14 @@ def test_each_model_of_a_pipeline_is_checked(run):
     assert verdicts == {"text_encoder": True, "unet": True, "vae": False}
     assert "your prompt" in report["models"][0]["sample"]
     assert report["failure"].startswith("pipeline: vae:")
+    hidden = report["models"][0]["outputs"][-1]
+    assert hidden["name"] == "hidden_states"
+    assert hidden["relative_error"] < hidden["bfloat16"]["relative_error"] < 0.05
+
+
+def test_a_pipeline_may_have_no_subfolders(run):
+    shutil.copy("pipeline/model_index.json", "pipeline/vae")
+    assert run("check", "pipeline/vae").code == 3
 
 
 def test_a_diffusers_model_runs_in_the_type_of_its_files(run):

@@ -88,6 +88,12 @@ def test_no_worse_than_bfloat16_passes_unless_a_tolerance_is_given(x):
     assert fpconv.check(cancelling, x, tolerance=0.5).ok
 
 
+def test_a_pass_that_is_far_off_gets_a_warning(x):
+    report = fpconv.check(Of(lambda x: (x + 2000) - 2000), x)
+    assert report.ok
+    assert "may need float32" in report.warnings[0]
+
+
 def test_underflow_fails_as_bfloat16_does_better(x):
     module = nn.Sequential(scaled(1e-4), scaled(1e-3), scaled(1e4))
     report = fpconv.check(module, x)
@@ -108,6 +114,7 @@ def test_the_module_its_inputs_and_the_seed_are_left_as_they_were(x):
             self.calls += 1
             self.body[0].weight.data.mul_(2)
             self.cache = x.add_(1)
+            self.body.register_forward_hook(lambda *_: None)
             return self.body(x) + torch.randn_like(x)
 
     module = Restless()

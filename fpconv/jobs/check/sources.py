@@ -34,6 +34,11 @@ def runnable_models(path: Path, label: str) -> list[SavedModel]:
         beside = (path.parent / CONFIG).is_file()
         way_out = f"name its folder, {os.path.dirname(label) or '.'}" if beside else PYTHON_CALL  # noqa: PTH120
         raise InputError(f"{label}: weights alone do not say how a model is run; {way_out}")
+    if (path / ".metadata").is_file():
+        raise InputError(
+            f"{label}: no loader runs a distributed checkpoint; cast it to "
+            f"FOLDER/model.safetensors, put its {CONFIG} beside that, and check FOLDER"
+        )
     return find_models(path, label)
 
 

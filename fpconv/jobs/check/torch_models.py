@@ -46,7 +46,7 @@ def check_saved(pairs: list[Pair], options: CheckOptions) -> list[ModelCheck]:
             f"{pairs[0].source.folder.parent}: each model of a pipeline takes other --inputs; "
             f"name one of them, such as {pairs[0].source.label}"
         )
-    checks = []
+    checks: list[ModelCheck] = []
     for pair in pairs:
         if checks:
             gc.collect()  # modules hold cycles, and the next model needs the room
