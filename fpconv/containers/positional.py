@@ -72,7 +72,7 @@ class OutputFile:
     def __init__(self, path: Path, size: int) -> None:
         self._file = path.open("xb", buffering=0)
         self._lock = threading.Lock()
-        if sys.platform == "linux":
+        if sys.platform == "linux" and size > _WRITEBACK:
             # Writes to reserved blocks are quicker. os.posix_fallocate would emulate this slowly
             # on file systems that lack it, and a real lack of space shows when we write.
             ctypes.CDLL(None).fallocate(

@@ -41,6 +41,7 @@ class Kernel:
         """Pick the back end again, for another job of this size."""
         if not self.loop and self._backend != "numpy":
             saving = _CALL_SECONDS + elements * (1e-9 if self._tuned else 1e-8)
+            saving *= 2 if self.measure else 1
             self.loop = compiled_loop(self._spec, self._backend, saving)
 
     def convert(self, words: Words, out: Words, noise: Noise | None = None) -> Stats:

@@ -70,7 +70,9 @@ class Runner:
             sources[job.tensor.dtype.format] += count
         for conversions, elements in sizes.items():
             for conversion in conversions:
-                if conversion not in self._kernels:
+                if conversion in self._kernels:  # the calls for many small files add up too
+                    self._kernels[conversion].expect(0)
+                else:
                     self._kernels[conversion] = Kernel(conversion, self.backend, elements)
         for source, elements in sources.items() if self.profile else ():
             if source and source not in self._profilers:
