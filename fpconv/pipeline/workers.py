@@ -1,12 +1,14 @@
 """Writing files in this process, on an executor, or on a Dask cluster with a shared disk."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import Executor, as_completed
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fpconv.containers.base import ReadOptions
 from fpconv.errors import Error, first_line, needs_extra
@@ -16,6 +18,9 @@ from fpconv.pipeline.cast import PlannedCast, Recipe
 from fpconv.pipeline.run import Advance
 from fpconv.pipeline.shard import ShardResult
 from fpconv.staging import flush, remove
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 _MOST_LOTS = 256
 _CONNECT_SECONDS = 10
@@ -67,6 +72,8 @@ def run_lots(
     try:
         for number, lot in lots.items():
             futures[executor.submit(cast_remotely, order, lot)] = number
+        from concurrent.futures import as_completed
+
         for future in as_completed(futures):
             results = future.result()
             advance(sum(map(planned.bytes_read, lots[futures[future]].files)))

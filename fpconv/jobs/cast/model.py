@@ -1,11 +1,12 @@
 """One source's cast: its weights, its graphs and its other files."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
-from concurrent.futures import Executor
 from contextlib import closing
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fpconv.containers.base import Unread
 from fpconv.errors import GateError, InputError, UsageError, counted, needs_extra, some_of
@@ -24,6 +25,9 @@ from fpconv.pipeline.run import Advance, Runner
 from fpconv.pipeline.shard import ShardResult, jobs_for, report_of
 from fpconv.pipeline.side_files import SideFiles
 from fpconv.pipeline.workers import Lot, lots_of, run_lots
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 class ModelCast:
