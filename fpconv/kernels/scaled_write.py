@@ -21,7 +21,7 @@ from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Norm, Stats
 
 LIMIT = 2.0**120  # a larger value could decode to infinity
-_TILE = 1 << 18  # values
+TILE = 1 << 19  # values: enough to make little of the many calls that a tile takes
 _SECONDS_SAVED = 5e-9  # for a value, by each compiled pass
 _BYTE = np.dtype(np.uint8)
 
@@ -155,7 +155,7 @@ class ScalingKernel:
 
         codes = scratch("codes", _BYTE, rows.size).reshape(rows.shape)
         scales, stats = [], []
-        for tile in _tiles(rows.shape, block):
+        for tile in _tiles(rows.shape, block, TILE if self._loops else TILE // 4):
             part, whole = rows[tile], codes[tile].flags.c_contiguous
             out = codes[tile].reshape(-1) if whole else scratch("tile", _BYTE, part.size)
             tile_scales, tile_stats = self._scale_tile(
@@ -208,10 +208,12 @@ class ScalingKernel:
         return packed
 
 
-def _tiles(shape: tuple[int, ...], block: tuple[int, int]) -> Iterator[tuple[slice, slice]]:
+def _tiles(
+    shape: tuple[int, ...], block: tuple[int, int], size: int
+) -> Iterator[tuple[slice, slice]]:
     """Pieces that fit the cache, in their blocks' order: whole rows, or part of a row of blocks."""
     (rows, length), (height, width) = shape, block
-    across = max(_TILE // (height * width), 1) * width
+    across = max(size // (height * width), 1) * width
     down = max(across // length, 1) if height == 1 else height
     for top in range(0, rows, down):
         for left in range(0, length, across):
@@ -228,14 +230,10 @@ class _Blocks:
         rest = items.shape[1:]
         if self.height > 1:
             items = operation.reduce(items.reshape(self.height, -1, *rest), 0, np.uint32)
-        if self.strips == 1:
-            return items
         items = items.reshape(-1, self.strips, *rest)
-        reduced: Words = (
-            operation(items[:, 0], items[:, 1], dtype=np.uint32)
-            if self.strips == 2  # `reduce` is slow along so short an axis
-            else operation.reduce(items, 1, np.uint32)
-        )
+        while (count := items.shape[1]) % 2 == 0:  # by halves, as `reduce` is slow on short axes
+            items = operation(items[:, : count // 2], items[:, count // 2 :], dtype=np.uint32)
+        reduced: Words = operation.reduce(items, 1, np.uint32) if count > 1 else items[:, 0]
         return reduced
 
     def spread(self, items: Words) -> Words:

@@ -151,7 +151,7 @@ class ScaledPlan:
         for reason, values in reasons.most_common(1):
             if self.options.scheme and values > scaled and not reason.startswith("--"):
                 share = values / (scaled + reasons.total())
-                yield f"{share:.0%} of the values stayed dense: {reason}"
+                yield f"{share:.0%} of the values stayed dense ({reason})"
 
 
 def _dense_format(selection: Selection, options: CastOptions) -> Format:

@@ -13,7 +13,7 @@ from fpconv.formats import FLOAT32, Format
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, ScaleRule, TwoLevelScale
-from fpconv.kernels.scaled_write import ScalingKernel, UnscalableError, peak_of
+from fpconv.kernels.scaled_write import TILE, ScalingKernel, UnscalableError, peak_of
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Stats
 from fpconv.models.scaled.layouts import Layout
@@ -75,7 +75,8 @@ class WeightEncoder:
         self._search = search and not self._whole  # over so many values, no scale is luckier
         self._columns = tensor.shape[1]
         self._block = (1, self._columns) if self._whole else extents(scheme.block, *tensor.shape)
-        self.granule = self._block[0] * self._columns
+        self._band = self._block[0] * self._columns  # the values under one row of scales
+        self.granule = max(TILE // self._band, 1) * self._band
 
     def parts(self, weight: Tensor) -> list[Tensor]:
         """What is written, named after `weight`, which is our tensor or that one renamed."""
@@ -125,7 +126,7 @@ class WeightEncoder:
         if writes:
             writes[0](start // self.scheme.per_byte, elements)
             if not self._whole:
-                writes[1](start // self.granule * (self._columns // self._block[1]), scales)
+                writes[1](start // self._band * (self._columns // self._block[1]), scales)
             if start == 0:
                 self._write_constants(scales, writes)
         return stats

@@ -111,7 +111,7 @@ def test_the_search_keeps_values_that_the_scheme_already_holds(scheme):
 def test_tiles_change_nothing(scheme, monkeypatch):
     values = normal(140, 256)
     whole = scale(values, scheme)[1]
-    monkeypatch.setattr(scaled_write, "_TILE", 96)
+    monkeypatch.setattr(scaled_write, "TILE", 384)
     assert np.array_equal(scale(values, scheme)[1], whole)
 
 

@@ -103,7 +103,7 @@ def by_compressed_tensors(weight, group, peak):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_with_no_search_the_bytes_are_those_of_compressed_tensors(tmp_path, scheme, dtype):
     source = {name: weights(200, 256, seed=n) * (n + 1) for n, name in enumerate((Q, K, V))}
-    source[DOWN] = weights(1100, 256) ** 3 / 16  # more than one chunk
+    source[DOWN] = weights(2100, 256) ** 3 / 16  # more than one chunk
     source[Q][150, :3] = -0.0
     if not (scheme.startswith("mx") and dtype == torch.float16):  # where its 2^-127 underflows
         source[Q][:128, :128] = source[Q][5] = 0
