@@ -13,8 +13,10 @@ from contextlib import suppress
 import torch
 import transformers
 from compressed_tensors.utils import match_named_modules
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import configuration_auto, modeling_auto
+from transformers.quantizers import AutoHfQuantizer
 
 from fpconv.containers.base import DType, Tensor
 from fpconv.errors import InputError
@@ -27,7 +29,7 @@ from fpconv.models.scaled.write_limits import LIMITS_FILE
 
 TASKS = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
 SIZES = {"num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"}
-LIMITS = ("regrouped", "renamed", "needs_weight")
+LIMITS = ("unloadable", "regrouped", "renamed", "needs_weight")
 
 
 def architectures() -> dict[str, str]:
@@ -68,8 +70,17 @@ def limits_of(model: torch.nn.Module) -> Iterator[str]:
         return
     scaled = {module_of(tensor): scheme for tensor, scheme in chosen.scaled.items()}
     dense = [name for name in map(module_of, chosen.matrices) if name not in scaled]
-    ignore = compressed_tensors_settings(scaled, dense, [])["ignore"]
-    targeted = dict(match_named_modules(model, ["Linear"], ignore))
+    settings = compressed_tensors_settings(scaled, dense, [])
+    targeted = dict(match_named_modules(model, ["Linear"], settings["ignore"]))
+    for module in targeted.values():
+        module.weight_scale = torch.nn.Parameter(torch.empty(0))
+    quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
+    quantizer.validate_environment()
+    try:
+        get_model_conversion_mapping(model, None, quantizer)
+    except ValueError:
+        yield "unloadable"
+        return
 
     moves = {name: loaded_as.get(id(saved[f"{name}.weight"])) for name in scaled}
     moves = {name: to for name, to in moves.items() if to or not EXPERT.match(name)}
@@ -93,15 +104,22 @@ def main() -> None:
     found = {limit: [] for limit in LIMITS}
     for kind, class_name in sorted(architectures().items()):
         try:
-            limits = list(limits_of(build(kind, class_name)))
+            model = build(kind, class_name)
+        except Exception as error:
+            print(f"{kind}: not built from its default config ({type(error).__name__})")
+            continue
+        try:
+            limits = list(limits_of(model))
         except InputError:
             print(f"{kind}: refused")
         except Exception as error:
-            print(f"{kind}: not built from its default config ({type(error).__name__})")
+            print(f"{kind}: not judged ({error!r:.80})")
         else:
             print(f"{kind}: {', '.join(limits) or 'fine'}", flush=True)
             for limit in limits:
                 found[limit].append(kind)
+    if not all(found.values()):
+        raise SystemExit("a list came out empty, so transformers has changed; mend this script")
     version = ".".join(transformers.__version__.split(".")[:2])
     LIMITS_FILE.write_text(json.dumps({"transformers": version, **found}, indent=1) + "\n")
 

@@ -96,7 +96,7 @@ class PowerOfTwoScale(ScaleRule):
         return codes
 
     def divisors(self, codes: Words) -> Words:
-        bits = np.maximum(codes.astype(np.uint32) << 23, 1 << 22)  # 2^-127 is subnormal
+        bits: Words = np.maximum(codes.astype(np.uint32) << 23, 1 << 22)  # 2^-127 is subnormal
         return bits.view(np.float32)
 
     def candidate(self, codes: Words, chosen: Words) -> Words:

@@ -176,7 +176,7 @@ class ScalingKernel:
         peak: float | None,
         out: Words,
     ) -> tuple[Words, Stats]:
-        words, source = _natural(np.require(tile, requirements="CA").reshape(-1), self.source)
+        words, source = _natural(np.require(tile, requirements=("C", "A")).reshape(-1), self.source)
         passes = (
             NumbaPasses(words, self._loops)
             if self._loops

@@ -19,7 +19,7 @@ from fpconv.models.scaled import write_config
 from fpconv.models.scaled.layouts import written_layout
 from fpconv.models.scaled.schemes import PER_TENSOR
 from fpconv.models.scaled.select import Asked, Selection, group_key, module_of
-from fpconv.models.scaled.select_layers import fused_group
+from fpconv.models.scaled.select_layers import EMBEDDING, fused_group
 from fpconv.models.scaled.write_limits import needs_bfloat16, transformers_limits
 from fpconv.pipeline.options import CastOptions
 from fpconv.pipeline.scaled_encoder import Peak, WeightEncoder
@@ -149,7 +149,8 @@ class ScaledPlan:
         reasons = sum((selection.reasons() for selection in self._selections.values()), Counter())
         scaled = sum(tensor.count for tensor in self._scaled)
         for reason, values in reasons.most_common(1):
-            if self.options.scheme and values > scaled and not reason.startswith("--"):
+            expected = reason == EMBEDDING or reason.startswith("--")
+            if self.options.scheme and values > scaled and not expected:
                 share = values / (scaled + reasons.total())
                 yield f"{share:.0%} of the values stayed dense ({reason})"
 

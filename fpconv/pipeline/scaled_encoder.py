@@ -39,14 +39,14 @@ class Peak:
 
     def __init__(self, where: object, tensor: Tensor) -> None:
         self.where, self.tensor = where, tensor
-        self._value: float | None = None
+        self.value: float | None = None
         self._lock = threading.Lock()
 
     def __call__(self) -> float:
         with self._lock, _naming(self.where, self.tensor):
-            if self._value is None:
-                self._value = max(map(self._of_chunk, range(0, self.tensor.count, CHUNK)))
-            return self._value
+            if self.value is None:
+                self.value = max(map(self._of_chunk, range(0, self.tensor.count, CHUNK)))
+            return self.value
 
     def _of_chunk(self, start: int) -> float:
         tensor = self.tensor
@@ -99,7 +99,6 @@ class WeightEncoder:
         if comfy:
             yield "comfy_quant", (len(comfy_note(scheme)),), _BYTES
 
-    @cached_property
     def _peak(self) -> float:
         return max(peak() for peak in self._peaks)
 
@@ -108,7 +107,7 @@ class WeightEncoder:
         scheme = self.scheme
         if scheme.has_global_scale:
             return TwoLevelScale(
-                scheme.element, scheme.scale, self.working, self._peak, self._search
+                scheme.element, scheme.scale, self.working, self._peak(), self._search
             )
         if scheme.scale == E8M0:
             return PowerOfTwoScale(scheme.element)
@@ -116,9 +115,10 @@ class WeightEncoder:
 
     def encode(self, start: int, words: Words, writes: Sequence[Write] = ()) -> Stats:
         """`writes` has one for each part, or none if this only measures."""
-        if self._peaks and "_peak" not in vars(self):
+        if any(peak.value is None for peak in self._peaks):
             words = words.copy()  # it may lie in a buffer that the next read fills
-        peak, rule = self._peak if self._whole else None, self._rule
+            self._peak()  # not inside `_rule`, which Python 3.11 locks for all encoders at once
+        peak, rule = self._peak() if self._whole else None, self._rule
         with _naming(self.where, self.tensor):
             elements, scales, stats = self._kernel().scale(
                 words.reshape(-1, self._columns), self._block, rule, search=self._search, peak=peak

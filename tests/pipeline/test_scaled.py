@@ -164,7 +164,7 @@ def test_what_transformers_would_misload_is_said(tmp_path):
     moe = tiny(tmp_path / "in", "mixtral", num_local_experts=2)
     (warning,) = fpconv.cast_file(moe, tmp_path / "out", "nvfp4").warnings
     assert "drops the global scales" in warning
-    for kind, words in (("t5", "fails to load t5"), ("nomic_bert", "regroups the layers")):
+    for kind, words in (("t5", "fp4 weights"), ("dinov2", "fails to load"), ("zamba", "regroups")):
         folder = sharded(tmp_path / kind, [{Q: weights(32, 32)}], LLAMA | {"model_type": kind})
         (warning,) = fpconv.cast_file(folder, tmp_path / "out", "mxfp4", force=True).warnings
         assert words in warning
@@ -183,6 +183,8 @@ def test_each_dense_tensor_has_its_reason(tmp_path):
         layer + "mlp.experts.down_proj": ((2, 32, 128), "stacked experts"),
         layer + "mixer.A_log": ((32, 128), "a bare matrix"),
         layer + "mystery.weight": ((8, 128), "does not say"),
+        layer + "fc1.weight": ((8, 128), "scales beside it"),
+        layer + "fc1.weight_scale": ((1,), "vector"),
         Q: ((32, 128), "fused with k_proj"),
         K: ((32, 192), "no multiple of 128"),
         DOWN: ((512, 128), None),
@@ -197,7 +199,7 @@ def test_each_dense_tensor_has_its_reason(tmp_path):
         if words:
             assert words in reasons(report)[name]
             assert_equal(written[name], source[name])
-    assert "mystery" in report.warnings[0]
+    assert any("mystery" in warning for warning in report.warnings)
 
 
 def test_gpt2s_names_are_told_by_the_config(run, here):
@@ -232,6 +234,31 @@ def test_a_weight_that_is_not_finite_is_named(run, here, scheme, value, word):
     sharded(here / "in", [source], LLAMA)
     run("cast", "in", "--to", scheme, "-o", "out").refused(K, word)
     assert not Path("out").exists()
+    assert "would stop at" in fpconv.stats("in", scheme).advice[1]
+
+
+def test_a_resumed_cast_keeps_the_global_scale_of_finished_shards(here):
+    source = [{name: weights(64, 64, seed=n) * (3 - n)} for n, name in enumerate((Q, K, V))]
+    fpconv.cast_file(sharded(here / "in", source, LLAMA), "whole", "nvfp4")
+
+    def stop_in_the_last(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fpconv.cast_file("in", "out", "nvfp4", progress=stop_in_the_last)
+    assert "resumed with 2" in fpconv.cast_file("in", "out", "nvfp4", resume=True).warnings[0]
+    assert contents(here / "out") == contents(here / "whole")
+
+
+def test_a_pipelines_diffusers_parts_stay_dense(run, here):
+    config = {"_class_name": "FluxTransformer2DModel", "_diffusers_version": "0.30.0"}
+    sharded(here / "in/transformer", [{"blocks.0.attn.to_q.weight": weights(64, 64)}], config)
+    run("cast", "in", "--to", "mxfp4").refused("diffusers does not load", "--layout comfyui")
+    sharded(here / "in/text_encoder", [{Q: weights(32, 32)}], LLAMA)
+    assert "diffusers does not load" in fpconv.cast_file("in", "out", "mxfp4").warnings[0]
+    assert settings_of(here / "out/text_encoder")["format"] == "mxfp4-pack-quantized"
+    assert json.loads(Path("out/transformer/config.json").read_text()) == config
 
 
 def test_comfyuis_layout(run, here):

@@ -46,6 +46,7 @@ class Selection:
         types = (node.get("model_type") for node in objects_in(config))
         self.model_types = frozenset(name for name in types if isinstance(name, str))
         self._tied = {t for tensor in tensors if tensor.tied_to for t in (tensor, tensor.tied_to)}
+        self._has_scales = {t.name.rpartition(".weight_")[0] for t in tensors if "scale" in t.name}
         self.matrices = [t for t in tensors if not layers.why_not_a_matrix(t.local_name, t.shape)]
         self.kinds = self._kinds()
         self.asked = {tensor: choice for tensor in tensors if (choice := asked(tensor))}
@@ -94,6 +95,8 @@ class Selection:
             return "not a full matrix of floats"
         if tensor.fixed or self.kinds[tensor] == layers.CONV1D:
             return tensor.fixed or layers.CONV1D
+        if tensor.name.removesuffix(".weight") in self._has_scales:
+            return "it has scales beside it already"
         if tensor in self._tied:
             return "tied to another tensor"
         if "_diffusers_version" in self.config and self.producer != "comfyui":

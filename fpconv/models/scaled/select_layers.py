@@ -8,6 +8,7 @@ import re
 
 UNKNOWN = "its name does not say what kind of layer it is"
 CONV1D = "a Conv1D, which is stored transposed and which no loader scales"
+EMBEDDING = "an embedding"
 IN_TOWER = "part of a vision or audio tower"
 STACKED = "stacked experts, which are not Linear layers"
 
@@ -16,11 +17,12 @@ OUTSIDE_LAYERS = r"(?!(.*\.)?\d+\.)"
 TOWER = r"(.*[._])?(vision|visual|image|vit|vpm|sam|audio|speech|sound|projector|connector)[._]"
 ROUTER = r".*router|(.*\.)?(gate|shared_expert_gate|weights_proj)(\.wg)?$"
 
+_LONGEST_NAME = 500  # the patterns below are slow on far longer ones
 _DENSE = (
     (r"(.*\.)?(lm_head|embed_out|output_layer)$|(.*\.)?(\w+_)?(heads?|classifier)(\.|$)", "a head"),
     (
         r".*(embed|codebook|relative_attention_bias|(pos|label)_emb)|(.*\.)?(wte|wpe|shared)$",
-        "an embedding",
+        EMBEDDING,
     ),
     (ROUTER, "a router"),
     (r"(first_stage_model|vae)\.", "part of the VAE"),
@@ -79,6 +81,8 @@ def why_not_a_matrix(name: str, shape: tuple[int, ...]) -> str | None:
 
 def why_not_linear(module: str, model_types: frozenset[str]) -> str | None:
     """None for a Linear that is fit to scale. `model_types` are all those in the config."""
+    if len(module) > _LONGEST_NAME:
+        return UNKNOWN
     for match, reason in _DENSE_MATCHERS:
         if match(module):
             return reason

@@ -45,7 +45,7 @@ def compressed_tensors_settings(
     by_scheme: dict[Scheme, list[str]] = {}
     for module, scheme in scaled.items():
         by_scheme.setdefault(scheme, []).append(module)
-    groups = {}
+    groups: dict[str, Any] = {}
     # The first group takes every Linear that no other names. transformers gives its scheme to all
     # experts, unless another group's targets hold the word "experts".
     for scheme, own in sorted(by_scheme.items(), key=lambda item: _rank(item[1])):

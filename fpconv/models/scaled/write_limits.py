@@ -31,6 +31,9 @@ def transformers_limits(selection: Selection) -> Iterator[str]:
         return
     limits = json.loads(LIMITS_FILE.read_bytes())
     library, kind = f"transformers {limits['transformers']}", config.get("model_type")
+    if kind in limits["unloadable"]:
+        yield f"{library} fails to load {kind} in the compressed-tensors layout; use --to bf16"
+        return
     if needs_bfloat16(selection) and "bfloat16" not in map(config.get, DTYPE_KEYS):
         yield "the config now says bfloat16, the only type in which transformers runs this scheme"
     if kind in limits["regrouped"] or (kind in limits["renamed"] and not selection.is_uniform):
@@ -40,7 +43,10 @@ def transformers_limits(selection: Selection) -> Iterator[str]:
         )
     packed = any(scheme.per_byte > 1 for scheme in scaled.values())
     if packed and kind in limits["needs_weight"]:
-        yield f"{library} fails to load {kind} with fp4 weights; for it, use --to fp8-channel"
+        yield (
+            f"{library} fails to load {kind} with fp4 weights, unless it is told dequantize=True; "
+            "--to fp8-channel needs no such flag"
+        )
     experts = {scaled.get(t) for t in selection.matrices if EXPERT.match(t.local_name)}
     if (packed and None in experts) or len(experts - {None}) > 1:
         yield f"{library} takes all experts to have one scheme, and fails on these; scale all alike"
