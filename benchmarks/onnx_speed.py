@@ -1,6 +1,7 @@
 """Whole processes, file to file: flan-t5-small, then a model with 2.4 GB of external data.
 
-The peers need about 6 GB of memory for the second. Give a number to change the runs of each.
+The peers need about 6 GB of memory for the second. Give a number to change the runs of each, and
+then "small" to leave the second out.
 """
 
 import shutil
@@ -45,8 +46,8 @@ def compare(title, source, folder, runs, large):
     share = timings["fpconv --no-verify"].peak_mb / timings["onnxruntime"].peak_mb
     print(f"  --no-verify takes {share:.0%} of onnxruntime's memory")
     if not large:
-        ratio = timings["fpconv"].seconds / timings["onnxruntime"].seconds
-        print(f"  with verification, fpconv takes {ratio:.2f}x onnxruntime's time")
+        ratio = timings["onnxruntime"].seconds / timings["fpconv"].seconds
+        print(f"  with verification, fpconv is {ratio:.2f}x as fast as onnxruntime")
 
 
 def main():
@@ -57,7 +58,8 @@ def main():
         compare(
             "flan-t5-small", real_models.path_of(real_models.FLAN_T5), folder, runs, large=False
         )
-        compare("2.4 GB of external data", real_models.large_model(), folder, runs, large=True)
+        if "small" not in sys.argv:
+            compare("2.4 GB of external data", real_models.large_model(), folder, runs, large=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import (
+    AttributeProto,
     GraphProto,
     ModelProto,
     NodeProto,
@@ -164,8 +165,8 @@ def subgraphs_of(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.name, attribute.g
-        for index, graph in enumerate(attribute.graphs):
-            yield f"{attribute.name}[{index}]", graph
+        elif attribute.type == AttributeProto.GRAPHS:
+            yield from ((f"{attribute.name}[{i}]", g) for i, g in enumerate(attribute.graphs))
 
 
 def scopes_in(scope: Any) -> Iterator[Any]:

@@ -19,8 +19,9 @@ from fpconv.onnx.graph.store import Store
 from fpconv.onnx.options import TOLERANCE, OnnxOptions
 from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.summary import NOT_ASKED, GraphReport
+from fpconv.onnx.verify.child import start_children
 from fpconv.onnx.verify.judge import Errors, Judge, Unverifiable
-from fpconv.onnx.verify.runtime import RunError, runtime_for
+from fpconv.onnx.verify.runtime import RunError, children_for, runtime_for
 from fpconv.onnx.verify.samples import name_of, read_sample
 from fpconv.pipeline.options import CastOptions
 
@@ -48,6 +49,8 @@ class Engine:
                 "choose fp16, bf16 or fp32"
             )
         self.target = TARGETS[options.target]
+        if onnx.verify:
+            start_children(children_for(source.size, options.threads))
         self.flat = flatten(source.model, self.label)
         self.samples = [
             (name_of(sample), read_sample(sample, source.model)) for sample in onnx.inputs

@@ -98,8 +98,13 @@ class OwnEngine(Engine):
             return planner.plan() if judge is None else self._verified(planner, judge)
 
     def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
+        whole = lru_cache(1)(lambda plan: self._whole(self._rewrite(plan).model))
+
         def attempt(plan: Plan) -> RunError | None:
-            return judge.try_as_users_will(self._whole(self._rewrite(plan).model))
+            return judge.try_as_users_will(whole(plan))
+
+        def begin(plan: Plan) -> None:
+            judge.runtime.begin_defaults(whole(plan), judge.feeds_for(whole(plan)))
 
         is_half = self.target == TensorProto.FLOAT16  # a CPU is not expected to run bfloat16
         measured = self.measure(judge, planner.flow)
@@ -111,7 +116,7 @@ class OwnEngine(Engine):
         tuner = Tuner(planner, self._rewrite, judge, self.graph.tolerance)
         kept: dict[Unit, str] = {}
         for _ in range(_MOST_REPAIRS):
-            plan, errors = tuner.tune(kept)
+            plan, errors = tuner.tune(kept, begin)
             failure = attempt(plan)
             if not (failure and is_half) or worst(errors) > self.graph.tolerance:
                 break

@@ -1,19 +1,25 @@
 """Real models, judged in true float16 on real text."""
 
+import numpy as np
 import onnx
 import pytest
 
 from fpconv.onnx import cast_model
 from tests.onnx import oracles
 from tests.onnx.real_models import (
+    DINOV2,
     FLAN_T5,
     KOKORO,
     MINILM,
+    PIPER,
     SENTENCES,
     T5,
+    WHISPER,
     downloaded,
+    optimised_bert,
     path_of,
     text_inputs,
+    unseen_inputs,
 )
 
 pytestmark = pytest.mark.models
@@ -32,6 +38,42 @@ def test_text_models(repo, share, calibration):
     for feed in others:
         assert oracles.relative_error(twin.run(None, feed)[0], source.run(None, feed)[0]) <= 0.01
     assert cast_model(result, "fp16")[0] == result
+
+
+@pytest.mark.parametrize("repo", [MINILM, DINOV2, WHISPER])
+def test_a_healthy_model_has_no_islands(repo):
+    result, report = cast_model(path_of(repo), "fp16")
+    assert report.graphs[0].casts_added <= 2
+    assert oracles.true_error(path_of(repo), result, unseen_inputs(repo)[-1]) <= 0.01
+
+
+def test_rescaled_flan_t5_has_no_float32_product():
+    result, report = cast_model(path_of(FLAN_T5), "fp16", rescale=True)
+    assert "MatMul" not in {node.op for node in report.graphs[0].kept}
+    twin, source = (
+        oracles.session(oracles.rounding_twin(result), False),
+        oracles.session(path_of(FLAN_T5)),
+    )
+    for feed in unseen_inputs(FLAN_T5):
+        assert oracles.relative_error(twin.run(None, feed)[0], source.run(None, feed)[0]) < 3e-3
+
+
+def test_a_model_of_onnxruntimes_own_operators():
+    result, report = cast_model(optimised_bert(), "fp16")
+    assert report.graphs[0].verified and report.bytes_out < 0.51 * report.bytes_in
+    feed = text_inputs(MINILM, SENTENCES[0])
+    got, wanted = (oracles.run(model, feed)[0] for model in (result, optimised_bert()))
+    assert oracles.relative_error(got, wanted) < 0.01
+
+
+def test_a_voice_model_with_its_real_scales():
+    ids = np.array(
+        [[1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 3, 0, 35, 0, 62, 0, 17, 0, 2]]
+    )
+    feed = {"input": ids, "input_lengths": np.array([23]), "scales": np.float32([0.667, 1, 0.8])}
+    result, report = cast_model(downloaded(*PIPER), "fp16", inputs=feed)
+    assert report.graphs[0].verified and report.bytes_out < 0.8 * report.bytes_in
+    assert oracles.run(result, feed)[0].std() > 0.01
 
 
 def test_flan_t5_needs_its_calibration():

@@ -15,6 +15,7 @@ from fpconv.onnx import cast_model
 from fpconv.onnx.verify import child, runtime
 from tests.onnx.graphs import kept, narrow_ops, normal, parsed, perceptron
 from tests.onnx.test_properties import Grower
+from tests.onnx.test_verify import cancelling
 
 ENDLESS = """g (float[4] x) => (float[4] y) { y = Loop("", on, x) <body =
     b (int64 i, bool go, float[4] v) => (bool again, float[4] w) {
@@ -138,3 +139,12 @@ def test_a_graph_run_in_parts_gives_what_it_gives_whole(monkeypatch, to):
         assert result == wanted and again.graphs[0].errors == report.graphs[0].errors
         counts.append(again.graphs[0].parts)
     assert max(counts) > 2
+
+
+@pytest.mark.parametrize("model", [perceptron, cancelling])
+def test_a_second_process_that_starts_early_changes_nothing(tmp_path, monkeypatch, model):
+    onnx.save(model(), tmp_path / "model.onnx")
+    wanted, _ = cast_model(model(), "fp16")
+    monkeypatch.setattr(runtime, "children_for", lambda size, threads: 2)
+    result, report = cast_model(tmp_path / "model.onnx", "fp16")
+    assert result == wanted and report.graphs[0].loads_on_cpu

@@ -14,7 +14,7 @@ from fpconv.containers.base import Checkpoint, DType, Tensor, Write
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import Weight, listed_weights, tensor_for
 from fpconv.containers.onnx_wire import location_of, refer
-from fpconv.containers.positional import OutputFile, pack
+from fpconv.containers.positional import OutputFile, Reader, pack
 from fpconv.formats import FLOAT32
 from fpconv.kernels.conversion import Conversion, Words
 from fpconv.kernels.stats import Stats
@@ -57,6 +57,15 @@ class Store:
             if location := location_of(weight.tensor):
                 self._payloads[location] = Payload(tensor, tensor.dtype)
 
+    @property
+    def size(self) -> int:
+        return self._skeleton.size
+
+    def place_in_source(self, location: str) -> tuple[Path, int] | None:
+        """The file and offset of data that is to stay as it is there."""
+        span = self._skeleton.spans.get(location)
+        return (span.home.path, span.offset) if span and isinstance(span.home, Reader) else None
+
     def size_of(self, location: str) -> int:
         tensor, dtype = self._payloads[location]
         return dtype.size_of(tensor.count)
@@ -64,6 +73,7 @@ class Store:
     def convert(self, weights: Sequence[Weight], target: int) -> None:
         """Change their type, in the model that they were found in."""
         payloads = [self.payload(weight, target) for weight in weights]
+        self._runner.prepare([self._job(p, None) for p in payloads])  # by the size of them all
         small = [p for w, p in zip(weights, payloads, strict=True) if not location_of(w.tensor)]
         data = iter(self._bytes(small))
         for weight, payload in zip(weights, payloads, strict=True):

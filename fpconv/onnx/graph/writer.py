@@ -1,6 +1,7 @@
 """Putting a skeleton and its data together again: in memory, in one file, or in two."""
 
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 from onnx import ModelProto
@@ -55,6 +56,19 @@ class DataFile:
             with closing(OutputFile(path, self.size)) as file:
                 self.store.write(self._unwritten, file)
             self._unwritten = []
+
+
+def in_place(skeleton: ModelProto, store: Store) -> tuple[ModelProto, Path] | None:
+    """The model with its large tensors left in the source's files, and their one folder."""
+    model, folders, resolved = copied(skeleton), set(), cache(Path.resolve)
+    for tensor in tensors_in(model):
+        if location := location_of(tensor):
+            if not (place := store.place_in_source(location)):
+                return None
+            file = resolved(place[0])
+            folders.add(file.parent)
+            refer(tensor, file.name, offset=place[1], length=store.size_of(location))
+    return (model, folders.pop()) if len(folders) == 1 else None
 
 
 def in_memory(skeleton: ModelProto, store: Store) -> ModelProto:

@@ -10,12 +10,15 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-_idle: dict[int, "Child"] = {}  # by our own process id, so that a fork starts its own
+_idle: defaultdict[int, list["Child"]] = defaultdict(
+    list
+)  # by our own process id, so that a fork starts its own
 
 
 class Child:
@@ -70,23 +73,29 @@ class Child:
 
 @contextmanager
 def borrowed_child() -> Iterator[Child]:
-    child = _idle.pop(os.getpid(), None) or Child()
+    idle = _idle[os.getpid()]
+    try:
+        child = idle.pop()
+    except IndexError:
+        child = Child()
     try:
         yield child
     except BaseException:
         child.stop()  # it may be in the middle of a run
         raise
-    if _idle.setdefault(os.getpid(), child) is not child:
+    if idle:
         child.stop()
+    else:
+        idle.append(child)
 
 
-def start_early() -> None:
-    """Let the child import onnxruntime while we import onnx."""
-    with borrowed_child():
-        pass
+def start_children(count: int) -> None:
+    """So that they import onnxruntime while we plan."""
+    idle = _idle[os.getpid()]
+    idle += [Child() for _ in range(count - len(idle))]
 
 
 @atexit.register
 def _stop_idle() -> None:
-    if child := _idle.pop(os.getpid(), None):
+    for child in _idle.pop(os.getpid(), ()):
         child.stop()

@@ -45,6 +45,11 @@ def output_error(got: Any, want: Any) -> float | None:
     return inf if error.peak and not value.peak else max(error.over(value), differing / count)
 
 
+def is_all_nan(output: Any) -> bool:
+    arrays = [array for array in _arrays(output) if array.size]
+    return bool(arrays) and all(a.dtype.kind == "f" and np.isnan(a).all() for a in arrays)
+
+
 def norm_of(values: NDArray[np.float64]) -> Norm:
     peak = float(np.abs(values).max(initial=0))
     return Norm(peak, float(np.square(values / peak).sum())) if peak else Norm()

@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto
 from fpconv.errors import InputError
 from fpconv.onnx.graph.edit import copied, read_by
 from fpconv.onnx.graph.flow import Measurement
-from fpconv.onnx.verify.compare import output_error
+from fpconv.onnx.verify.compare import is_all_nan, output_error
 from fpconv.onnx.verify.invent import invented_feeds, variations
 from fpconv.onnx.verify.probe import Probe
 from fpconv.onnx.verify.runtime import Feed, LoadError, RunError, Runtime, TooSlowError
@@ -143,8 +143,10 @@ class Judge:
         self, model: ModelProto, runtime: Runtime | None = None
     ) -> RunError | None:
         """What goes wrong when a model is loaded and run with onnxruntime's default options."""
-        feeds = [typed_feed(model, feed) for feed in self.feeds]
-        return (runtime or self.runtime).try_defaults(model, [f for f in feeds if f is not None])
+        return (runtime or self.runtime).try_defaults(model, self.feeds_for(model))
+
+    def feeds_for(self, model: ModelProto) -> list[Feed]:
+        return [typed for feed in self.feeds if (typed := typed_feed(model, feed)) is not None]
 
     def _compared(self, twin: ModelProto) -> ModelProto:
         if not self.as_logits:
@@ -157,7 +159,7 @@ class Judge:
 
 
 def _has_numbers(outputs: list[Any]) -> bool:
-    return any(output_error(output, output) is not None for output in outputs)
+    return not all(map(is_all_nan, outputs))
 
 
 def _sigmoid_outputs(model: ModelProto) -> dict[str, NodeProto]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +15,7 @@ from fpconv.errors import first_line
 from fpconv.onnx.graph.edit import copied, domain_of, nodes_in, opsets_of
 from fpconv.onnx.graph.schemas import signature_of
 from fpconv.onnx.graph.store import Store
-from fpconv.onnx.graph.writer import DataFile
+from fpconv.onnx.graph.writer import DataFile, in_place
 from fpconv.onnx.verify.child import Child, borrowed_child
 from fpconv.onnx.verify.parts import parts_of
 
@@ -46,10 +46,14 @@ class TooSlowError(RunError):
 
 
 class Runtime:
-    def __init__(self, folder: Path, child: Child, store: Store, threads: int | None) -> None:
+    def __init__(
+        self, folder: Path, child: Child, spare: Child | None, store: Store, threads: int | None
+    ) -> None:
         self._folder, self._child, self._threads = folder, child, threads or 0
+        self._spare = spare
+        self._early: tuple[ModelProto, Child] | None = None
         self.store, self._data = store, DataFile(store)
-        self._limit = TIME_LIMIT * (1 + sum(t.size for t in store.listed.values()) // 10**9)
+        self._limit = TIME_LIMIT * (1 + store.size // 10**9)
         self.runs, self._numbers = 0, count()
         self.parts = 1  # in which the last model was run
 
@@ -60,6 +64,18 @@ class Runtime:
         except RunError as error:
             return error
         return None
+
+    def begin_defaults(self, model: ModelProto, feeds: Sequence[Feed]) -> None:
+        """Start on what `try_defaults` will probably be asked, in a second process."""
+        if self._spare and len(parts_of(model)) == 1:
+            self.drop_early()
+            self._send(self._spare, model, feeds, as_written=False)
+            self._early = model, self._spare
+
+    def drop_early(self) -> None:
+        if self._early:
+            self._early[1].stop()
+            self._early = None
 
     def run(self, model: ModelProto, feeds: Sequence[Feed], limit: float | None) -> list[list[Any]]:
         """The outputs for each feed, node by node as written. `limit` is in seconds."""
@@ -86,19 +102,33 @@ class Runtime:
     def _request(
         self, model: ModelProto, feeds: Sequence[Feed], limit: float | None, as_written: bool
     ) -> list[list[Any]]:
-        path, data = self._folder / "model.onnx", f"weights{next(self._numbers)}"
-        path.write_bytes(self._data.referring(model, data).SerializeToString())
-        self._data.write(self._folder / data)
-        self._child.send((str(path.absolute()), list(feeds), as_written, self._threads))
-        self._answer(self._limit, LoadError, LoadError)
+        if self._early and self._early[0] is model and not as_written:
+            (_, child), self._early = self._early, None
+        else:
+            child = self._child
+            self._send(child, model, feeds, as_written)
+        self._answer(child, self._limit, LoadError, LoadError)
         results: list[list[Any]] = self._answer(
-            limit or self._limit * max(len(feeds), 1), RunError, TooSlowError
+            child, limit or self._limit * max(len(feeds), 1), RunError, TooSlowError
         )
         return results
 
-    def _answer(self, seconds: float, failed: type[RunError], late: type[RunError]) -> Any:
+    def _send(
+        self, child: Child, model: ModelProto, feeds: Sequence[Feed], as_written: bool
+    ) -> None:
+        if not (found := in_place(model, self.store)):
+            data = f"weights{next(self._numbers)}"
+            found = self._data.referring(model, data), self._folder.absolute()
+            self._data.write(self._folder / data)
+        child.send(
+            (found[0].SerializeToString(), str(found[1]), list(feeds), as_written, self._threads)
+        )
+
+    def _answer(
+        self, child: Child, seconds: float, failed: type[RunError], late: type[RunError]
+    ) -> Any:
         try:
-            result, message = self._child.receive(seconds)
+            result, message = child.receive(seconds)
         except TimeoutError as error:
             raise late(error) from error
         except ChildProcessError as error:
@@ -108,10 +138,20 @@ class Runtime:
         return result
 
 
+def children_for(size: int, threads: int | None) -> int:
+    """A second process is worth its start for a sizeable model, if there is memory for two."""
+    return 2 if 1 << 24 < size < 1 << 30 and threads != 1 else 1
+
+
 @contextmanager
 def runtime_for(store: Store, scratch: Path | None, threads: int | None) -> Iterator[Runtime]:
-    with TemporaryDirectory(prefix="fpconv-", dir=scratch) as folder, borrowed_child() as child:
-        yield Runtime(Path(folder), child, store, threads)
+    with ExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory(prefix="fpconv-", dir=scratch))
+        count = children_for(store.size, threads)
+        child, *spare = (stack.enter_context(borrowed_child()) for _ in range(count))
+        runtime = Runtime(Path(folder), child, next(iter(spare), None), store, threads)
+        stack.callback(runtime.drop_early)
+        yield runtime
 
 
 def _seeded(model: ModelProto) -> ModelProto:

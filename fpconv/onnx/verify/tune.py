@@ -59,22 +59,26 @@ class Tuner:
         result = self._rewrite(plan)
         return self._judge.errors(result.model, result.types)
 
-    def tune(self, kept: dict[Unit, str]) -> tuple[Plan, Errors]:
-        """A plan within the tolerance, or else the first plan, with its errors."""
-        first, errors = self._first(kept)
+    def tune(self, kept: dict[Unit, str], hopeful: Callable[[Plan], None]) -> tuple[Plan, Errors]:
+        """A plan within the tolerance, or else the first plan, with its errors.
+
+        `hopeful` is told of the first plan before it is tried.
+        """
+        self.planner = self._cautious.relaxed()
+        hopeful(first := self.planner.plan(kept))
+        first, errors = self._bold_or_cautious(first, kept)
         if worst(errors) > self._tolerance and (
             found := before_rounding(first.flow, self.planner.data)
         ):
             kept = kept | found
-            first, errors = self._first(kept)
+            self.planner = self._cautious.relaxed()
+            first, errors = self._bold_or_cautious(self.planner.plan(kept), kept)
         if worst(errors) <= self._tolerance:
             return first, errors
         return self._blame(kept, first, errors)
 
-    def _first(self, kept: dict[Unit, str]) -> tuple[Plan, Errors]:
+    def _bold_or_cautious(self, plan: Plan, kept: dict[Unit, str]) -> tuple[Plan, Errors]:
         """Without the islands that the measured ranges do not need, unless the error does."""
-        self.planner = self._cautious.relaxed()
-        plan = self.planner.plan(kept)
         errors = self.errors(plan)
         if worst(errors) <= AIM * self._tolerance or plan.is_like(
             cautious := self._cautious.plan(kept)

@@ -23,7 +23,9 @@ def _listen(requests: queue.SimpleQueue[Any]) -> None:
     os._exit(0)
 
 
-def _serve(answers: BinaryIO, path: str, feeds: list[Any], as_written: bool, threads: int) -> None:
+def _serve(
+    answers: BinaryIO, model: bytes, folder: str, feeds: list[Any], as_written: bool, threads: int
+) -> None:
     import onnxruntime
 
     def answer(result: Any, error: str | None = None) -> None:
@@ -34,6 +36,9 @@ def _serve(answers: BinaryIO, path: str, feeds: list[Any], as_written: bool, thr
     settings.log_severity_level = _FATAL_ONLY
     settings.intra_op_num_threads = threads
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    settings.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", folder
+    )
     if as_written:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The default order would put the probes last, and so hold every activation until then.
@@ -41,7 +46,7 @@ def _serve(answers: BinaryIO, path: str, feeds: list[Any], as_written: bool, thr
         settings.add_session_config_entry("session.disable_prepacking", "1")
     try:
         session = onnxruntime.InferenceSession(
-            path, settings, providers=["CPUExecutionProvider"], enable_fallback=False
+            model, settings, providers=["CPUExecutionProvider"], enable_fallback=False
         )
         answer(None)
         results = [session.run(None, feed) for feed in feeds]
