@@ -80,12 +80,23 @@ def test_tensors_are_put_together_as_torch_does(run, here, joined):
     wanted = as_dtype(joined["model"], torch.bfloat16)
     outcome = run("cast", "step5", "--to", "bf16", "--json")
     assert "leaving out app.optim, step" in " ".join(outcome.json["warnings"])
-    assert_equal(load_file(outcome.json["output"]), wanted)
+    assert_equal(load_file(Path(outcome.json["output"], "model.safetensors")), wanted)
     fpconv.cast_file("step5", "m.pt", to="bf16")
     assert_equal(torch.load("m.pt"), wanted)
     fpconv.cast_file("step5", "shards", to="bf16", max_shard_size="1.5MB")
     assert len(list((here / "shards").glob("*.safetensors"))) > 1
     assert_equal(tensors_in(here / "shards"), wanted)
+
+
+def test_beside_a_config_the_output_loads_as_a_model(here):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes))
+    dcp.save({"model": model.state_dict(), "step": 5}, checkpoint_id="m", no_dist=True)
+    model.config.save_pretrained("m")
+    result = LlamaForCausalLM.from_pretrained(fpconv.cast_file("m", to="bf16").output)
+    assert_equal(result.bfloat16().state_dict(), as_dtype(model.state_dict(), torch.bfloat16))
 
 
 def test_it_is_a_source_for_every_command(run, trained, joined):
