@@ -25,8 +25,6 @@ def optimised(spec: LoopSpec) -> Any:
     module.get_function(name).name = ENTRY
     # A builder has done the vectorising, so LLVM's whole pipeline would only double the wait.
     passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_aggressive_dce_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     tuning = llvm.create_pipeline_tuning_options()

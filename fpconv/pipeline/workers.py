@@ -66,14 +66,14 @@ def run_lots(
         for number, lot in lots.items():
             yield number, _run_lot(planned, lot, advance)
         return
+    from concurrent.futures import as_completed
+
     model = planned.model
     order = Order(os.urandom(8).hex(), model.path.absolute(), model.options, planned.recipe)
     futures = {}
     try:
         for number, lot in lots.items():
             futures[executor.submit(cast_remotely, order, lot)] = number
-        from concurrent.futures import as_completed
-
         for future in as_completed(futures):
             results = future.result()
             advance(sum(map(planned.bytes_read, lots[futures[future]].files)))
