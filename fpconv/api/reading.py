@@ -51,6 +51,8 @@ def stats(
     options = StatsOptions.parse(locals())
     how = reading(from_, key, drop, backend, flat=False)
     with open_sources(src, how, side_files=bool(options.fail_on)) as models:
+        if fail_on and not options.fail_on:
+            models[0].notices.append("it names no event, so --fail-on did nothing")
         if force and html is None:
             models[0].notices.append("there is no --html page to replace, so --force did nothing")
         return with_page(html, force, partial(survey, models, options), models)

@@ -185,8 +185,9 @@ def command(
     standard input. Without -o, model.safetensors gives model.bf16.safetensors, and the folder m
     gives m-bf16.
 
-    An EVENT is nan, inf, overflow, underflow, subnormal or inexact. It may have a count or a share
-    of a tensor's values, as in 'underflow>0.1%'. Join several with commas.
+    An EVENT is nan or inf, in the source; or overflow, underflow, subnormal or inexact, in the
+    cast. It may have a count or a share of a tensor's values, as in 'underflow>0.1%'. Join several
+    with commas.
 
     \b
     Examples:

@@ -50,4 +50,9 @@ def run_and_report(
 
 
 def warn(warning: str) -> None:
-    print(f"fpconv: warning: {printable(warning)}", file=sys.stderr)
+    line = f"fpconv: warning: {printable(warning)}"
+    if sys.stderr.isatty():  # a log keeps each warning on one line
+        from fpconv.render.columns import folded
+
+        line = "\n  ".join(folded(line, (os.get_terminal_size(2).columns or 80) - 2))
+    print(line, file=sys.stderr)

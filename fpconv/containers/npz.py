@@ -162,7 +162,7 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
         )
     if others:
         result.warnings.append(
-            f"not read, and copied only to another .npz, as they are not arrays of numbers: "
+            f"{path.name}: not read, as they are not arrays of numbers: "
             f"{some_of(item.name for item in result.unread)}"
         )
     compressed = any(info.compress_type != zipfile.ZIP_STORED for info in members)

@@ -4,13 +4,14 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+from fpconv.containers.base import ReadOptions
 from fpconv.errors import InputError, first_line
-from fpconv.models.folder_files import Files, family, sort_files, weights_of
+from fpconv.models.folder_files import Files, family, is_dropped, sort_files
 from fpconv.models.jsonfile import read_json_object
 
 MAX_DEPTH = 32
@@ -48,10 +49,10 @@ def files_in(root: Path) -> list[PurePosixPath]:
     return list(_walk(root, PurePosixPath(), (), Counter()))
 
 
-def scan_folder(path: Path, found: list[PurePosixPath], drops: Callable[[str], bool]) -> Folder:
+def scan_folder(path: Path, found: list[PurePosixPath], options: ReadOptions) -> Folder:
     """`path` is the folder, or the one index in it that counts."""
     root, only_index = (path, None) if path.is_dir() else (path.parent, path.name)
-    dropped = {path: None for path in found if drops(str(path)) or drops(str(weights_of(path)))}
+    dropped = {path: None for path in found if is_dropped(path, options)}
     files = sort_files(path for path in found if path not in dropped)
     chosen = [PurePosixPath(only_index)] if only_index else files.indexes
     indexes = [_read_index(root, relative) for relative in chosen]
@@ -63,7 +64,7 @@ def scan_folder(path: Path, found: list[PurePosixPath], drops: Callable[[str], b
             for p in files.weights
             if family(p) in names and p.name.rpartition("-of-")[2] in totals
         )
-        index.shards = sorted({*index.shards, *kin})
+        index.shards = sorted({*index.shards, *kin} - dropped.keys())
     others = (*files.weights, *files.indexes, *files.onnx) if only_index else ()
     if only_index:
         files.left_out |= dict.fromkeys(others, f"{only_index} does not list them")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 
+from fpconv.containers.base import ReadOptions
 from fpconv.containers.dcp.layout import rank_files
 from fpconv.containers.detect import head_of, is_text
 from fpconv.containers.registry import container_by_extension
@@ -40,6 +41,7 @@ LOADER_NAME = re.compile(
     r"(?P<base>(?:pytorch_|diffusion_pytorch_|adapter_)?model)(?:\.(?P<variant>[^.]+))?"
     r"\.(?:safetensors|bin)"
 )
+_PLAIN_SUFFIXES = ("", ".json", ".txt", ".md", ".py", ".jinja", ".model", ".yaml", ".tiktoken")
 _SHARD_NUMBER = re.compile(r"[-.]\d+-of-\d+")
 
 
@@ -77,7 +79,7 @@ def why_unread(path: Path) -> str | None:
     if _TRAINER_STATE.match(path.name) and may_hold_numbers(path):
         return "it is a trainer's state"
     if may_hold_numbers(path) or path.suffix == ".distcp":
-        return "it lies beside the model's weights"
+        return "it is no part of the weights that were read"
     if _NO_WEIGHTS.fullmatch(path.name) or is_text(head_of(path)):
         return None
     return "fpconv does not know its format"
@@ -130,6 +132,26 @@ def _is_foreign(path: PurePosixPath) -> bool:
         or path.parts[-2:] == ("metal", "model.bin")  # gpt-oss, for Apple's GPUs
         or any(part.endswith(_FOREIGN_FOLDERS) for part in path.parts)
     )
+
+
+def is_plain(path: PurePosixPath) -> bool:
+    """Whether a loader takes these weights when it is asked for no variant."""
+    named = LOADER_NAME.fullmatch(weights_of(path).name)
+    return bool(named and not named["variant"])
+
+
+def plain_name(path: PurePosixPath) -> PurePosixPath:
+    """What a loader's weights have in common, in any variant and container."""
+    return path.with_name(path.name.removeprefix("pytorch_").partition(".")[0])
+
+
+def is_dropped(path: PurePosixPath, options: ReadOptions) -> bool:
+    """A pattern that is meant for tensors, such as *token*, must not take a tokenizer along."""
+    if path.suffix not in _PLAIN_SUFFIXES or is_index(path):
+        return bool(options.drop) and options.drops(str(path), str(weights_of(path)))
+    named = (glob for glob in options.drop if glob.pattern.endswith(path.suffix or path.name))
+    by_name = any(glob.matches(str(path), options.prefix + str(path)) for glob in named)
+    return by_name or any(options.drops(str(folder)) for folder in path.parents[:-1])
 
 
 def safetensors_twin(path: PurePosixPath) -> PurePosixPath:

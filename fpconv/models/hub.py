@@ -21,7 +21,13 @@ from fpconv.errors import (
     some_of,
 )
 from fpconv.models.folder import listed_shards
-from fpconv.models.folder_files import is_index, left_out_warnings, may_hold_numbers, sort_files
+from fpconv.models.folder_files import (
+    is_dropped,
+    is_index,
+    left_out_warnings,
+    may_hold_numbers,
+    sort_files,
+)
 from fpconv.models.jsonfile import read_json_object
 from fpconv.models.loaders import CONFIG, PIPELINE_INDEX
 from fpconv.models.model import Model
@@ -121,7 +127,7 @@ class _Repository:
         if not inside:
             nearest = did_you_mean(str(inner), map(str, self.files))
             raise InputError(f"{self.address}: the model has no such file{nearest}; check the name")
-        files = sort_files(file for file in inside if not options.drops(str(file)))
+        files = sort_files(file for file in inside if not is_dropped(file, options))
         if inner in self.files:
             self._download([inner])
             index = self.root / inner
@@ -142,7 +148,7 @@ class _Repository:
         path = self.root / (inner if inner in self.files else folder)
         name = Path(folder.name or self.name.rpartition("/")[2])
         model = Model(self.address, path, replace(options, only=wanted), name)
-        model.dropped_files = [str(file) for file in inside if options.drops(str(file))]
+        model.dropped_files = [str(file) for file in inside if is_dropped(file, options)]
         model.notices = left_out_warnings(
             {p: why for p, why in files.left_out.items() if p not in wanted}
         )

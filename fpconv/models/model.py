@@ -50,6 +50,8 @@ class Model:
     folder: Folder | None = None
     notices: list[str] = field(default_factory=list)
     unread_files: list[Unread] = field(default_factory=list)
+    missing: list[Unread] = field(default_factory=list)  # tensors that only an index has
+    index_faults: list[str] = field(default_factory=list)
     dropped_files: list[str] = field(default_factory=list)
     broken_graphs: dict[PurePosixPath, Error] = field(default_factory=dict)
     files: dict[Path, Identity | None] = field(default_factory=dict)  # all that it reads
@@ -65,12 +67,14 @@ class Model:
     @property
     def warnings(self) -> list[str]:
         own = (warning for shard in self.shards for warning in shard.warnings)
-        return list(dict.fromkeys((*self.notices, *own)))
+        faults = (f"{fault}; the shards were trusted" for fault in self.index_faults)
+        return list(dict.fromkeys((*self.notices, *faults, *own)))
 
     @property
     def unread(self) -> list[Unread]:
         """Whatever holds floats, or may, and is not among `tensors`."""
-        return [*(item for shard in self.shards for item in shard.unread), *self.unread_files]
+        inside = (item for shard in self.shards for item in shard.unread)
+        return [*inside, *self.unread_files, *self.missing]
 
     @property
     def dropped(self) -> list[str]:
@@ -78,7 +82,8 @@ class Model:
 
     def size_of(self, shard: Checkpoint) -> int:
         known = map(self.files.get, {shard.path, *shard.data_files})
-        return sum(size for size, *_ in filter(None, known))
+        on_disk = sum(size for size, *_ in filter(None, known))
+        return on_disk or sum(tensor.size for tensor in shard.tensors)
 
     def watch(self, *paths: Path) -> None:
         """Call it before reading them, so that `check_unchanged` covers every byte."""

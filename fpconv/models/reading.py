@@ -12,7 +12,15 @@ from fpconv.containers.detect import UnknownContentError, detect
 from fpconv.containers.registry import CONTAINERS, container_by_extension
 from fpconv.errors import Error, InputError, UsageError, first_line, some_of
 from fpconv.models.folder import Folder, Index, files_in, scan_folder
-from fpconv.models.folder_files import LOADER_NAME, Files, family, is_index, weights_of, why_unread
+from fpconv.models.folder_files import (
+    LOADER_NAME,
+    Files,
+    family,
+    is_dropped,
+    is_index,
+    weights_of,
+    why_unread,
+)
 from fpconv.models.jsonfile import read_json_object
 from fpconv.models.loaders import CONFIG, PIPELINE_INDEX, Loader
 from fpconv.models.model import Model, WeightSet
@@ -25,7 +33,7 @@ def read_weights(model: Model, *, flat: bool | None = None) -> None:
     """Fill in `model.sets`, or read them anew with trees flattened or not."""
     if flat is not None:
         model.options = replace(model.options, flat=flat)
-    model.sets = []
+    model.sets, model.missing, model.index_faults = [], [], []
     path, only = model.path, model.options.only
     if path.is_dir() or (is_index(path) and path.is_file()):
         root = path if path.is_dir() else path.parent
@@ -116,7 +124,7 @@ def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
     model.watch(*(root / path for path in found))
     shard = _read(model, root, "dcp", options)
     others = [path for path in found if root / path not in set(shard.data_files)]
-    dropped = [path for path in others if options.drops(str(path))]
+    dropped = [path for path in others if is_dropped(path, options)]
     files = Files(copied=[path for path in others if path not in dropped])
     model.folder = Folder(root, files, [], dropped)
     weights = WeightSet(PurePosixPath("model.safetensors"), [shard])
@@ -128,7 +136,7 @@ def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
 
 def _read_folder(model: Model, found: list[PurePosixPath]) -> None:
     options = model.options
-    folder = model.folder = scan_folder(model.path, found, options.drops)
+    folder = model.folder = scan_folder(model.path, found, options)
     files = folder.files
     model.watch(*(folder.root / path for path in files.read))
     _read_shards(model, folder)
@@ -178,8 +186,8 @@ def _read_shards(model: Model, folder: Folder) -> None:
         indexes = tuple(index for index in folder.indexes if index.shards == members)
         weights = WeightSet(weights_of(key), [opened[member] for member in members], "", indexes)
         _check_unique(folder.root / key, weights)
-        for index in indexes if not model.options.drop else ():
-            model.notices += _index_mismatches(index, weights)
+        for index in indexes:
+            _compare_with_index(model, index, weights)
         if key.parent in configs:
             weights.loader = Loader.of(
                 read_json_object(folder.root / key.with_name(CONFIG)), in_pipeline
@@ -234,13 +242,19 @@ def _read_graphs(model: Model, folder: Folder) -> None:
 
 def _read_arrays(model: Model, folder: Folder) -> None:
     """A folder with no model in it is a data set, whose arrays are each cast on their own."""
+    from fpconv.containers.npy_header import PickledArrayError
+
     files = folder.files
     arrays = [path for path in files.copied if container_by_extension(path) in ("npy", "npz")]
     files.forget(arrays)
-    files.weights = arrays
     for relative in arrays:
         path = folder.root / relative
-        shard = _read(model, path, detect(path), model.options)
+        try:
+            shard = _read(model, path, detect(path), model.options)
+        except PickledArrayError:
+            files.copied.append(relative)
+            continue
+        files.weights.append(relative)
         nameless = CONTAINERS[shard.container].nameless
         prefix = _subfolder(model, relative) if nameless else f"{model.options.prefix}{relative}/"
         _add(model, WeightSet(relative, [shard]), path, prefix)
@@ -267,18 +281,25 @@ def read_side_files(model: Model, *, left_out: bool) -> list[WeightSet]:
     return side.sets
 
 
-def _index_mismatches(index: Index, weights: WeightSet) -> list[str]:
+def _compare_with_index(model: Model, index: Index, weights: WeightSet) -> None:
     present = {tensor.name: None for tensor in weights.tensors}
-    listed = index.document["weight_map"]
-    faults = {
-        "lists tensors that no shard has": [name for name in listed if name not in present],
-        "misses tensors that the shards have": [name for name in present if name not in listed],
+    prefix, dropped = _subfolder(model, index.path), model.folder.dropped if model.folder else ()
+    listed = {
+        name: None
+        for name, shard in index.document["weight_map"].items()
+        if not (model.options.drops(name, prefix + name) or index.path.parent / shard in dropped)
     }
-    return [
-        f"{index.path} {fault} ({some_of(names)}); the shards were trusted"
-        for fault, names in faults.items()
-        if names
-    ]
+    missing = [name for name in listed if name not in present]
+    faults = {
+        "lists tensors that no shard has": missing,
+        "misses tensors that the shards have": [
+            n for n in present if n not in index.document["weight_map"]
+        ],
+    }
+    model.missing += (Unread(prefix + n, "an index lists it, but no shard has it") for n in missing)
+    model.index_faults += (
+        f"{index.path} {f} ({some_of(names)})" for f, names in faults.items() if names
+    )
 
 
 def _check_unique(where: Path, weights: WeightSet) -> None:

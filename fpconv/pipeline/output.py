@@ -63,7 +63,7 @@ class Output:
             raise OutputError(f"{path}: {place.refusal}")
         vacant = _is_real_folder(path) and set(path.iterdir()) <= {self.staging.root}
         if not (self.force or place.adds or vacant):
-            what = "the model in it" if place.is_folder else "it"
+            what = "its files with the cast's own" if place.is_folder else "it"
             raise OutputError(
                 f"{path}: it exists; add --force to replace {what}, or choose another name"
             )

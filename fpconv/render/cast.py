@@ -10,7 +10,7 @@ from fpconv.kernels.stats import Stats
 from fpconv.models.scaled.schemes import SCHEMES
 from fpconv.pipeline.report import Report, TensorReport
 from fpconv.render.findings import findings_lines
-from fpconv.render.sections import INDENT, and_more, named_table, section
+from fpconv.render.sections import INDENT, UNWRAPPED, and_more, named_table, section
 from fpconv.render.text import figure, printable, share, shortened, size
 
 _MOST_TENSORS = 6
@@ -47,7 +47,11 @@ def cast_lines(report: Report, width: int, *, verbose: bool) -> list[Text]:
     suffering = sorted(filter(_suffered, report.tensors), key=severity, reverse=True)
     shown = report.tensors if verbose else suffering[:_MOST_TENSORS]
     if shown:
-        lines += [Text(), *_table(shown, width), *and_more(len(suffering) - len(shown))]
+        lines += [
+            Text(),
+            *_table(shown, UNWRAPPED if verbose else width),
+            *and_more(len(suffering) - len(shown)),
+        ]
     if report.check:
         from fpconv.render.check import check_lines
 
@@ -175,4 +179,11 @@ def _table(tensors: list[TensorReport], width: int) -> list[Text]:
         ]
 
     headings = ("tensor", "to", "overflow", "underflow", "NaN", "inf", "largest", "error")
-    return named_table(headings, list(map(row, tensors)), width)
+    rows = list(map(row, tensors))
+    whole = named_table(headings, rows, UNWRAPPED)
+    if len(whole[0]) <= width:
+        return whole
+    # Names need the room more than columns of zeros do.
+    used = [n for n in range(len(headings)) if n < 2 or any(cells[n] != "0" for cells in rows)]
+    rows = [[cells[n] for n in used] for cells in rows]
+    return named_table([headings[n] for n in used], rows, width)

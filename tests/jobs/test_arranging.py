@@ -276,3 +276,38 @@ def test_tied_weights_load_from_safetensors(here):
 def test_a_bare_tensor_is_compared_with_its_cast(here):
     torch.save(weights(5), "a.pt")
     assert fpconv.diff("a.pt", fpconv.cast_file("a.pt").output, tolerance=0.01).is_rounding
+
+
+def test_each_variant_comes_from_the_plain_weights(run, here):
+    tensors = {"w": torch.tensor([1e5])}
+    for name in ("m", "copy"):
+        sharded(here / name, [tensors, {"v": weights(2)}], name="pytorch_model.bin")
+    for to, folder in (("fp16", "m"), ("bf16", "m"), ("fp16", "copy")):
+        flags = ("--to", to, "--variant", to, "--container", "safetensors", "-o", folder)
+        assert run("cast", "m", *flags).code == 0
+        assert json.loads((here / folder / "config.json").read_text()) == {"dtype": "float32"}
+    assert_equal(
+        load_file("m/model.bf16-00001-of-00002.safetensors"), as_dtype(tensors, torch.bfloat16)
+    )
+
+
+def test_which_files_a_pattern_drops(run, here):
+    folder = sharded(here / "m", [{"embed_tokens": weights(2), "w": weights(2)}, {"v": weights(2)}])
+    for name in ("tokenizer.json", "README.md", "old/state.json"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+    patterns = ("*token*", "*.md", "old", "*00002-of*")
+    assert run("cast", "m", "--to", "bf16", *(f"--drop={p}" for p in patterns)).err == ""
+    assert list(fpconv.load("m-bf16")) == ["w"]
+    assert [n for n in sorted(contents(here / "m-bf16")) if "model" not in n] == [
+        "config.json",
+        "tokenizer.json",
+    ]
+
+
+def test_an_array_of_objects_does_not_stop_a_data_set(run, here):
+    (here / "data").mkdir()
+    np.save("data/x.npy", X)
+    np.save("data/names.npy", np.array(["a", None], object))
+    assert "not converted: names.npy" in run("cast", "data", "--to", "fp16").err
+    assert np.load("data-fp16/names.npy", allow_pickle=True).tolist() == ["a", None]

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import fpconv
-from tests.checkpoints import saved, weights
+from tests.checkpoints import saved, sharded, weights
 from tests.released.surface import graph
 
 NAN = float("nan")
@@ -260,3 +260,25 @@ def test_with_no_config_the_usual_float32_names_are_kept(here):
     tensors = {name: weights(4, 8) for name in (*kept, "mlp.gate_proj.weight")}
     fpconv.cast_file(saved(here / "m.safetensors", tensors | {"ffn.gate.weight": weights(2048, 8)}))
     assert _float32_in("m.bf16.safetensors") == set(kept)
+
+
+def test_an_index_that_disagrees_with_its_shards_passes_no_gate(run, here):
+    shards = [{"a": weights(2)}, {"b": weights(2)}]
+    sharded(here / "m", shards)
+    for name, change in (
+        ("short", lambda names: names.pop("b")),
+        ("long", lambda names: names.update(c=names["a"])),
+    ):
+        path = sharded(here / name, shards) / "model.safetensors.index.json"
+        change((index := json.loads(path.read_text()))["weight_map"])
+        path.write_text(json.dumps(index))
+        assert run("diff", "m", name, "--tolerance", 0.01).code == 3
+    gated = ("cast", "long", "--to", "bf16", "--fail-on", "nan")
+    assert run(*gated).code == 3 and run(*gated, "--drop", "c").code == 0
+
+
+def test_a_gate_that_may_be_misunderstood_warns(run, here):
+    saved(here / "m.safetensors", {"w": torch.tensor([1e9])})
+    cast = ("cast", "m.safetensors", "--to", "fp16", "--dry-run", "--fail-on")
+    assert "add --fail-on overflow" in run(*cast, "nan,inf").err
+    assert "--fail-on did nothing" in run(*cast, "").err

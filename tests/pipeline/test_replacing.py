@@ -276,3 +276,21 @@ def test_several_sources_are_written_all_or_none(run, here):
         )
         outcome.refused("b.npy", code=3)
     assert contents(here) == before
+
+
+def test_a_cast_in_place_loses_nothing_to_a_new_container(run, here):
+    (here / "data").mkdir()
+    np.savez("data/a.npz", x=np.ones(2), ids=np.array([{}], object))
+    saved(here / "run/last.ckpt", {"state_dict": ALL, "epoch": 3})
+    before = contents(here)
+    for name, lost in (("data", "a.npz/ids"), ("run", "last.ckpt")):
+        flags = ("--to", "fp16", "--container", "safetensors", "-o", name, "--force")
+        run("cast", name, *flags).refused("would lose", lost)
+    assert contents(here) == before
+
+
+def test_drop_deletes_no_file(run, folder):
+    saved(folder / "checkpoint-5/optimizer.pt", ALL)
+    outcome = run("cast", "m", "--to", "bf16", "-o", "m", "--force", "--drop", "checkpoint-*")
+    assert "still holds checkpoint-5/optimizer.pt" in outcome.err
+    assert_equal(torch.load("m/checkpoint-5/optimizer.pt"), ALL)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from fpconv.containers.registry import CONTAINERS, WRITABLE, container_by_extension
 from fpconv.errors import OutputError, UsageError
 from fpconv.jobs.cast.request import Request
-from fpconv.models.folder_files import may_hold_numbers, safetensors_twin, weights_of
+from fpconv.models.folder_files import is_plain, may_hold_numbers, safetensors_twin, weights_of
 from fpconv.models.model import Model
 from fpconv.models.source import STREAM
 from fpconv.pipeline.arrange import Arrangement
@@ -22,16 +22,12 @@ class Destination:
     path: Path | None  # None is standard output
     arrangement: Arrangement
     in_place: bool = False
+    adds_variant: bool = False  # the new weights go beside plain ones, and nothing else changes
     notices: list[str] = field(default_factory=list)
 
     @property
     def is_folder(self) -> bool:
         return not self.arrangement.one_file
-
-    @property
-    def adds_variant(self) -> bool:
-        """The new weights go beside the source's own, and nothing else changes."""
-        return self.in_place and self.is_folder and bool(self.arrangement.variant)
 
 
 def destination_of(model: Model, request: Request, *, alone: bool) -> Destination:
@@ -56,6 +52,10 @@ def destination_of(model: Model, request: Request, *, alone: bool) -> Destinatio
         and not (destination.is_folder and path.is_symlink())
     ):
         destination.in_place = path.samefile(model.folder.root if model.folder else model.path)
+    if path and how.variant and destination.is_folder and path.is_dir() and not path.is_symlink():
+        beside = {weights.name.parent for weights in model.sets}
+        present = (part / file.name for part in beside for file in (path / part).glob("*"))
+        destination.adds_variant = destination.in_place or any(map(is_plain, present))
     if destination.arrangement.container == "onnx" and not all(s.is_graph for s in model.sets):
         raise UsageError(
             f"{model.label}: weights alone make no ONNX model; write .safetensors, .pt or .npz"
@@ -171,12 +171,15 @@ def folder_place(
     if destination.in_place and model.folder:
         place.source = model
         if not destination.adds_variant:
-            stale.update(model.folder.files.read, model.folder.dropped)
+            stale.update(model.folder.files.read)
             stale = {
                 name for name in stale if (path / name).parent.resolve() == target / name.parent
             }
     twins = {safetensors_twin(name) for name in sets if name.suffix == ".bin"} - sets
     if shadow := next((n for n in present if weights_of(n) in twins and n not in stale), None):
-        place.refusal = f"loaders would take its {shadow} in place of the new weights; remove that"
+        place.refusal = (
+            f"loaders would take its {weights_of(shadow)} in place of the new weights; remove "
+            "those files, or add --container safetensors"
+        )
     place.stale = [path / name for name in sorted(stale.difference(written))]
     return place

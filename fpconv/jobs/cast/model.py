@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from fpconv.containers.base import Unread
 from fpconv.errors import GateError, InputError, UsageError, counted, needs_extra, some_of
 from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32
 from fpconv.jobs.cast.destination import destination_of, folder_place
+from fpconv.jobs.cast.leftovers import add_leftovers, check_nothing_is_lost
 from fpconv.jobs.cast.request import Request
-from fpconv.models.folder_files import LOADER_NAME, left_out_warnings
+from fpconv.models.folder_files import LOADER_NAME, is_plain, plain_name
 from fpconv.models.model import Model, WeightSet
-from fpconv.models.reading import TREES, read_side_files, read_weights
+from fpconv.models.reading import TREES, read_weights
 from fpconv.pipeline.cast import PlannedCast, Recipe
 from fpconv.pipeline.journal import Journal
 from fpconv.pipeline.output import Place
-from fpconv.pipeline.plan import Step
 from fpconv.pipeline.report import Report
-from fpconv.pipeline.run import Advance, Runner
-from fpconv.pipeline.shard import ShardResult, jobs_for, report_of
+from fpconv.pipeline.run import Advance
+from fpconv.pipeline.shard import ShardResult
 from fpconv.pipeline.side_files import SideFiles
 from fpconv.pipeline.workers import Lot, lots_of, run_lots
 
@@ -53,6 +51,7 @@ class ModelCast:
             writes_config=destination.is_folder and not destination.adds_variant,
         )
         self.planned = PlannedCast(model, recipe)
+        check_nothing_is_lost(self.planned, destination)
 
     def _sort_out(self) -> Iterator[WeightSet]:
         """The sets to stream. The rest are graphs to convert, or are left out."""
@@ -74,9 +73,10 @@ class ModelCast:
                 raise error
             self.left_out[name] = why_no_graphs
         names = {weights.name for weights in model.sets}
+        plain = {plain_name(name) for name in names if is_plain(name)}
         for weights in model.sets:
             named = LOADER_NAME.fullmatch(weights.name.name) if how.variant else None
-            if named and named["variant"] and weights.name.with_stem(named["base"]) in names:
+            if named and named["variant"] and plain_name(weights.name) in plain:
                 self.left_out[weights.name] = "--variant casts the plain weights instead"
             elif how.variant and destination.adds_variant and not (named or weights.is_graph):
                 self.left_out[weights.name] = "loaders look for no variant of them"
@@ -139,7 +139,7 @@ class ModelCast:
             self.planned = self.planned.held_back(trial)
         results, resumed = self._write(staged, journal, executor, advance)
         report = self.planned.report(results)
-        self._describe(report)
+        add_leftovers(report, self.planned, self.destination, self.left_out)
         if resumed:
             report.warnings.append(
                 f"resumed with {resumed:,} of {counted(len(results), 'file')} already done"
@@ -210,76 +210,3 @@ class ModelCast:
             absorb(error.report)
             error.report = report
             raise
-
-    def _describe(self, report: Report) -> None:
-        """Add to the report all that became of the source, besides its cast tensors."""
-        model, planned, folder = self.model, self.planned, self.model.folder
-        copies = planned.recipe.writes_config
-        left_out = (folder.files.left_out if folder else {}) | self.left_out
-        if folder and not self.destination.is_folder:
-            left_out |= dict.fromkeys(folder.files.copied, "the output is one file")
-        report.warnings[:0] = [*model.warnings, *self.destination.notices]
-        stay = self.destination.in_place  # and so nothing is left out, but only left alone
-        report.warnings += left_out_warnings(left_out, "not converted" if stay else "left out")
-        report.warnings += self._misleading_files()
-        if copies and any(gate.is_about_source for gate in self.request.options.fail_on):
-            self._scan_copies(report)
-        carried = {
-            file.source.path for file in planned.files if file.container == file.source.container
-        }
-        report.unread = [
-            item._replace(left_out=item.left_out or shard.path not in carried)
-            for shard in model.shards
-            for item in shard.unread
-        ]
-        report.unread += (
-            item._replace(left_out=item.left_out or not copies) for item in model.unread_files
-        )
-        report.unread += (
-            Unread(f"{model.options.prefix}{name}", why, True)
-            for name, why in self.left_out.items()
-            if name not in model.broken_graphs
-        )
-        report.dropped = model.dropped
-        if any(s.dropped or any(item.left_out for item in s.unread) for s in model.shards):
-            read = sum(step.tensor.size for step in planned.steps if not step.tensor.tied_to)
-            report.bytes_omitted = max(report.bytes_in - read, 0)
-
-    def _scan_copies(self, report: Report) -> None:
-        options = self.request.options
-        runner = Runner(options.backend, options.threads)
-        for weights in read_side_files(self.model, left_out=False):
-            (shard,) = weights.shards
-            steps = [Step(t, shard, None, t.dtype, "its file is copied") for t in shard.tensors]
-            with shard.reading():
-                found = runner.run(jobs_for(steps, options.rounding, None), in_order=shard.in_order)
-                report.tensors += (report_of(s, f.stats) for s, f in zip(steps, found, strict=True))
-
-    def _misleading_files(self) -> Iterator[str]:
-        options, prefix = self.request.options, self.model.options.prefix
-        copied = [
-            item.name.removeprefix(prefix) for item in self.model.unread_files if not item.left_out
-        ]
-        if copied and self.planned.recipe.writes_config:
-            yield f"copied as they are, not converted: {some_of(copied, 6)}"
-        if not self.destination.is_folder:
-            return
-        paths = [file.path for file in self.planned.files]
-        variants = [
-            str(path)
-            for path in paths
-            if (named := re.search(r"\.(fp16|bf16|fp32)[.-]", path.name))
-            and named[1] != options.short_name
-        ]
-        if variants:
-            yield f"cast to {options.name}, whatever their names say: {some_of(variants)}"
-        how, sets = self.destination.arrangement, self.planned.sets
-        if self.model.folder and not any(
-            LOADER_NAME.fullmatch(s.name.name) or s.indexes or s.shards[1:] for s in sets
-        ):
-            for flag, given in (
-                ("--variant", how.variant),
-                ("--max-shard-size", how.max_shard_size),
-            ):
-                if given:
-                    yield f"no file is named as loaders expect, so {flag} did nothing"

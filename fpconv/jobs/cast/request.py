@@ -118,6 +118,7 @@ class Request:
             "there is no ONNX model here": () if graphs else _ONLY_ONNX,
             "no model is run without --check": () if runs_model else ("inputs", "prompt"),
             "the output is not a folder": () if folders else ("resume", "scheduler", "executor"),
+            "it names no event": ("fail_on",) if not self.options.fail_on else (),
             "this is a dry run": ("resume",) if self.dry_run and folders else (),
             "no scheme is written": () if self.options.scaling else ("scale_search",),
             "the rounding is not stochastic": ()

@@ -59,6 +59,12 @@ def _completed(
     report: Report, casts: Sequence[ModelCast], request: Request, start: float
 ) -> Report:
     report.warnings = list(dict.fromkeys((*report.warnings, *_idle(casts, request))))
+    watched = {gate.event for gate in request.options.fail_on}
+    if "inf" in watched and "overflow" not in watched and report.totals.overflow:
+        report.warnings.append(
+            "values overflowed, which --fail-on inf does not catch: it is for infinities in the "
+            "source; add --fail-on overflow"
+        )
     report.seconds = perf_counter() - start
     report.tips = list(tips_for(report, casts, request))
     return report

@@ -51,6 +51,7 @@ def compare(
     only_a, only_b = [n for n in left if n not in right], [n for n in right if n not in left]
     report = DiffReport(a.label, b.label, list(tensors.values()), only_a, only_b, warnings)
     report.warnings += idle_drops([a, b])
+    report.index_faults = b.index_faults
     report.rescaled = sum(name in tensors for name in shifts)
     report.dropped = list(dict.fromkeys(a.dropped + b.dropped))
     report.unread = list({item.name: item for item in a.unread + b.unread}.values())

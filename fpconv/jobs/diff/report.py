@@ -97,6 +97,7 @@ class DiffReport(Displayed):
     unread: list[Unread] = field(default_factory=list)
     uncompared: list[Unread] = field(default_factory=list)  # on both sides, and not the same bytes
     dropped: list[str] = field(default_factory=list)
+    index_faults: list[str] = field(default_factory=list)  # B's, which loaders go by
     rescaled: int = 0  # tensors that were compared after their recorded shifts
 
     @property
@@ -144,6 +145,7 @@ class DiffReport(Displayed):
             if names
         )
         cause = next(causes, None) or unread_cause(self.uncompared)
+        cause = cause or next(iter(self.index_faults), None)
         self.gates = [Verdict(f"--tolerance {tolerance:g}", list(dict.fromkeys(failing)), cause)]
         if cause:
             raise GateError(f"{self.b} is not within --tolerance of {self.a}: {cause}", self)
