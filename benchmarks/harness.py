@@ -20,7 +20,8 @@ import os, subprocess, sys, time
 start = time.perf_counter()
 child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)
 _, status, usage = os.wait4(child.pid, 0)
-print(time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3))
+peak_mb = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+print(time.perf_counter() - start, peak_mb, usage.ru_utime + usage.ru_stime)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -29,6 +30,7 @@ sys.exit(os.waitstatus_to_exitcode(status))
 class Timing:
     seconds: float
     peak_mb: float
+    cpu_seconds: float
 
 
 def python(script: str, *args: object) -> Command:
@@ -62,6 +64,7 @@ def race(
         name: Timing(
             statistics.median(run.seconds for run in timings[1:]),
             statistics.median(run.peak_mb for run in timings[1:]),
+            statistics.median(run.cpu_seconds for run in timings[1:]),
         )
         for name, timings in samples.items()
     }
@@ -69,7 +72,10 @@ def race(
     print(f"\n{title} (median of {runs})")
     for name, timing in medians.items():
         speed = peer.seconds / timing.seconds
-        print(f"  {name:<34}{timing.seconds:8.3f} s{speed:7.2f}x{timing.peak_mb:8.0f} MB")
+        print(
+            f"  {name:<34}{timing.seconds:8.3f} s{speed:7.2f}x{timing.peak_mb:8.0f} MB"
+            f"{timing.cpu_seconds:8.2f} s CPU"
+        )
     sys.stdout.flush()
     return medians
 
