@@ -22,7 +22,7 @@ LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _WEIGHT_FILES = ("model", "pytorch_model", "diffusion_pytorch_model")
 # What makes transformers decode each kind of scaled weights, in place of running a GPU's kernels.
 _DECODING = {
-    "compressed-tensors": {"dequantize": True, "run_compressed": False},
+    "compressed-tensors": {},
     "fp8": {"dequantize": True},
     "mxfp4": {"dequantize": True},
 }
@@ -138,7 +138,7 @@ def _from_transformers(library: Any, saved: SavedModel, dtype: torch.dtype | Non
     config._attn_implementation = config._experts_implementation = None
     if saved.quantisation:
         config.quantization_config |= _DECODING[saved.quantisation]
-    return model_class.from_pretrained(
+    module, found = model_class.from_pretrained(
         saved.folder,
         config=config,
         dtype=dtype or "auto",
@@ -148,6 +148,10 @@ def _from_transformers(library: Any, saved: SavedModel, dtype: torch.dtype | Non
         output_loading_info=True,
         **LOCAL,
     )
+    if saved.quantisation:  # compressed-tensors decodes in a hook, which must not be undone
+        for hook in list(module._forward_pre_hooks.values()):
+            hook(module, ())
+    return module, found
 
 
 def _from_diffusers(library: Any, saved: SavedModel, dtype: torch.dtype | None) -> Any:

@@ -48,6 +48,9 @@ def in_format(
             for held in (vars(part), *vars(part).values()):
                 if type(held) in (dict, OrderedDict):
                     stack.callback(_restore, held, held.copy())
+            if not isinstance(part, torch.jit.ScriptModule):
+                # An offloading library's tables would copy the stand-ins over the weights.
+                part._parameters, part._buffers = dict(part._parameters), dict(part._buffers)
             for table, swap in ((part._parameters, parameter), (part._buffers, buffer)):
                 for name, value in list(table.items()):
                     if value is not None:

@@ -223,6 +223,26 @@ def test_a_cast_that_does_not_load_fails():
     assert "transformers cannot load it" in check_cast("t5", "t5-half").failure
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--to", "nvfp4", "--rule", "*.self_attn.*=fp8-channel"),
+        ("--to", "fp8-block", "--layout", "deepseek"),
+    ],
+)
+def test_scaled_weights_pass_unless_their_scales_are_wrong(run, flags):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    zoo.save(zoo.build("LlamaForCausalLM", **sizes).bfloat16(), Path("wide"))
+    result = run("cast", "wide", *flags, "-o", "scaled/", "--check", "--json")
+    assert result.code == 0, result.err
+    assert result.json["check"]["models"][0]["outputs"][0]["relative_error"] > 0.01
+    assert run("cast", "scaled", "--to", "fp16", "--check").code == 0
+    tensors = {k: v.clone() for k, v in load_file("scaled/model.safetensors").items()}
+    wrong = {k: 16 * v for k, v in tensors.items() if "scale" in k and v.itemsize > 1}
+    save_file(tensors | wrong, "scaled/model.safetensors")
+    assert run("check", "wide", "scaled").code == 3
+
+
 def test_a_repair_is_judged_on_a_sample_that_it_did_not_see():
     seen = fpconv.check("llama").models[0].sample
     samples = check_cast("llama", "llama", rescaled=True, prompts=("hello",)).models

@@ -155,6 +155,16 @@ def test_any_module_really_runs_in_float16(x, make):
     module(x[None].to(next(module.parameters()).dtype))
 
 
+def test_offloaded_weights_are_not_written_to(x):
+    from compressed_tensors.offload.module import offload_module
+
+    module = nn.Linear(8, 8)
+    before = module.weight.detach().clone()
+    offload_module(module, "cpu", "cpu")
+    assert fpconv.check(module, x).ok
+    assert torch.equal(module.weight, before)
+
+
 def test_inputs_are_a_tensor_a_tuple_or_a_dict_and_outputs_are_named(x):
     module = Of(lambda a, b=1: {"sum": a + b, "parts": (a, a.argmax(-1))})
     for inputs in (x, (x, 2), {"a": x, "b": x}):

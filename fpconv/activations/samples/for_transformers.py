@@ -198,6 +198,7 @@ class _Maker:
         if not (has_picture and hasattr(processor, "image_processor")):
             self.add_text()
             return
+        processor.image_processor.do_image_splitting = False  # or it makes 17 pictures of one
         marker = getattr(processor, "boi_token", None) or getattr(processor, "image_token", "")
         text = " ".join(self.prompts) or CAPTIONS[self.which]
         self.inputs |= processor(images=self._photo(), text=f"{marker}{text}", return_tensors="pt")

@@ -57,7 +57,7 @@ def check_sources(
         tested = models = runnable_models(source.path, source.label)
         if other:
             tested = runnable_models(other.path, other.label)
-            options = _allowing_for_scales(options, tested)
+            options = _allowing_for_scales(options, models + tested)
         checks = _check_saved(models, tested, target, options)
     return _report(source.label, other.label if other else None, target, options, checks)
 
@@ -74,7 +74,7 @@ def check_output(
     The output runs as its loader loads it in `target`, but for what the loader would widen again.
     """
     models, tested = runnable_models(source, labels[0]), runnable_models(staged, labels[1])
-    options = _allowing_for_scales(options, tested)
+    options = _allowing_for_scales(options, models + tested)
     computes_in = target if target in RUNNABLE and not any(m.quantisation for m in tested) else None
     checks = _check_saved(models, tested, computes_in, options, cast=True)
     return _report(*labels, target, options, checks)
@@ -91,9 +91,9 @@ def check_module(
     return _report(type(module).__name__, other_name, target, options, checks, is_saved=False)
 
 
-def _allowing_for_scales(options: CheckOptions, tested: list[SavedModel]) -> CheckOptions:
+def _allowing_for_scales(options: CheckOptions, models: list[SavedModel]) -> CheckOptions:
     """Scaled weights are meant to lose something, so by default only a broken model fails."""
-    bits = min(filter(None, (model.quantised_bits for model in tested)), default=None)
+    bits = min(filter(None, (model.quantised_bits for model in models)), default=None)
     if bits is None:
         return options
     return replace(options, default_tolerance=_TOLERANCE_8_BITS if bits >= 8 else _TOLERANCE_4_BITS)
