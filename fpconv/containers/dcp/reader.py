@@ -60,13 +60,13 @@ def _tree_of(items: list[Item], shards: Shards) -> Node:
     def table(keys: tuple[str, ...]) -> Node:
         if keys not in tables:
             tables[keys] = Node(DICT)
-            table(keys[:-1]).pairs.append((keys[-1], tables[keys]))
+            table(keys[:-1]).add_pairs([(keys[-1], tables[keys])])
         return tables[keys]
 
     for item in items:
         if len(item.keys) > MAX_DEPTH:
             raise LimitError(MAX_DEPTH, "levels of nesting")
-        table(item.keys[:-1]).pairs.append((item.keys[-1], _value_of(item, shards)))
+        table(item.keys[:-1]).add_pairs([(item.keys[-1], _value_of(item, shards))])
     return tables[()]
 
 

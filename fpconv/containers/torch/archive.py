@@ -41,14 +41,14 @@ class Archive:
     code: dict[str, Record] = field(default_factory=dict)
 
 
-def load(source: Source, start: int, size: int) -> Archive:
+def load(source: Source, start: int, size: int, *, to_edit: bool = False) -> Archive:
     """The archive that fills this part of the file. No tensor's data is read."""
     head = source.bytes_at(start, min(size, 2))
     if head == b"PK":
-        return _Zip(source, start, size).load()
+        return _Zip(source, start, size).load(to_edit)
     if not head.startswith((b"\x80", b"L1")):
         raise UnsupportedError("torch.save did not write it")
-    return _load_legacy(source, start, size)
+    return _load_legacy(source, start, size, to_edit)
 
 
 def storages_in(pickle: Pickle) -> list[Storage]:
@@ -79,17 +79,17 @@ class _Zip:
         self.big_endian = False
         self.big_endian = "byteorder" in self.infos and read_text(self.record("byteorder")) == "big"
 
-    def load(self) -> Archive:
-        archive = Archive(*self._pickle("data"))
+    def load(self, to_edit: bool) -> Archive:
+        archive = Archive(*self._pickle("data", to_edit))
         if "constants.pkl" in self.infos:
-            archive.constants = self._pickle("constants")[0]
+            archive.constants = self._pickle("constants", False)[0]
             names = (n for n in self.infos if n.startswith("code/") and n.endswith(".py"))
             archive.code = {name: self.record(name) for name in names}
         return archive
 
-    def _pickle(self, name: str) -> tuple[Pickle, bytes]:
+    def _pickle(self, name: str, to_edit: bool) -> tuple[Pickle, bytes]:
         data = _read_whole(self.record(f"{name}.pkl"))
-        pickle = parse(io.BytesIO(data), _persistent)
+        pickle = parse(io.BytesIO(data), _persistent, to_edit=to_edit)
         records: dict[str, Record] = {}
         for storage in storages_in(pickle):
             if storage.key not in records:
@@ -132,10 +132,10 @@ def read_text(record: Record) -> str:
     return _read_whole(record).decode(errors="replace")
 
 
-def _load_legacy(source: Source, start: int, size: int) -> Archive:
+def _load_legacy(source: Source, start: int, size: int, to_edit: bool) -> Archive:
     """Five pickles, then each storage's length and values."""
     stream = Window(source, start, min(size, MAX_PICKLE_BYTES))
-    next_pickle = partial(parse, stream, _persistent)
+    next_pickle = partial(parse, stream, _persistent, to_edit=to_edit)
     try:
         if next_pickle().root != _LEGACY_MAGIC:
             raise UnsupportedError("torch.save did not write it")

@@ -18,6 +18,7 @@ from fpconv.containers.torch.pickles import (
     LIST,
     ORDERED_DICT,
     SET,
+    Extents,
     Global,
     Node,
     Pickle,
@@ -39,14 +40,16 @@ _LITERALS = frozenset(
 )
 
 
-def parse(stream: IO[bytes], persistent: Callable[[Any], Any] | None = None) -> Pickle:
+def parse(
+    stream: IO[bytes], persistent: Callable[[Any], Any] | None = None, *, to_edit: bool = False
+) -> Pickle:
     """`persistent` gives the value that stands for a persistent id."""
-    return _Parser(persistent).run(stream)
+    return _Parser(persistent, to_edit).run(stream)
 
 
 class _Parser:
-    def __init__(self, persistent: Callable[[Any], Any] | None) -> None:
-        self.persistent = persistent
+    def __init__(self, persistent: Callable[[Any], Any] | None, to_edit: bool) -> None:
+        self.persistent, self.to_edit = persistent, to_edit
         self.pickle = Pickle()
         self.stack: list[Slot] = []
         self.marks: list[tuple[int, int]] = []  # the stack's height, and the position
@@ -55,20 +58,25 @@ class _Parser:
 
     def run(self, stream: IO[bytes]) -> Pickle:
         pickle, stack, first = self.pickle, self.stack, stream.tell()
-        memo: dict[int, tuple[int, Slot]] = {}
+        memo: dict[int, Any] = {}
+        puts: dict[int, tuple[int, Slot]] = {}
         opcodes: Iterator[tuple[Any, Any, Any]] = pickletools.genops(stream)
         for count, (opcode, argument, at) in enumerate(opcodes):
             name = opcode.name
             if name in _LITERALS:
                 stack.append(Slot(argument, at))
             elif name in PUTS:
-                memo[len(memo) if argument is None else argument] = at, stack[-1]
+                index = len(memo) if argument is None else argument
+                memo[index] = stack[-1].value
+                if self.to_edit:
+                    puts[index] = at, stack[-1]
             elif name == "MARK":
                 self.marks.append((len(stack), at))
             elif name in ("BINGET", "LONG_BINGET", "GET"):
-                put_at, slot = memo[argument]
-                pickle.fetches[at], pickle.shared[put_at] = put_at, slot
-                stack.append(Slot(slot.value, at))
+                stack.append(Slot(memo[argument], at))
+                if self.to_edit:
+                    put_at, slot = puts[argument]
+                    pickle.fetches[at], pickle.shared[put_at] = put_at, slot
             elif name in _CONSTANTS:
                 stack.append(Slot(_CONSTANTS[name], at))
             else:
@@ -100,7 +108,8 @@ class _Parser:
                 values = args.value if isinstance(args.value, tuple) else (args.value,)
                 values += tuple(slot.value for slot in keywords)
                 node = self._call(maker.value, values, maker.start)
-                node.args_span = Span(args.start, args.end)
+                if extents := self.pickle.extents.get(id(node)):
+                    extents.args = Span(args.start, args.end)
             case "BINPERSID" if self.persistent:
                 (given,) = self._take(1)
                 value = self.persistent(given.value)
@@ -110,10 +119,10 @@ class _Parser:
                 self._call(_EMPTY[name], (), self.at)
             case "SETITEM" | "SETITEMS":
                 slots = self._take(2) if name == "SETITEM" else self._take_marked()[0]
-                self._top().add_pairs(slots)
+                self._add_pairs(self._top(), slots)
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 slots = self._take(1) if name == "APPEND" else self._take_marked()[0]
-                self._top().add_items(slots)
+                self._add_items(self._top(), slots)
             case "BUILD":
                 (state,) = self._take(1)
                 self._top().state = state.value
@@ -130,10 +139,10 @@ class _Parser:
         match name:
             case "DICT":
                 slots, start = self._take_marked()
-                self._call(DICT, (), start).add_pairs(slots)
+                self._add_pairs(self._call(DICT, (), start), slots)
             case "LIST" | "FROZENSET":
                 slots, start = self._take_marked()
-                self._call(LIST if name == "LIST" else SET, (), start).add_items(slots)
+                self._add_items(self._call(LIST if name == "LIST" else SET, (), start), slots)
             case "INST" | "OBJ":
                 slots, start = self._take_marked()
                 maker = self._global(*argument.split(" ", 1)) if argument else slots.pop(0).value
@@ -179,7 +188,9 @@ class _Parser:
             raise TypeError("its pickle has a class with no name")
         if len(module) + len(name) > MAX_CLASS_NAME:
             raise LimitError(MAX_CLASS_NAME, "characters in a class's name")
-        named = self.pickle.globals[self.at] = Global(_PYTHON_2_MODULES.get(module, module), name)
+        named = Global(_PYTHON_2_MODULES.get(module, module), name)
+        if self.to_edit:
+            self.pickle.globals[self.at] = named
         return named
 
     def _count_again(self, *parts: Any) -> None:
@@ -197,12 +208,28 @@ class _Parser:
         values = tuple([slot.value for slot in slots])
         self.objects += 1
         self.stack.append(Slot(values, start))
-        if any(isinstance(value, Node | tuple) for value in values):
-            bounds = [*(slot.start for slot in slots), self.at]
-            self.pickle.tuples[id(values)] = self.stack[-1], bounds
+        if self.to_edit and any(isinstance(value, Node | tuple) for value in values):
+            spans = {index: Span(slot.start, slot.end) for index, slot in enumerate(slots)}
+            self.pickle.extents[id(values)] = Extents(self.stack[-1], items=spans)
+
+    def _add_items(self, node: Node, slots: list[Slot]) -> None:
+        if extents := self.pickle.extents.get(id(node)):
+            for index, slot in enumerate(slots, len(node.items)):
+                if isinstance(slot.value, Node | tuple):
+                    extents.items[index] = Span(slot.start, slot.end)
+        node.add_items(slot.value for slot in slots)
+
+    def _add_pairs(self, node: Node, slots: list[Slot]) -> None:
+        pairs = list(zip(slots[::2], slots[1::2], strict=True))
+        if extents := self.pickle.extents.get(id(node)):
+            extents.pairs += (Span(key.start, value.end) for key, value in pairs)
+        node.add_pairs((key.value, value.value) for key, value in pairs)
 
     def _call(self, maker: Any, args: tuple[Any, ...], start: int) -> Node:
         node = Node(maker, args)
+        self.stack.append(Slot(node, start))
+        if self.to_edit:
+            self.pickle.extents[id(node)] = Extents(self.stack[-1])
         match args:
             case (int(size),) if size > MAX_PICKLE_BYTES and maker in _ALLOCATORS:
                 raise LimitError(MAX_PICKLE_BYTES, "bytes in one object")
@@ -211,9 +238,8 @@ class _Parser:
             case (Node(name="builtins.list", items=items) as listed,) if maker == ORDERED_DICT:
                 self._count_again(listed)  # Python 2's way
                 node.args, node.pairs = (), [(key, value) for key, value in map(sequence, items)]
-                node.pair_spans = list(listed.item_spans.values())
+                if extents := self.pickle.extents.get(id(node)):
+                    extents.pairs += self.pickle.extents[id(listed)].items.values()
         self.objects += 1
         self._count_again(node.args)
-        node.slot = Slot(node, start)
-        self.stack.append(node.slot)
         return node

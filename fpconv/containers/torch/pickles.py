@@ -1,5 +1,6 @@
 """A pickle as inert records. Each knows which bytes made it, so that the rest can be copied."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,13 +43,9 @@ class Node:
 
     maker: Any
     args: tuple[Any, ...] = ()
-    items: list[Any] = field(default_factory=list)
-    pairs: list[tuple[Any, Any]] = field(default_factory=list)
+    items: Sequence[Any] = ()  # most have none, and an empty list each would double their size
+    pairs: Sequence[tuple[Any, Any]] = ()
     state: Any = None
-    slot: Slot | None = None
-    args_span: Span = _NOWHERE
-    item_spans: dict[int, Span] = field(default_factory=dict)  # of those that are not plain values
-    pair_spans: list[Span] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -65,16 +62,17 @@ class Node:
     def attributes(self) -> dict[str, Any]:
         return {key: value for table in self.tables() for key, value in by_name(table).items()}
 
-    def add_items(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            if isinstance(slot.value, Node | tuple):
-                self.item_spans[len(self.items)] = Span(slot.start, slot.end)
-            self.items.append(slot.value)
+    def add_items(self, items: Iterable[Any]) -> None:
+        self.items = _extended(self.items, items)
 
-    def add_pairs(self, slots: list[Slot]) -> None:
-        for key, value in zip(slots[::2], slots[1::2], strict=True):
-            self.pairs.append((key.value, value.value))
-            self.pair_spans.append(Span(key.start, value.end))
+    def add_pairs(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        self.pairs = _extended(self.pairs, pairs)
+
+
+def _extended(values: Sequence[Any], more: Iterable[Any]) -> list[Any]:
+    values = values if isinstance(values, list) else []
+    values += more
+    return values
 
 
 def is_dict(value: Any) -> bool:
@@ -99,22 +97,28 @@ def sequence(value: Any) -> tuple[Any, ...]:
     raise TypeError("a list is not where it should be")
 
 
+@dataclass(slots=True)
+class Extents:
+    """Where a pickle has a container or an object, and each of its parts."""
+
+    slot: Slot
+    args: Span = _NOWHERE
+    items: dict[int, Span] = field(default_factory=dict)  # all of a tuple's; a list's containers
+    pairs: list[Span] = field(default_factory=list)
+
+
 @dataclass(eq=False)
 class Pickle:
+    """All that follows `persistent` is only filled in for a pickle that is to be edited."""
+
     root: Any = None
     span: Span = _NOWHERE
     protocol: int = 1
+    persistent: list[tuple[Span, Any]] = field(default_factory=list)
     globals: dict[int, Global] = field(default_factory=dict)  # by position, as are the next two
     fetches: dict[int, int] = field(default_factory=dict)  # where what a GET fetches was PUT
     shared: dict[int, Slot] = field(default_factory=dict)  # the PUTs that are fetched
-    persistent: list[tuple[Span, Any]] = field(default_factory=list)
-    tuples: dict[int, tuple[Slot, list[int]]] = field(default_factory=dict)  # by id
+    extents: dict[int, Extents] = field(default_factory=dict)  # by id; not of plain values' tuples
 
-    def span_of_item(self, items: tuple[Any, ...], index: int) -> Span:
-        """Only tuples that hold a container or an object are on record."""
-        return Span(*self.tuples[id(items)][1][index : index + 2])
-
-    def slot_of(self, value: Node | tuple[Any, ...]) -> Slot:
-        slot = value.slot if isinstance(value, Node) else self.tuples[id(value)][0]
-        assert slot
-        return slot
+    def span_of_item(self, container: Node | tuple[Any, ...], index: int) -> Span:
+        return self.extents[id(container)].items[index]

@@ -25,7 +25,7 @@ class Origin(NamedTuple):
 def read(path: Path, options: ReadOptions) -> Checkpoint:
     with closing(Reader(path)) as file, explained(path):
         source = Source(path, file.read_into)
-        archive = load(source, 0, size := path.stat().st_size)
+        archive = load(source, 0, size := path.stat().st_size, to_edit=not options.flat)
         contents = contents_of(path, size, Tree(state_names(archive.code)), _root(archive), options)
     if options.key in (None, WHOLE_TREE):
         # A tensor may also be a dict's key, or be handed to a function and be in no container.
@@ -62,5 +62,5 @@ def _root(archive: Archive) -> Any:
     if archive.constants and isinstance(root, Node) and isinstance(root.state, Node):
         values = sequence(archive.constants.root)
         constants = Node(DICT, pairs=[(f"c{index}", value) for index, value in enumerate(values)])
-        root.state.pairs.append(("CONSTANTS", constants))  # as the code calls them
+        root.state.add_pairs([("CONSTANTS", constants)])  # as the code calls them
     return root

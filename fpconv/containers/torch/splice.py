@@ -105,9 +105,8 @@ class Splicer:
             out += pickle.dumps(value, 2)[2:-1]
         elif isinstance(value, Global):
             self._fetch(value)
-        elif id(value) in self._source.tuples or (isinstance(value, Node) and value.slot):
-            slot = self._source.slot_of(value)
-            self._copy(slot.start, slot.end)
+        elif extents := self._source.extents.get(id(value)):
+            self._copy(extents.slot.start, extents.slot.end)
         elif isinstance(value, tuple):
             self._marked(value, pickle.TUPLE)
         elif isinstance(value, Node) and value.name == "builtins.dict":

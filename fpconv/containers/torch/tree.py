@@ -1,6 +1,6 @@
 """Finding the tensors in a nested checkpoint, and their names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, NamedTuple
@@ -178,7 +178,7 @@ def _module_edges(module: Node, attributes: list[Edge]) -> Iterator[Edge]:
             yield edge._replace(role=Role.IN_MODULE | Role.ASIDE)
 
 
-def _numbered(values: tuple[Any, ...] | list[Any], container: Any) -> list[Edge]:
+def _numbered(values: Sequence[Any], container: Any) -> list[Edge]:
     return [
         Edge(str(index), value, Role.PLAIN, Place(container, index))
         for index, value in enumerate(values)

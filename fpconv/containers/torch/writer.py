@@ -103,14 +103,12 @@ class Output(Writer):
             if view.place.count:
                 storage.views.setdefault(view.place, index)
         for container, position, is_pair, keeps_key in contents.pruned:
-            if isinstance(container, tuple):
-                edits[pickle.span_of_item(container, position)] = None
-            elif is_pair:
+            if is_pair and isinstance(container, Node):
                 name = container.pairs[position][0]
                 kept = [name, None] if keeps_key and isinstance(name, str) else []
-                edits[container.pair_spans[position]] = kept
+                edits[pickle.extents[id(container)].pairs[position]] = kept
             else:  # the later items keep their places
-                edits[container.item_spans[position]] = None
+                edits[pickle.span_of_item(container, position)] = None
         return splicer.edited(pickle, archive.data, contents.root, edits)
 
     def _check_sharing(self, origin: Origin) -> None:
@@ -178,7 +176,8 @@ def _spans_of(call: Call, pickle: Pickle) -> tuple[Span, Span]:
     node = call.node
     if call.is_wrapped:
         return pickle.span_of_item(node.args, 0), pickle.span_of_item(node.args, 2)
-    return Span(pickle.slot_of(node).start, node.args_span.start), node.args_span
+    extents = pickle.extents[id(node)]
+    return Span(extents.slot.start, extents.args.start), extents.args
 
 
 def _new_storage(dtype: DType, count: int) -> NewStorage:
