@@ -6,8 +6,9 @@ location, and a `Span` for each such location that says where the bytes are.
 
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from math import prod
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -38,6 +39,7 @@ from fpconv.containers.onnx_wire import (
 from fpconv.containers.positional import Reader, unpack
 from fpconv.errors import InputError, first_line
 from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from fpconv.kernels.conversion import Words
 
 FORMATS: dict[int, Format] = {
     TensorProto.DOUBLE: FLOAT64,
@@ -53,17 +55,21 @@ _LARGE_INT64 = 1 << 16  # shapes and split sizes must stay where type inference 
 class Span:
     """A run of bytes, in a file or in memory."""
 
-    home: Reader | bytes = field(repr=False)
+    home: Path | bytes = field(repr=False)
     offset: int
     size: int
 
     def values(self, dtype: DType) -> Read:
-        if isinstance(self.home, Reader):
-            return self.home.values_at(self.offset, dtype)
+        if isinstance(self.home, Path):
+            return partial(self._read_file, self.home, dtype)
         data = np.frombuffer(self.home, np.uint8)
         if dtype.bits < 8:
             return lambda start, buffer: unpack(data[dtype.size_of(start) :], dtype.bits, buffer)
         return lambda start, buffer: data.view(dtype.word)[start : start + buffer.size]
+
+    def _read_file(self, path: Path, dtype: DType, start: int, buffer: Words) -> Words:
+        with closing(Reader(path)) as reader:  # a model may have a file for each of its tensors
+            return reader.values_at(self.offset, dtype)(start, buffer)
 
     def read(self) -> bytes:
         return self.values(DType("uint8", 8))(0, np.empty(self.size, np.uint8)).tobytes()
@@ -76,12 +82,6 @@ class Skeleton:
     size: int = 0  # in bytes, external data included
     spans: dict[str, Span] = field(default_factory=dict)
     data_files: dict[str, Path] = field(default_factory=dict)  # by the location in the model
-    readers: dict[Path, Reader] = field(default_factory=dict)
-
-    def close(self) -> None:
-        """A later read opens its file again."""
-        for reader in self.readers.values():
-            reader.close()
 
     def span_of(self, tensor: TensorProto) -> Span:
         if location := location_of(tensor):
@@ -123,7 +123,6 @@ def read_skeleton(path: Path) -> Skeleton:
         if tensor.data_location == TensorProto.EXTERNAL:
             skeleton._hold(tensor, _external_span(skeleton, path, tensor))
     skeleton._check_sparse()
-    skeleton.close()
     skeleton.size += sum(file.stat().st_size for file in set(skeleton.data_files.values()))
     return skeleton
 
@@ -279,7 +278,7 @@ def _external_span(skeleton: Skeleton, path: Path, tensor: TensorProto) -> Span:
         raise InputError(
             f"{path}: {file.name} ends before the data of {tensor.name}; download or copy it again"
         )
-    return Span(skeleton.readers.setdefault(file, Reader(file)), offset, size)
+    return Span(file, offset, size)
 
 
 def _data_file(path: Path, location: str) -> Path:

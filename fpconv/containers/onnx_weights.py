@@ -22,6 +22,7 @@ from fpconv.containers.onnx_model import (
 from fpconv.containers.onnx_wire import LARGE
 from fpconv.formats import BY_NAME
 
+SMALL_CONSTANT = "a constant of the graph"
 _FEW = 64  # values: for fewer, a cast takes more room than narrow storage saves
 _PLAIN_VALUES = {
     "value_float": ("f", np.float32),
@@ -95,11 +96,12 @@ def listed_weights(model: ModelProto) -> dict[str, Weight]:
         for scope in scopes_in(root):
             for weight in (*weights_of(scope), *_attributes_of(scope)):
                 element = weight.tensor.data_type
-                is_minor = weight.count * bits_per_value(element) < 8 * LARGE and not weight.sparse
+                bits = max(bits_per_value(element), 32)  # so that a cast leaves it listed
+                is_minor = weight.count * bits < 8 * LARGE and not weight.sparse
                 if is_minor and (weight.node or weight.fixed):
                     if "float" not in type_name(element):
                         continue
-                    weight.fixed = weight.fixed or "a constant of the graph"
+                    weight.fixed = weight.fixed or SMALL_CONSTANT
                 name = unique = prefix + str(weight.name)
                 while unique in listed:
                     seen[name] += 1

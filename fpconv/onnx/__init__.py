@@ -42,8 +42,11 @@ def cast_model(
 
     The result is a new model, with all its weights in memory. Unless `verify` is false, it is
     calibrated and compared with the source on `inputs`: dicts of arrays or paths of .npz files.
-    If it cannot be brought within `tolerance`, the GateError that is raised holds the report.
-    The keywords are those of `fpconv cast`.
+    `convert_io` is true for all inputs and outputs, or patterns for some. The other keywords are
+    those of `fpconv cast`, too.
+
+    Raises GateError, which holds the report, if `tolerance` or a gate cannot be met; InputError
+    if the model or a sample is unsound; and UsageError if the options make no sense.
     """
     from pathlib import Path
 

@@ -1,6 +1,5 @@
 """The verifier on its own, for `fpconv check`."""
 
-from contextlib import closing
 from pathlib import Path
 
 from fpconv.errors import InputError, needs_extra, some_of
@@ -26,11 +25,9 @@ def check_onnx(source: Path, other: Path | Format, options: OnnxOptions) -> Grap
 
     Raises InputError if a model is damaged, or if the two have other inputs or outputs.
     """
-    with closing(read_skeleton(source)) as skeleton:
-        if isinstance(other, Format):
-            return convert(skeleton, CastOptions(other), options).graph
-        with closing(read_skeleton(other)) as second:
-            return _compare(skeleton, second, options)
+    if isinstance(other, Format):
+        return convert(read_skeleton(source), CastOptions(other), options).graph
+    return _compare(read_skeleton(source), read_skeleton(other), options)
 
 
 def _compare(source: Skeleton, other: Skeleton, options: OnnxOptions) -> GraphReport:

@@ -1,6 +1,5 @@
 """Converting an ONNX model, from a file or from memory."""
 
-from contextlib import closing
 from pathlib import Path
 from time import perf_counter
 
@@ -38,24 +37,24 @@ def cast_onnx_file(
     The weights go to `output.name + ".data"` if the source's were external, or if they must.
     `prefix` goes before the names of tensors, in the report and optionally in patterns.
     """
-    with closing(read_skeleton(source)) as skeleton:
-        if progress:  # verifying comes first, and may take a while
-            progress(0, skeleton.size)
-        result = convert(skeleton, options, onnx_options, output and output.parent, prefix)
-        result.enforce_tolerance(skeleton.size, prefix)
-        result.source.start_output(options.profile, progress)
-        model, store = result.model, result.store
-        size = size_in_one_file(model, store)
-        if skeleton.data_files or size > PROTOBUF_LIMIT:
-            data, path = DataFile(store), Path(f"{output or source}.data")
-            wire = data.referring(model, path.name).SerializeToString()
-            size = len(wire) + data.size
-            if output:
-                output.write_bytes(wire)
-                data.write(path)
-        elif output:
-            write_one_file(model, store, output, size)
-        return result.report(skeleton.size, size, prefix)
+    skeleton = read_skeleton(source)
+    if progress:  # verifying comes first, and may take a while
+        progress(0, skeleton.size)
+    result = convert(skeleton, options, onnx_options, output and output.parent, prefix)
+    result.enforce_tolerance(skeleton.size, prefix)
+    result.source.start_output(options.profile, progress)
+    model, store = result.model, result.store
+    size = size_in_one_file(model, store)
+    if skeleton.data_files or size > PROTOBUF_LIMIT:
+        data, path = DataFile(store), Path(f"{output or source}.data")
+        wire = data.referring(model, path.name).SerializeToString()
+        size = len(wire) + data.size
+        if output:
+            output.write_bytes(wire)
+            data.write(path)
+    elif output:
+        write_one_file(model, store, output, size)
+    return result.report(skeleton.size, size, prefix)
 
 
 def cast_in_memory(
@@ -65,11 +64,10 @@ def cast_in_memory(
         raise UsageError(f"cannot cast a {type(model).__name__}; pass an onnx.ModelProto or a path")
     start = perf_counter()
     skeleton = read_skeleton(model) if isinstance(model, Path) else skeleton_of(model, "the model")
-    with closing(skeleton):
-        result = convert(skeleton, options, onnx_options)
-        result.enforce_tolerance(skeleton.size)
-        converted = in_memory(result.model, result.store)
-        report = result.report(skeleton.size, size_in_one_file(result.model, result.store))
+    result = convert(skeleton, options, onnx_options)
+    result.enforce_tolerance(skeleton.size)
+    converted = in_memory(result.model, result.store)
+    report = result.report(skeleton.size, size_in_one_file(result.model, result.store))
     report.seconds = perf_counter() - start
     report.enforce(options.fail_on)
     return converted, report

@@ -4,6 +4,7 @@ Any 16-bit type other than the target is first widened to float32, which is exac
 narrowed to the target, unless it is the target.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -44,6 +45,7 @@ class OwnEngine(Engine):
         self._nodes: dict[str, KeptNode | None] = {}
         self._public: dict[str, str] = {}
         self._rewrite = lru_cache(2)(partial(rewrite, store=self.store))
+        self._result = lru_cache(1)(lambda plan: self._whole(self._rewrite(plan).model))
         self._private = self._weights_among_inputs()
 
         for element in NARROW.values():
@@ -95,45 +97,57 @@ class OwnEngine(Engine):
         if not (planner.has_choices or is_widened or planner.plan().does_anything):
             return planner.plan()
         with self.judging(self._model, self._typed.types) as judge:
-            return planner.plan() if judge is None else self._verified(planner, judge)
+            if judge is not None:
+                return self._verified(planner, judge)
+        if not self.onnx.verify or self.target != TensorProto.FLOAT16:
+            return planner.plan()
+        with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
+            return self._usable(lambda kept: (planner, planner.plan(kept)), runtime.try_defaults)
 
     def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
-        whole = lru_cache(1)(lambda plan: self._whole(self._rewrite(plan).model))
-
-        def attempt(plan: Plan) -> RunError | None:
-            return judge.try_as_users_will(whole(plan))
-
-        def begin(plan: Plan) -> None:
-            judge.runtime.begin_defaults(whole(plan), judge.feeds_for(whole(plan)))
-
-        is_half = self.target == TensorProto.FLOAT16  # a CPU is not expected to run bfloat16
         measured = self.measure(judge, planner.flow)
         if measured and not self.onnx.weights_only:
-            if self.onnx.rescale and is_half:
+            if self.onnx.rescale and self.target == TensorProto.FLOAT16:
                 planner, measured = self._rescaled(planner, judge, measured)
             planner = planner.calibrated(measured)
         self.record_measurement(measured)
         tuner = Tuner(planner, self._rewrite, judge, self.graph.tolerance)
+
+        def begin(plan: Plan) -> None:
+            judge.runtime.begin_defaults(self._result(plan), judge.feeds_for(self._result(plan)))
+
+        def tuned(kept: dict[Unit, str]) -> tuple[GraphPlanner, Plan]:
+            plan, errors = tuner.tune(kept, begin)
+            self.record(judge, errors)
+            return tuner.planner, plan
+
+        return self._usable(tuned, judge.try_as_users_will)
+
+    def _usable(
+        self,
+        plan_with: Callable[[dict[Unit, str]], tuple[GraphPlanner, Plan]],
+        attempt: Callable[[ModelProto], RunError | None],
+    ) -> Plan:
+        """A plan whose result works in onnxruntime, if the source does."""
         kept: dict[Unit, str] = {}
         for _ in range(_MOST_REPAIRS):
-            plan, errors = tuner.tune(kept, begin)
-            failure = attempt(plan)
-            if not (failure and is_half) or worst(errors) > self.graph.tolerance:
-                break
-            if not kept and judge.try_as_users_will(self.source.model):
-                self.warnings.append(
-                    f"onnxruntime runs neither the source nor the result: {failure}"
-                )
-                break
-            kept |= keep_what_will_not_run(tuner.planner, plan, failure, attempt)
-        else:
-            raise InputError(
-                f"{self.label}: onnxruntime cannot run the result ({failure}); "
-                "keep that operator with --keep-op, or try --weights-only"
+            planner, plan = plan_with(kept)
+            failure = attempt(self._result(plan))
+            self.graph.loads_on_cpu = failure is None
+            is_refused = worst(self.graph.errors) > self.graph.tolerance
+            if not failure or is_refused or self.target != TensorProto.FLOAT16:
+                return plan  # a CPU is not expected to run bfloat16
+            if not kept and attempt(self.source.model):
+                if not self.graph.unverified:  # which has had its warning
+                    self.warnings.append(f"onnxruntime runs neither source nor result: {failure}")
+                return plan
+            kept |= keep_what_will_not_run(
+                planner, plan, failure, lambda p: attempt(self._result(p))
             )
-        self.graph.loads_on_cpu = failure is None
-        self.record(judge, errors)
-        return plan
+        raise InputError(
+            f"{self.label}: onnxruntime cannot run the result ({failure}); "
+            "keep that operator with --keep-op, or try --weights-only"
+        )
 
     def _rescaled(
         self, planner: GraphPlanner, judge: Judge, measured: Measurement

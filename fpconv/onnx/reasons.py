@@ -44,6 +44,8 @@ RULE = "--rule"
 WEIGHTS_ONLY = "--weights-only"
 ENGINE = "left by the engine"
 
+ASKED = (KEEP, RULE)
+
 # A node kept for one of these reads its weights unrounded. Others may read them through a cast.
 EXACT = frozenset(
     {

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from onnx import ModelProto
 
 from fpconv.containers.base import DType
+from fpconv.containers.onnx_weights import SMALL_CONSTANT
 from fpconv.errors import GateError
 from fpconv.formats import FLOAT32, FLOAT64
 from fpconv.kernels.stats import Norm, Stats
@@ -48,13 +49,15 @@ class Result:
         report = Report(graph.file, None, graph.target, [], warnings, bytes_in, bytes_out)
         report.graphs, report.exponents = [graph], self.source.exponents()
         for (tensor, stored), stats in zip(rows, measured, strict=True):
+            stats = stored.stats or stats
+            has_news = stats.inexact or stats.nan or stats.inf or stored.kept == reasons.EXTREME
+            if tensor.fixed == SMALL_CONSTANT and not (has_news or stored.kept in reasons.ASKED):
+                continue
             if stored.kept:  # a mask of -3e38 would make the error of all the rest look like zero
                 stats = replace(stats, value_norm=Norm(), subnormal=0)
             types = tensor.dtype.name, stored.dtype.name
             report.tensors.append(
-                TensorReport(
-                    prefix + tensor.name, tensor.shape, *types, stored.kept, stored.stats or stats
-                )
+                TensorReport(prefix + tensor.name, tensor.shape, *types, stored.kept, stats)
             )
         return report
 

@@ -62,9 +62,9 @@ def _adjustments(graph: GraphReport) -> list[str]:
     for why in dict.fromkeys(constant.why for constant in graph.constants):
         first, *others = (constant for constant in graph.constants if constant.why == why)
         are_alike = all((c.before, c.after) == (first.before, first.after) for c in others)
-        change = f"{figure(first.before)} to {figure(first.after)}"
+        change = f"{first.before:.4g} → {first.after:.4g}"
         count = counted(1 + len(others), f"{why} constant")
-        rows.append(f"{count} brought into range{',' if are_alike else ', such as'} {change}")
+        rows.append(f"{count} brought into range{':' if are_alike else ', such as'} {change}")
     return rows
 
 

@@ -1,6 +1,8 @@
 """What the reader lists, under which names, and what it makes of damage."""
 
 import random
+import sys
+from functools import partial
 
 import numpy as np
 import onnx
@@ -16,22 +18,25 @@ from fpconv.onnx.options import OnnxOptions
 from fpconv.pipeline.options import CastOptions
 from tests.onnx.graphs import normal, parsed, perceptron
 
-NAMES = ["half", "w", "w#2", "Scale/gain"]
+NAMES = ["offset", "w", "w#2", "Scale/gain"]
 
 
 @pytest.fixture
 def scoped(tmp_path):
     """Two branches with a weight of the same name, and a function with one, called twice."""
     model = parsed(
-        """g (float[2,32] x, bool c) => (float[2,32] y) {
-            half = Constant<value_float=0.5>()  h = Mul(x, half)
+        """g (float[8,32] x, bool c) => (float[8,32] y) {
+            offset = Constant<value_float=0.0>()  h = Add(x, offset)
             a = local.Scale(h)  b = local.Scale(a)
-            y = If(c) <then_branch = t () => (float[2,32] p) { p = MatMul(b, w) },
-                       else_branch = e () => (float[2,32] q) { q = MatMul(b, w) }> }
+            y = If(c) <then_branch = t () => (float[8,32] p) { p = MatMul(b, w) },
+                       else_branch = e () => (float[8,32] q) { q = MatMul(b, w) }> }
         <domain: "local", opset_import: ["" : 18]>
         Scale (v) => (out) { gain = Constant<value_float=1.1>()  out = Mul(v, gain) }""",
         imports=', "local" : 1',
     )
+    for constant in (model.graph.node[0], model.functions[0].node[0]):
+        value = helper.make_attribute("value", numpy_helper.from_array(normal(8, 32)))
+        constant.attribute[0].CopyFrom(value)
     for seed, branch in enumerate(model.graph.node[-1].attribute):
         branch.g.initializer.append(numpy_helper.from_array(normal(32, 32, seed=seed), "w"))
     onnx.save(model, tmp_path / "net.onnx")
@@ -77,6 +82,25 @@ def test_a_nan_is_seen_wherever_it_is_stored(tmp_path, run, place):
         run(*command, path, "--fail-on", "nan").refused("bad", code=3)
 
 
+def test_a_small_constant_does_not_swamp_the_weights(tmp_path, run):
+    text = "g (float[4] x) => (float[4] y) { k = Constant<value_float=-3e38>() a = Mul(x, w) "
+    onnx.save(parsed(text + "y = Max(a, k) }", w=normal(4)), path := tmp_path / "model.onnx")
+    assert [t["name"] for t in run("stats", path, "--json").json["tensors"]] == ["w"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+def test_more_data_files_than_may_be_open(tmp_path, spawn):
+    import resource
+
+    lines = " ".join(f"v{i + 1} = Max(v{i}, w{i})" for i in range(100))
+    weights = {f"w{i}": normal(512, seed=i) for i in range(100)}
+    model = parsed(f"g (float[512] v0) => (float[512] v100) {{ {lines} }}", **weights)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 64))
+    done = spawn("cast", tmp_path / "m.onnx", "--to", "fp16", "--json", preexec_fn=limit)
+    assert done.json["graphs"][0]["verified"], done.err
+
+
 def test_the_checkpoint_names_its_data_and_the_formats_that_its_opset_has(tmp_path):
     path = tmp_path / "model.onnx"
     onnx.save(perceptron(opset=11), path, save_as_external_data=True, location="data")
@@ -103,7 +127,6 @@ def test_damage_gives_one_line_or_the_values_that_protobuf_reads(tmp_path):
             assert str(error).startswith(str(path)) and "\n" not in str(error), seed
             continue
         got = [tensor.read_all().tobytes() for tensor in checkpoint.tensors]
-        checkpoint.release()
         try:
             wanted = onnx.ModelProto.FromString(bytes(damaged)).graph.initializer
         except DecodeError:

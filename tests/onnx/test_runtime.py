@@ -59,10 +59,13 @@ def test_a_batch_first_transpose_does_not_crash_the_optimiser(tmp_path):
     assert_all_load(tmp_path, results)
 
 
-def test_a_crash_that_no_rule_foresees_is_found_and_avoided(tmp_path, monkeypatch):
+@pytest.mark.parametrize("runs", [True, False])
+def test_a_crash_that_no_rule_foresees_is_found_and_avoided(tmp_path, monkeypatch, runs):
+    if not runs:
+        monkeypatch.setattr("fpconv.onnx.verify.judge.invented_feeds", lambda model: ())
     monkeypatch.setattr("fpconv.onnx.convert.rules.borders.find_fusions", lambda *_: iter(()))
     result, report = cast_model(batch_first(), "fp16")
-    assert report.graphs[0].verified and report.graphs[0].nodes_converted
+    assert report.graphs[0].verified == runs and report.graphs[0].nodes_converted
     assert_all_load(tmp_path, [result])
 
 
@@ -80,7 +83,9 @@ def test_an_operator_with_no_kernel_is_kept(monkeypatch):
 def test_a_loop_that_never_ends_is_stopped(monkeypatch):
     model = parsed(ENDLESS, on=np.array(True))
     real = child.Child.receive
-    calls = iter([60, 0.2] * 2)  # to load, and to run
+    calls = iter(
+        [60, 0.2, 60, 60, 60, 0.2]
+    )  # to load and to run: the source, the result, the source
     monkeypatch.setattr(child.Child, "receive", lambda self, limit: real(self, next(calls)))
     assert "ran for over 0.2 s" in cast_model(model, "fp16")[1].graphs[0].unverified
     with pytest.raises(fpconv.InputError, match=r"ran for over 0\.2 s"):

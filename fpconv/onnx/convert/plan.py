@@ -93,7 +93,8 @@ class GraphPlanner:
         self.data = counting.data_values(flow, weights)
         self.extents = self._scan_weights() if self._narrows else {}
         self._extreme = extremes.out_of_range(flow, self.extents, self._limits)
-        by_rule = self._narrows and not options.narrow_fragile
+        # --rescale implies --all for a checkpoint's weights, but a graph's squares still overflow.
+        by_rule = self._narrows and (onnx.rescale or not options.narrow_fragile)
         self._norms = list(norms.find(flow, self.data.__contains__)) if by_rule else []
         self._lossy = self._with_events()
         self._measured: Measurement | None = None

@@ -53,8 +53,9 @@ class Typed:
         label = self.labels.get(name)
         if label is None or not label.type.tensor_type.HasField("shape"):
             return None
+        dims = label.type.tensor_type.shape.dim
         return tuple(
-            d.dim_value if d.dim_value > 0 else None for d in label.type.tensor_type.shape.dim
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims
         )
 
     def signature(self, node: NodeProto) -> Signature | None:

@@ -14,7 +14,7 @@ from fpconv.containers.base import Checkpoint, DType, Tensor, Write
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import Weight, listed_weights, tensor_for
 from fpconv.containers.onnx_wire import location_of, refer
-from fpconv.containers.positional import OutputFile, Reader, pack
+from fpconv.containers.positional import OutputFile, pack
 from fpconv.formats import FLOAT32
 from fpconv.kernels.conversion import Conversion, Words
 from fpconv.kernels.stats import Stats
@@ -64,7 +64,7 @@ class Store:
     def place_in_source(self, location: str) -> tuple[Path, int] | None:
         """The file and offset of data that is to stay as it is there."""
         span = self._skeleton.spans.get(location)
-        return (span.home.path, span.offset) if span and isinstance(span.home, Reader) else None
+        return (span.home, span.offset) if span and isinstance(span.home, Path) else None
 
     def size_of(self, location: str) -> int:
         tensor, dtype = self._payloads[location]

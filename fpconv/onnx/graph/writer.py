@@ -1,7 +1,6 @@
 """Putting a skeleton and its data together again: in memory, in one file, or in two."""
 
 from contextlib import closing
-from functools import cache
 from pathlib import Path
 
 from onnx import ModelProto
@@ -59,16 +58,17 @@ class DataFile:
 
 
 def in_place(skeleton: ModelProto, store: Store) -> tuple[ModelProto, Path] | None:
-    """The model with its large tensors left in the source's files, and their one folder."""
-    model, folders, resolved = copied(skeleton), set(), cache(Path.resolve)
-    for tensor in tensors_in(model):
-        if location := location_of(tensor):
-            if not (place := store.place_in_source(location)):
-                return None
-            file = resolved(place[0])
-            folders.add(file.parent)
-            refer(tensor, file.name, offset=place[1], length=store.size_of(location))
-    return (model, folders.pop()) if len(folders) == 1 else None
+    """The model with its large tensors left in the source's one file, and the folder of that."""
+    model = copied(skeleton)
+    large = [(t, location) for t in tensors_in(model) if (location := location_of(t))]
+    places = [store.place_in_source(location) for _, location in large]
+    files = {place and place[0] for place in places}
+    if len(files) != 1 or not (file := files.pop()):
+        return None
+    file = file.resolve()
+    for (tensor, location), (_, offset) in zip(large, filter(None, places), strict=True):
+        refer(tensor, file.name, offset=offset, length=store.size_of(location))
+    return model, file.parent
 
 
 def in_memory(skeleton: ModelProto, store: Store) -> ModelProto:

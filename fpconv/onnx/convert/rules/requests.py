@@ -85,7 +85,7 @@ class Requests:
         pattern, wanted = rules[0]
         if wanted not in (FLOAT32, self._options.target):
             raise UsageError(
-                f"--rule {pattern}={wanted.short_name} matches {name}, but an ONNX graph mixes "
+                f"--rule {pattern}={wanted.name} matches {name}, but an ONNX graph mixes "
                 f"only float32 and the target; use fp32 or {self._options.target.short_name}"
             )
         return None if wanted == self._options.target else reasons.RULE
