@@ -9,7 +9,6 @@ from huggingface_hub import snapshot_download
 from models import workspace
 
 import fpconv
-from fpconv.kernels.stats import Stats
 
 # Of this model, fp8-block takes too little to compare: most of its layers are 576 wide.
 SEARCHES = {
@@ -61,7 +60,7 @@ def main():
         for scheme, searches in SEARCHES.items():
             for search in searches:
                 report = fpconv.cast_file(source, out, scheme, scale_search=search)
-                error = Stats.total(t.stats for t in report.tensors if not t.kept).relative_error
+                error = report.totals.relative_error
                 divergence = (wanted.exp() * (wanted - log_probabilities(out))).sum(-1).mean()
                 label = scheme if search else f"{scheme}, no search"
                 print(f"{label:24}{error:8.4f}{divergence:8.3f}", flush=True)

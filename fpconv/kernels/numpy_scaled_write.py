@@ -46,12 +46,13 @@ class NumpyPasses:
         places += place_offset(self.element)
         places >>= QUOTIENT_SHIFT
         places.clip(np.int32(0), np.int32(QUOTIENTS - 1), places)
-        entries, firsts = table.view(_ENTRY).reshape(-1), rows.astype(_INDEX) * QUOTIENTS
-        indices, found = scratch("indices", _INDEX, rows.size), scratch("a", _ENTRY, rows.size)
-        errors = np.zeros(rows.size * CANDIDATES, _U2)
-        for column in places.reshape(-1, STRIP).T:
-            entries.take(np.add(column, firsts, out=indices), out=found, mode="wrap")
-            errors += found.view(_U2)
+        # A strip runs down a column, as sums across long rows are the quick ones.
+        indices = self._buffer("indices", _INDEX).reshape(STRIP, -1)
+        indices[...] = places.reshape(-1, STRIP).T
+        indices += rows.astype(_INDEX) * QUOTIENTS
+        found = self._buffer("entries", _ENTRY).reshape(STRIP, -1)
+        table.view(_ENTRY).take(indices, out=found, mode="wrap")
+        errors: Words = np.add.reduce(found.view(_U2), 0, _U2)
         return errors.reshape(-1, CANDIDATES)
 
     def round(self, divisors: Words, peak: float, codes: Words) -> Stats:

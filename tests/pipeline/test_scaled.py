@@ -16,7 +16,6 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file
 
 import fpconv
-from fpconv.kernels.stats import Stats
 from fpconv.models.scaled.schemes import SCHEMES
 from tests.checkpoints import assert_equal, contents, saved, sharded, tensors_in, weights
 
@@ -69,10 +68,6 @@ def settings_of(folder):
 
 def reasons(report):
     return {tensor.name: tensor.kept for tensor in report.tensors}
-
-
-def scaled_error(report):
-    return Stats.total(t.stats for t in report.tensors if not t.kept).relative_error
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +130,7 @@ def test_transformers_runs_it_unedited(llama, tmp_path, scheme, layout):
         assert (tensor.kept is None) == tensor.name.endswith("proj.weight")
         error = distance(after[tensor.name], before[tensor.name])
         assert tensor.stats.relative_error == pytest.approx(error, abs=4e-4)  # it went through bf16
-    assert scaled_error(report) < {"mxfp4": 0.115, "nvfp4": 0.083}.get(scheme, 0.027)
+    assert report.totals.relative_error < {"mxfp4": 0.115, "nvfp4": 0.083}.get(scheme, 0.027)
 
 
 @pytest.mark.parametrize(
@@ -329,7 +324,7 @@ def test_stats_foretells_the_cast(run, llama, tmp_path):
     compared = run("stats", llama, "--to", "fp16,fp8-channel,nvfp4", "--json").json["totals"]["as"]
     for scheme in ("fp8-channel", "nvfp4"):
         report = fpconv.cast_file(llama, tmp_path / scheme, scheme)
-        assert compared[scheme]["relative_error"] == pytest.approx(scaled_error(report))
+        assert compared[scheme]["relative_error"] == pytest.approx(report.totals.relative_error)
         written = tensors_in(tmp_path / scheme).values()
         assert compared[scheme]["bytes"] == sum(tensor.nbytes for tensor in written)
 
@@ -342,20 +337,10 @@ def test_a_plain_cast_points_to_the_schemes(run, llama, plain, scheme):
 
 @pytest.mark.models
 @pytest.mark.parametrize(
-    ("scheme", "error", "divergence"),
-    [("fp8-channel", 0.027, 0.03), ("mxfp4", 0.115, 0.45), ("nvfp4", 0.083, 0.2)],
+    ("scheme", "error"), [("fp8-channel", 0.027), ("mxfp4", 0.115), ("nvfp4", 0.083)]
 )
-def test_smollm(tmp_path, scheme, error, divergence):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert scaled_error(fpconv.cast_file(f"hf://{name}", tmp_path / "out", scheme)) <= error
-    text = (
-        "The river had been rising for three days when the town council met to decide what to do."
-    )
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    wanted, got = (
-        transformers.AutoModelForCausalLM.from_pretrained(source)(tokens)
-        .logits.float()
-        .log_softmax(-1)
-        for source in (name, tmp_path / "out")
-    )
-    assert (wanted.exp() * (wanted - got)).sum(-1).mean() < divergence
+def test_smollm_meets_its_error_and_passes_the_check(tmp_path, scheme, error):
+    source = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+    report = fpconv.cast_file(source, tmp_path / "out", scheme, check=True)
+    assert report.totals.relative_error <= error
+    assert [verdict.passed for verdict in report.gates] == [True]
