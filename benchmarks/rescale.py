@@ -34,6 +34,7 @@ def size(folder):
 
 
 def main():
+    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(
         f"{'':<24}{'float16':>9}{'bfloat16':>10}{'rescaled':>10}{'size':>8}{'seconds':>9}{'MB':>7}"

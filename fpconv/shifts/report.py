@@ -1,8 +1,10 @@
 """What rescaling found and did, as plain data."""
 
 from dataclasses import asdict, dataclass, field
+from html import escape
 from typing import Any
 
+from fpconv.displayed import Displayed
 from fpconv.errors import counted, some_of
 from fpconv.shifts.constraints import Site
 from fpconv.shifts.solve import Stuck
@@ -85,7 +87,7 @@ def why_stuck(value: Stuck) -> str:
 
 
 @dataclass(repr=False)
-class RescaleReport:
+class RescaleReport(Displayed):
     """`models` has an entry for each model of the source."""
 
     source: str
@@ -145,6 +147,9 @@ class RescaleReport:
             "models": [model.to_dict() for model in self.models],
             "warnings": self.warnings,
         }
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(str(self))}</pre>"
 
     def __repr__(self) -> str:
         shifted = f"{self.source}: {counted(len(self.shifts), 'tensor')} shifted"

@@ -336,7 +336,8 @@ def test_the_example_in_the_manual():
     page = (Path(__file__).parents[2] / "docs/rescale.md").read_text()
     names = {}
     exec(page.split("```python")[1].split("```")[0], names)
-    assert names["report"].shifts
+    assert "tensors multiplied" in str(names["report"])
+    assert "LoRAs" in names["report"]._repr_html_()
 
 
 def test_values_that_become_subnormal_are_counted():

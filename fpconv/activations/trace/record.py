@@ -56,7 +56,7 @@ def record(
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, routing: Routing) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self._routing = routing
         self._nodes: Any = WeakIdKeyDictionary()  # by storage
