@@ -61,6 +61,7 @@ def _shifts_of(
         if not unstored:
             break
         trace.weights.fixed |= {trace.weights.first_names[name] for name in unstored}
+    repair.unused = [name for name in repair.unused if names.sources.get(name)]
     result = described(saved.name, samples, trace, repair, target)
     if repair.is_in_doubt(target):
         say("trying the shifts")
