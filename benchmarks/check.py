@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 from models import workspace
 from safetensors.torch import save_file
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What a user would write by hand, on the same sample.
 TWO_PASSES = """
 import sys, torch, transformers
@@ -25,11 +26,13 @@ with torch.no_grad():
 print((found - wanted).norm() / wanted.norm())
 """
 LARGE = {
-    "a dense model, with a vocabulary of 152k": transformers.LlamaConfig(
-        vocab_size=152_000, hidden_size=2048, intermediate_size=8192, num_hidden_layers=5
-    ),
+    "a Gemma 2, with a tied vocabulary of 256k": transformers.Gemma2Config(num_hidden_layers=4),
     "a mixture of 16 experts": transformers.MixtralConfig(
-        hidden_size=1024, intermediate_size=4096, num_hidden_layers=5, num_local_experts=16
+        vocab_size=49_152,
+        hidden_size=1024,
+        intermediate_size=4096,
+        num_hidden_layers=5,
+        num_local_experts=16,
     ),
 }
 
@@ -40,7 +43,9 @@ def save_random(config, folder):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     config.architectures, config.dtype = [type(model).__name__], "bfloat16"
     config.save_pretrained(folder)
-    stored = transformers.core_model_loading.revert_weight_conversion(model, model.state_dict())
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    untied = dict(model.named_parameters())
+    stored = transformers.core_model_loading.revert_weight_conversion(model, untied)
     pool = (0.02 * torch.randn(1_000_003)).bfloat16()
     weight_map = {}
     for number, (name, like) in enumerate(stored.items()):
@@ -54,7 +59,7 @@ def save_random(config, folder):
 
 def time():
     patterns = ["*.json", "*.txt", "model.safetensors"]
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+    folder = snapshot_download(SMOL, allow_patterns=patterns)
     commands = {
         "float32 and float16, by hand": python(TWO_PASSES, folder),
         "fpconv check --to fp16": [FPCONV, "check", folder, "--to", "fp16"],

@@ -9,7 +9,7 @@ from fpconv.activations.findings import Difference
 from fpconv.activations.running import Outputs
 from fpconv.activations.samples.sample import Sample
 
-_BLOCK = 1 << 20  # values compared at once
+_BLOCK = 1 << 18  # values compared at once
 MASKED = 1e30  # models mark what is ruled out with their type's lowest value
 
 
@@ -22,34 +22,41 @@ def compare(reference: Outputs, result: Outputs, sample: Sample) -> dict[str, Di
             differences[name] = Difference(inf)
         elif expected.numel():
             is_logits = name.endswith("logits")
-            pair = (_without_padding(name, values, sample) for values in (expected, found))
-            differences[name] = difference(*pair, is_logits=is_logits)
+            rows = _unpadded_rows(name, expected, sample)
+            differences[name] = difference(expected, found, is_logits=is_logits, rows=rows)
     return differences
 
 
-def _without_padding(name: str, values: Tensor, sample: Sample) -> Tensor:
+def _unpadded_rows(name: str, values: Tensor, sample: Sample) -> Tensor | None:
     """What a model makes of padding is never used."""
     of_decoder = "decoder_input_ids" in sample.kwargs and not name.startswith("encoder")
     mask = sample.kwargs.get("decoder_attention_mask" if of_decoder else "attention_mask")
     if isinstance(mask, Tensor) and values.ndim == 3 and values.shape[:2] == mask.shape:
-        return values if mask.all() else values[mask.cpu().bool()]
-    return values
+        return mask.cpu().flatten().nonzero()[:, 0] if mask.any() else None
+    return None
 
 
-def difference(expected: Tensor, found: Tensor, *, is_logits: bool = False) -> Difference:
+def difference(
+    expected: Tensor, found: Tensor, *, is_logits: bool = False, rows: Tensor | None = None
+) -> Difference:
+    """`rows` are the indices of those that count, with all axes but the last taken as one."""
     if expected.is_complex():
-        expected, found = torch.view_as_real(expected), torch.view_as_real(found)
+        expected, found = (
+            torch.view_as_real(torch.atleast_1d(x)).flatten(-2) for x in (expected, found)
+        )
     if not expected.is_floating_point():
         return Difference(float((expected != found).double().mean()))
     is_logits = is_logits and expected.ndim > 0 and expected.shape[-1] > 1
-    width = expected.shape[-1] if is_logits else 1
-    rows = max(_BLOCK // width, 1)
+    width = expected.shape[-1] if is_logits or rows is not None else 1
+    step = max(_BLOCK // width, 1)
+    count = expected.numel() // width if rows is None else len(rows)
+    expected, found = expected.reshape(-1, width), found.reshape(-1, width)
     wrong = size = kl = 0.0
     broken = agreed = 0
     lowest = torch.finfo(found.dtype).min if found.is_floating_point() else -inf
-    blocks = (values.reshape(-1, width).split(rows) for values in (expected, found))
-    for want, have in zip(*blocks, strict=True):
-        want, have = want.double(), have.double()
+    for start in range(0, count, step):
+        block = slice(start, start + step) if rows is None else rows[start : start + step]
+        want, have = expected[block].double(), found[block].double()
         masked = (want < -MASKED) & (have <= max(lowest, -MASKED))
         masked |= want.isinf() & (want == have)
         if is_logits:
@@ -63,7 +70,6 @@ def difference(expected: Tensor, found: Tensor, *, is_logits: bool = False) -> D
     if broken:
         return Difference(inf, broken)
     error = sqrt(wrong / size) if size else inf if wrong else 0.0
-    count = expected.numel() // width
-    if not (is_logits and count):
+    if not is_logits:
         return Difference(error)
     return Difference(error, 0, agreed / count, max(kl / count, 0.0))

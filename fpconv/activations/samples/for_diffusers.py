@@ -10,7 +10,7 @@ from torch import Tensor
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.samples.signals import picture, speech
 
-_PIXELS = 256  # the side of an autoencoder's picture, at most
+_PIXELS = 128  # the side of an autoencoder's picture, at most: 256 takes over a gigabyte
 _LATENTS = 32  # and of a denoiser's
 _TOKENS = 77
 _TIMESTEPS = ((950, 250), (800, 100))  # of 1000: one early in denoising, and one late
@@ -69,7 +69,7 @@ def _for_autoencoder(module: Any, which: int) -> Sample:
         what, given = "1 s of synthetic speech", sound.expand(1, config["audio_channels"], -1)
     else:
         is_video = _convolves_in(module.encoder, torch.nn.Conv3d)
-        side = _PIXELS // 4 if is_video else _PIXELS
+        side = _PIXELS // 2 if is_video else _PIXELS
         side = min(max(_setting(config, "sample_size", default=side), 64), side)
         channels = 3 if is_video else _setting(config, "in_channels", default=3)
         given = _image(which, channels, side, frames=9 if is_video else 0)

@@ -20,6 +20,7 @@ from fpconv.errors import InputError, counted
 _SOUND = ("input_features", "input_values")
 _PICTURES = ("pixel_values", "pixel_values_videos", "flattened_patches")
 _SECONDS = 4
+_MOST_LOGITS = 320_000  # texts × vocabulary, which keeps the logits under 100 MB
 _VOCABULARIES = ("tokenizer*", "vocab.*", "*.model")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
@@ -113,10 +114,12 @@ class _Maker:
         return list(torch.from_numpy(random.integers(first, config.vocab_size, size)))
 
     def add_text(self, texts: Sequence[str] | None = None) -> None:
-        pairs = TEXTS[self.which]
+        pairs: Sequence[tuple[str, str]] = TEXTS[self.which]
         whole = self.module.can_generate() and not self.config.is_encoder_decoder
-        texts = self.prompts or texts or [" ".join(pair) if whole else pair[0] for pair in pairs]
         config = self.config.get_text_config(encoder=self.config.is_encoder_decoder or None)
+        if whole:
+            pairs = pairs[: max(_MOST_LOGITS // config.vocab_size, 1)]
+        texts = self.prompts or texts or [" ".join(pair) if whole else pair[0] for pair in pairs]
         padding = getattr(config, "pad_token_id", None)
         kind = type(self.module).__name__
         if padding is None and kind.endswith("SequenceClassification"):
