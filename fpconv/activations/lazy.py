@@ -42,7 +42,7 @@ class LazyWeight(Tensor):
         self.stored, self.view_of = stored, view_of
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({tuple(self.shape)}, {self.dtype})"
 
     def tolist(self) -> Any:

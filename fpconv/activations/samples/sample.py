@@ -12,6 +12,15 @@ from fpconv.activations.lazy import is_wide_float
 from fpconv.errors import UsageError
 
 _KEPT_WIDE = ("timestep", "timesteps")  # schedulers hand these over in float32
+# A multimodal model also returns what it fed its language model, which rescaling may move.
+_ECHOES = {f"{a}_{b}" for a in ("image", "video", "audio") for b in ("hidden_states", "outputs")}
+
+
+def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = module(*args, **kwargs)
+    if isinstance(result, Mapping) and "logits" in result:
+        return {name: value for name, value in result.items() if name not in _ECHOES}
+    return result
 
 
 @dataclass
@@ -21,7 +30,7 @@ class Sample:
     kwargs: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     # Called with the module and the arguments, where its users do more than call the module.
-    forward: Callable[..., Any] = lambda module, /, *args, **kwargs: module(*args, **kwargs)
+    forward: Callable[..., Any] = _call
 
     @staticmethod
     def of(inputs: object, description: str = "your inputs") -> "Sample":
