@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fpconv
+from tests.activations import zoo
 from tests.rescale.planted import error, language_model, output, planted, scale, tokens
 
 
@@ -28,3 +29,23 @@ def test_an_epsilon_in_the_config_is_scaled_with_the_stream(epsilon, tmp_path):
     model.save_pretrained(tmp_path)
     for each in (model, type(model).from_pretrained(tmp_path)):
         assert error(output(each, tokens(1), torch.float32), expected) < 1e-6
+
+
+def test_a_projected_picture_moves_with_the_stream_that_it_joins():
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlavaConfig(
+        text_config=transformers.LlamaConfig(**zoo.TEXT),
+        vision_config=transformers.CLIPVisionConfig(**zoo.VISION),
+        image_token_index=2,
+    )
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    scale(model, {"up_proj.weight": 2000, "down_proj.weight": 20_000, "embed_tokens.weight": 10})
+    ids, pictures = tokens(0), torch.randn(2, 3, 32, 32)
+    ids[:, :16] = 2
+    with torch.no_grad():
+        expected = model(ids, pictures).logits
+        report = fpconv.rescale(model, (ids, pictures))
+        assert any("projector" in name for name in report.shifts)
+        assert error(model.half()(ids, pictures.half()).logits, expected) < 5e-3
