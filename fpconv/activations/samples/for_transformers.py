@@ -141,8 +141,9 @@ class _Maker:
         batch = len(next(iter(self.inputs.values())))
         pairs = TEXTS[self.which]
         answers = [pairs[row % len(pairs)][1] for row in range(batch)]
+        whose = ""
         if self.prompts and "input_ids" not in self.inputs:
-            answers = [" ".join(self.prompts)]
+            answers, whose = [" ".join(self.prompts)], "your prompt of "
         config = self.config.get_text_config(decoder=True)
         holders = (self.config, getattr(self.module, "generation_config", None), config)
         starts = (
@@ -154,7 +155,7 @@ class _Maker:
         rows = [torch.cat([start, row]) for row in self._tokens(answers, config, special=False)]
         ids, mask = _padded(rows, getattr(config, "pad_token_id", None))
         self._add({"decoder_input_ids": ids, "decoder_attention_mask": mask})
-        self.parts.append(f"{counted(int(mask.sum()), 'token')} for the decoder")
+        self.parts.append(f"{whose}{counted(int(mask.sum()), 'token')} for the decoder")
 
     def add_picture(self) -> None:
         config = getattr(self.config, "vision_config", getattr(self.config, "encoder", self.config))
