@@ -104,6 +104,11 @@ class Strided(NamedTuple):
             expected *= size
         return True
 
+    def in_storage_order(self) -> "Strided":
+        """The same values with the axes rearranged, so that C order runs along the storage."""
+        axes = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+        return Strided(self.offset, *(tuple(part[axis] for axis in axes) for part in self[1:]))
+
 
 def gather(fetch: Move, place: Strided, start: int, buffer: Words) -> Words:
     """`read_range` for an array on disk."""

@@ -1,6 +1,7 @@
 """Seeded random trees and views, with torch and NumPy as the oracles."""
 
 import collections
+import contextlib
 import random
 import zipfile
 import zlib
@@ -11,7 +12,8 @@ import torch
 
 import fpconv
 from fpconv.arrays import strided
-from fpconv.containers.torch import filling, views
+from fpconv.containers.base import Entry, ReadOptions
+from fpconv.containers.torch import Output, filling, read, views
 from fpconv.containers.torch.checksum import Checksum
 from tests.checkpoints import SPARSE_LAYOUTS, assert_equal, sparse, weights
 
@@ -106,6 +108,23 @@ def test_large_views_on_threads(here, monkeypatch, rounding):
     assert zipfile.ZipFile("3.pt").testzip() is None
     if rounding != "stochastic":
         assert_cast(torch.load("3.pt"), source, torch.bfloat16, {})
+
+
+def test_views_that_cover_their_storage_can_stream_along_it(here, monkeypatch):
+    for module, name in ((views, "gather"), (filling, "scatter")):
+        monkeypatch.delattr(module, name)
+    tied, image = weights(30, 40), weights(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    source = {"t": tied.T, "plain": tied, "image": image, "alone": weights(7, 1, 9).mT}
+    torch.save(source, "m.pt")
+    checkpoint = read(here / "m.pt", ReadOptions(flat=False))
+    writer = Output([Entry(t, t.dtype, True) for t in checkpoint.tensors], checkpoint)
+    reads = writer.reorder()
+    with contextlib.ExitStack() as writer.resources, checkpoint.reading():
+        for tensor, write in zip(checkpoint.tensors, writer.open(here / "out.pt"), strict=True):
+            write(0, reads.get(tensor, tensor.read)(0, np.empty(tensor.count, "u4")))
+        writer.finish()
+    assert zipfile.ZipFile("out.pt").testzip() is None
+    assert_cast(torch.load("out.pt"), source, torch.float32, {})
 
 
 def test_gather_and_scatter_agree_with_numpy(monkeypatch):

@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
 from fpconv.arrays.strided import Strided
-from fpconv.containers.base import Checkpoint, DType, Entry, Write, Writer
+from fpconv.containers.base import Checkpoint, DType, Entry, Read, Tensor, Write, Writer
 from fpconv.containers.positional import OutputFile
 from fpconv.containers.torch.archive import Storage
 from fpconv.containers.torch.dtypes import DTYPES, STORAGE_CLASSES, UNTYPED_STORAGE, element_of
@@ -36,6 +37,7 @@ class Output(Writer):
         super().__init__(entries, source)
         origin = source.origin if isinstance(source.origin, Origin) else None
         self.holds_sparse = self.keeps_ties = origin is not None
+        self._origin = origin
         self._keys: dict[NewStorage, str] = {}  # those that the pickle mentions, in its order
         self._copies: dict[Record, NewStorage] = {}
         splicer = Splicer(self._persistent_id)
@@ -47,10 +49,7 @@ class Output(Writer):
                 f"objects that are not tensors were copied as they are ({some_of(foreign, 6)}), "
                 "so the output needs weights_only=False to load, as the source does"
             )
-        for storage in self._keys:
-            storage.settle()
-            # Stochastic rounding must not depend on who writes last.
-            self.in_order |= storage.views_overlap
+        self._settle()
         self._small = {"data.pkl": pickle, "byteorder": b"little", "version": b"3\n"}
         sizes = {name: len(data) for name, data in self._small.items()}
         sizes |= {f"data/{key}": storage.size for storage, key in self._keys.items()}
@@ -62,6 +61,26 @@ class Output(Writer):
     @staticmethod
     def stores(dtype: DType) -> bool:
         return dtype.numpy is None and dtype.name in DTYPES
+
+    def _settle(self) -> None:
+        for storage in self._keys:
+            storage.settle()
+        # Stochastic rounding must not depend on who writes last.
+        self.in_order = any(storage.views_overlap for storage in self._keys)
+
+    def reorder(self) -> dict[Tensor, Read]:
+        """Strides are kept, so a transposed view can be read and written along its storage."""
+        if not self._origin:
+            return {}
+        for storage in self._keys:
+            storage.views = {view.in_storage_order(): n for view, n in storage.views.items()}
+        self._settle()
+        contents = self._origin.contents
+        return {
+            tensor: replace(view, place=view.place.in_storage_order()).reader(contents.bands)
+            for tensor, _, _ in self.entries
+            if (view := contents.leaves[tensor].view) and not view.place.in_c_order
+        }
 
     def _flat(self, splicer: Splicer) -> bytes:
         pairs = []
