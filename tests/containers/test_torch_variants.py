@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import types
 import zipfile
 
 import dill
@@ -145,6 +146,28 @@ def test_a_file_from_python_2(here):
     assert_equal(source, {"w": weights(6)[:2], "v": weights(6)[3:5]})
     fpconv.cast_file("m.pt", to="fp16")
     assert_equal(torch.load("m.fp16.pt"), as_dtype(source, torch.float16))
+
+
+@pytest.mark.parametrize("repeats", [1, 200])
+@pytest.mark.parametrize("data", [b"\xc3\xa9 ?", b"\xff\xfe\x80?"], ids=["utf-8", "latin-1"])
+def test_python_2_strings_are_utf_8_keys_and_arrays_bytes(here, data, repeats):
+    class Python2(pickle._Pickler):
+        def save(self, value, **options):
+            if type(value) is not bytes:
+                return super().save(value, **options)
+            head = (
+                b"U%c" % len(value) if len(value) < 256 else b"T" + len(value).to_bytes(4, "little")
+            )
+            return self.write(head + value)
+
+    module = types.SimpleNamespace(__name__="pickle", Pickler=Python2)
+    key, array = "größe" * repeats, np.frombuffer(data * repeats, "<f4")
+    torch.save({key.encode(): weights(2)}, "w.pt", pickle_module=module)
+    assert list(fpconv.load("w.pt")) == list(loaded("w.pt")) == [key]
+    fpconv.cast_file("w.pt", to="fp16", keep=[key])
+    assert_equal(loaded("w.fp16.pt"), {key: weights(2)})
+    torch.save({key.encode(): array}, "a.pt", pickle_module=module)
+    assert fpconv.load("a.pt")[key].tobytes() == data * repeats
 
 
 def test_checksums_may_be_off_and_ours_are_right(here):

@@ -10,7 +10,7 @@ import numpy as np
 from fpconv.arrays.strided import Strided
 from fpconv.containers.torch.dtypes import DTYPES
 from fpconv.containers.torch.leaves import Leaf, Opaque, sizes
-from fpconv.containers.torch.pickles import Global, Node
+from fpconv.containers.torch.pickles import Global, Node, Utf8
 from fpconv.containers.torch.records import Record, Source
 from fpconv.containers.torch.views import View
 from fpconv.kernels.conversion import Words
@@ -67,6 +67,8 @@ def _array(
 def _content(data: Any) -> bytes | bytearray | str | None:
     """Before protocol 3, bytes are pickled as Latin-1 text."""
     match data:
+        case Utf8():
+            return data.encode()
         case bytes() | bytearray() | str():
             return data
         case Node(name="_codecs.encode", args=(str(text), "latin1")):

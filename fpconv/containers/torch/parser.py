@@ -24,6 +24,7 @@ from fpconv.containers.torch.pickles import (
     Pickle,
     Slot,
     Span,
+    Utf8,
     sequence,
 )
 
@@ -33,6 +34,7 @@ _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 PUTS = frozenset(("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"))
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTY = {"EMPTY_DICT": DICT, "EMPTY_LIST": LIST, "EMPTY_SET": SET}
+_PYTHON_2_STRINGS = ("SHORT_BINSTRING", "BINSTRING")
 _LITERALS = frozenset(
     opcode.name
     for opcode in pickletools.opcodes
@@ -45,6 +47,14 @@ def parse(
 ) -> Pickle:
     """`persistent` gives the value that stands for a persistent id."""
     return _Parser(persistent, to_edit).run(stream)
+
+
+def _text(latin_1: str) -> str:
+    """Bytes that are not UTF-8 stay as pickletools gives them, one character for each."""
+    try:
+        return latin_1 if latin_1.isascii() else Utf8(latin_1.encode("latin-1"), "utf-8")
+    except UnicodeDecodeError:
+        return latin_1
 
 
 class _Parser:
@@ -64,7 +74,7 @@ class _Parser:
         for count, (opcode, argument, at) in enumerate(opcodes):
             name = opcode.name
             if name in _LITERALS:
-                stack.append(Slot(argument, at))
+                stack.append(Slot(_text(argument) if name in _PYTHON_2_STRINGS else argument, at))
             elif name in PUTS:
                 index = len(memo) if argument is None else argument
                 memo[index] = stack[-1].value

@@ -20,6 +20,12 @@ DICT, LIST, SET = (Global("builtins", name) for name in ("dict", "list", "set"))
 ORDERED_DICT = Global("collections", "OrderedDict")
 
 
+class Utf8(str):
+    """A string of Python 2, read as torch.load reads it. It may yet be a NumPy array's bytes."""
+
+    __slots__ = ()
+
+
 class Span(NamedTuple):
     start: int
     end: int
