@@ -93,6 +93,7 @@ def test_torchscript_is_read_but_not_written(run, here):
     net.table[0] = torch.nan
     torch.jit.freeze(torch.jit.trace(net, weights(4, 2), check_trace=False)).save("frozen.pt")
     run("stats", "frozen.pt", "--fail-on", "nan").refused("CONSTANTS.c", code=3)
+    assert "frozen" in run("cast", "frozen.pt", "--to", "bf16", "-o", "f.safetensors").err
 
 
 STATE = {"a.w": weights(2), "b": weights(2)}
@@ -123,6 +124,44 @@ def test_several_subtrees_of_weights(here):
     assert names == ["head.c", "net.a.w", "net.b"]
     assert "--key one of: model.net, model.head" in warnings
     assert flat(rivals, here, key="model.net")[0] == ["a.w", "b"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.DataParallel,
+        torch.optim.swa_utils.AveragedModel,
+        lambda net: nn.ModuleDict({"_orig_mod": nn.DataParallel(net)}),
+    ],
+)
+@pytest.mark.parametrize("nest", [lambda state: state, lambda state: {"ema": state, "epoch": 1}])
+def test_the_tip_for_a_wrapped_model_gives_its_plain_names(here, wrap, nest):
+    net = Net()
+    source = nest(wrap(net).state_dict())
+    key = flat(source, here)[1].rpartition("give --key ")[2]
+    names, warnings = flat(source, here, key=key)
+    assert names == sorted(net.state_dict()) and "names start with" not in warnings
+    fpconv.cast_file("c.pt", "plain.pt", to="fp16", key=key, all=True)
+    assert_equal(torch.load("plain.pt"), as_dtype(dict(net.state_dict()), torch.float16))
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 5])
+def test_a_key_that_ends_inside_names_keeps_other_values_and_drops(here, protocol):
+    tied, plain = weights(3), {"x": 0.5, "b": b"\xff", "t": (1.5, "a"), "l": [bytearray(2)]}
+    inner = {"v": tied, "w": tied, "u": tied, "y": weights(1), "a": bytearray(b"a"), **plain}
+    source = {"mine": weights(9999)} | {f"m.{name}": value for name, value in inner.items()}
+    torch.save(source, "c.pt", pickle_protocol=protocol)
+    assert fpconv.cast_file("c.pt", "m.pt", to="fp16", key="m", drop=["v", "m.y"]).bytes_out < 2000
+    result = torch.load("m.pt", weights_only=protocol == 2)
+    assert result["w"].data_ptr() == result["u"].data_ptr()
+    assert_equal({name: result.pop(name) for name in "wu"}, dict.fromkeys("wu", tied.half()))
+    assert result == {"a": bytearray(b"a"), **plain}
+
+
+def test_a_wrong_key_is_answered_with_keys_that_work(run, here):
+    saved(here / "c.pt", {"ema": {"lr": 0.1, "net.a": weights(1), "net.b": weights(1)}})
+    assert run("stats", "c.pt", "--key", "ema.nett").err.strip().endswith("one of: ema.net")
+    assert list(fpconv.load("c.pt", key="ema.net")) == ["a", "b"]
 
 
 @pytest.mark.parametrize("protocol", [2, 4])

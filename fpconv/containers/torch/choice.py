@@ -1,16 +1,19 @@
 """Which part of a training checkpoint is the model."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from fpconv.containers.torch.pickles import Node, is_dict
+from fpconv.containers.torch.pickles import DICT, Node, is_dict
 from fpconv.containers.torch.tree import Branch, Edge, Keys, Place, Tree, is_module
 from fpconv.errors import UsageError, some_of
 
 WHOLE_TREE = "."
 
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "params")
+_WRAPPER = re.compile(r"((module|_orig_mod)\.)+")
 _TRAINER_STATE = re.compile(
     r"(?i)(\w+_)?(optim(i[sz]er)?s?|(lr_)?schedulers?|(grad_)?scaler|rng)(_\w+|\d)?|opt(_\w|_state)?"
     r"|callbacks|loops|dataloader|train(er)?_state|random_states?"
@@ -65,15 +68,20 @@ def _entries(branch: Branch) -> Iterator[tuple[str, Branch]]:
 
 
 def subtree(tree: Tree, root: Any, key: str, where: object) -> Any:
-    """What `--key` names. A key of the file's own may hold dots."""
+    """What `--key` names. A key of the file's own may hold dots, and `key` may end at one."""
     value, rest = root, key
     while rest:
         children = dict(_children(tree, value))
         matching = [name for name in children if f"{rest}.".startswith(f"{name}.")]
         if not matching:
+            start = f"{rest}."
+            if pairs := [(n[len(start) :], v) for n, v in children.items() if n.startswith(start)]:
+                return Node(DICT, pairs=pairs)
+            above = key.removesuffix(rest)
+            names = (above + n.partition(".")[0] for n, v in children.items() if tree.branch(v))
             raise UsageError(
                 f"{where}: it has no subtree {key!r}; "
-                f"give --key one of: {some_of(children, 8) or 'none'}"
+                f"give --key one of: {some_of(dict.fromkeys(names), 8) or 'none'}"
             )
         name = max(matching, key=len)
         value, rest = children[name], rest[len(name) + 1 :]
@@ -114,6 +122,18 @@ def drop(tree: Tree, root: Any, drops: Callable[..., bool]) -> list[str]:
         visit([Edge(None, branch or root)], (), wrapper)
         tree.prune(places)
     return names
+
+
+def wrapper_warning(above: Keys, names: list[str]) -> list[str]:
+    """A wrapper's prefix stays, as the wrapped model loads it. `above` leads to the weights."""
+    names = [name for name in names if name != "n_averaged"]  # AveragedModel's own counter
+    if not (wrapper := _WRAPPER.match(commonprefix(names))):  # noqa: RUF071 (they are not paths)
+        return []
+    key = shlex.quote(".".join((*above, wrapper[0][:-1])))
+    return [
+        f"the names start with '{wrapper[0]}', which DataParallel, AveragedModel or torch.compile "
+        f"adds; for the plain model's names, give --key {key}"
+    ]
 
 
 def left_out_warning(

@@ -13,6 +13,7 @@ from fpconv.containers.torch.choice import (
     find_weights,
     left_out_warning,
     subtree,
+    wrapper_warning,
 )
 from fpconv.containers.torch.dtypes import holds_floats
 from fpconv.containers.torch.leaves import Leaf, Opaque
@@ -66,6 +67,9 @@ def contents_of(path: Path, size: int, tree: Tree, root: Any, options: ReadOptio
             tensor.follows_model |= Role.FOLLOWS in role and not name.endswith(_RUNS_IN_FLOAT32)
         contents.leaves[tensor] = leaf
     _tie(contents.leaves)
+    if options.flat and not is_whole:
+        above = (key, *weights.keys) if key else weights.keys
+        contents.warnings += wrapper_warning(above, [tensor.name for tensor in contents.leaves])
     shown = sum(part.count for tensor in contents.leaves for part in (tensor, *tensor.positions))
     if shown > MAX_EXPANSION * size + (1 << 32):  # strides of 0 could keep a pass busy for years
         raise LimitError(MAX_EXPANSION, "values for each byte stored")

@@ -15,6 +15,7 @@ from fpconv.containers.torch.pickles import DICT, Node, sequence
 from fpconv.containers.torch.records import Source
 from fpconv.containers.torch.script import state_names
 from fpconv.containers.torch.tree import Tree
+from fpconv.errors import some_of
 
 
 class Origin(NamedTuple):
@@ -35,6 +36,13 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
             for record in floats
             if record.size and record not in contents.records
         )
+    if options.flat and archive.constants:
+        names = (tensor.name for tensor in contents.leaves)
+        if constants := some_of(name for name in names if name.startswith("CONSTANTS.")):
+            contents.warnings.append(
+                f"TorchScript's constants are only numbered ({constants}), so load_state_dict "
+                "will not know them; if the module was frozen, use the one from before"
+            )
     bands = contents.bands
 
     def release() -> None:

@@ -101,8 +101,10 @@ class Splicer:
         elif isinstance(value, str):
             text = value.encode(errors="surrogatepass")
             out += pickle.BINUNICODE + struct.pack("<I", len(text)) + text
-        elif isinstance(value, int | None):
+        elif isinstance(value, int | float | None):
             out += pickle.dumps(value, 2)[2:-1]
+        elif isinstance(value, bytes | bytearray):
+            out += pickletools.optimize(pickle.dumps(value, 3))[2:-1]  # the memo is ours
         elif isinstance(value, Global):
             self._fetch(value)
         elif extents := self._source.extents.get(id(value)):

@@ -121,14 +121,19 @@ class Output(Writer):
                     continue
             if view.place.count:
                 storage.views.setdefault(view.place, index)
+        root = contents.root
         for container, position, is_pair, keeps_key in contents.pruned:
-            if is_pair and isinstance(container, Node):
+            if isinstance(container, Node) and id(container) not in pickle.extents:
+                # `--key` made this dict, of the names that start alike.
+                gone = container.pairs[position]
+                root = Node(DICT, pairs=[pair for pair in root.pairs if pair is not gone])
+            elif is_pair and isinstance(container, Node):
                 name = container.pairs[position][0]
                 kept = [name, None] if keeps_key and isinstance(name, str) else []
                 edits[pickle.extents[id(container)].pairs[position]] = kept
             else:  # the later items keep their places
                 edits[pickle.span_of_item(container, position)] = None
-        return splicer.edited(pickle, archive.data, contents.root, edits)
+        return splicer.edited(pickle, archive.data, root, edits)
 
     def _check_sharing(self, origin: Origin) -> None:
         leaves = origin.contents.leaves
