@@ -21,6 +21,7 @@ from fpconv.models.scaled.notes import (
     endings,
     torchao_names,
 )
+from fpconv.models.scaled.select_layers import EXPERT
 
 CONFIG_FILES = ("config.json", MODELOPT_FILE, MISTRAL_FILE)
 
@@ -45,9 +46,9 @@ def config_after(
             return None
         _exempt(document.get("quantization", document), decoded, kept, "exclude_modules")
         return document
-    if kept and _has_fused_llama4_experts(document, decoded):
+    if kept and _experts_load_only_scaled(document, decoded):
         raise UsageError(
-            f"{kept[0]} would stay quantised, and then Llama 4's decoded experts would not load; "
+            f"{kept[0]} would stay quantised, and then the decoded experts would not load; "
             "add --keep '*.experts.*', or keep no scaled weight"
         )
     keys = (*CONFIG_KEYS, "quantization") if file_name == MISTRAL_FILE else CONFIG_KEYS
@@ -65,11 +66,27 @@ def config_after(
     return document
 
 
-def _has_fused_llama4_experts(document: dict[str, Any], decoded: Sequence[str]) -> bool:
-    methods = (node.get("quant_method") for node in objects_in(document))
-    return any(splits_experts(method, architecture_of(document)) for method in methods) and any(
-        ".experts." in name for name in decoded
-    )
+def _experts_load_only_scaled(document: dict[str, Any], decoded: Sequence[str]) -> bool:
+    """transformers takes no notice of `ignore` for these, while the settings stay."""
+    for node in objects_in(document):
+        method = node.get("quant_method")
+        if splits_experts(method, architecture_of(document)):
+            return any(".experts." in name for name in decoded)
+        if method == "compressed-tensors" and any(map(EXPERT.match, decoded)):
+            return _packs_experts(list((node.get("config_groups") or {}).values()))
+    return False
+
+
+def _packs_experts(groups: Sequence[dict[str, Any]]) -> bool:
+    """Whether the group that transformers takes for the experts' is other than fp8."""
+
+    def rank(group: dict[str, Any]) -> int:
+        targets = [str(target) for target in group.get("targets") or ()]
+        patterns = [target for target in targets if target.startswith("re:")]
+        return 2 if any("experts" in p for p in patterns) else int(patterns != targets)
+
+    weights = max(groups, key=rank, default={}).get("weights")
+    return bool(weights and (weights.get("type"), weights.get("num_bits")) != ("float", 8))
 
 
 def _module(name: str) -> str:
