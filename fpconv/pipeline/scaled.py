@@ -19,8 +19,8 @@ from fpconv.models.scaled import write_config
 from fpconv.models.scaled.layouts import written_layout
 from fpconv.models.scaled.schemes import PER_TENSOR
 from fpconv.models.scaled.select import Asked, Selection, group_key, module_of
-from fpconv.models.scaled.select_layers import EMBEDDING, fused_group
-from fpconv.models.scaled.write_limits import needs_bfloat16, transformers_limits
+from fpconv.models.scaled.select_layers import EMBEDDING, HEAD, fused_group
+from fpconv.models.scaled.write_limits import changes_dtype, needs_bfloat16, transformers_limits
 from fpconv.pipeline.options import CastOptions
 from fpconv.pipeline.scaled_encoder import Peak, WeightEncoder
 
@@ -65,8 +65,10 @@ class ScaledPlan:
 
     def _nothing_to_scale(self) -> InputError:
         selections = self._selections.values()
-        reasons = sum((selection.reasons() for selection in selections), Counter())
-        cause = f" (most of it: {max(reasons, key=reasons.__getitem__)})" if reasons else ""
+        reasons = self._reasons()
+        # Embeddings and heads stay dense in any model, so they explain nothing.
+        chief = max(reasons, key=lambda r: (r not in (EMBEDDING, HEAD), reasons[r]), default=None)
+        cause = f" (the main reason: {chief})" if chief else ""
         way_out = (
             "for ComfyUI, write one file with --to fp8-tensor --layout comfyui"
             if any("_diffusers_version" in selection.config for selection in selections)
@@ -75,6 +77,9 @@ class ScaledPlan:
         return InputError(
             f"{self.where}: none of its weights can be {self.options.scheme}{cause}; {way_out}"
         )
+
+    def _reasons(self) -> Counter[str]:
+        return sum((selection.reasons() for selection in self._selections.values()), Counter())
 
     def why_dense(self, tensor: Tensor) -> str:
         return str(self._selection_of[tensor].choices[tensor])
@@ -112,7 +117,7 @@ class ScaledPlan:
         selection = self._selections.get(folder)
         if not (selection and selection.scaled):
             return
-        scaled = {module_of(tensor): scheme for tensor, scheme in selection.scaled.items()}
+        scaled = write_config.with_head({module_of(t): s for t, s in selection.scaled.items()})
         dense = [name for name in map(module_of, selection.matrices) if name not in scaled]
         if needs_bfloat16(selection):
             write_config.set_dtype(config, BFLOAT16.name)
@@ -134,6 +139,11 @@ class ScaledPlan:
     def warnings(self, writes_config: bool) -> Iterator[str]:
         for selection in self._selections.values():
             yield from selection.warnings()
+            if writes_config and selection.config and changes_dtype(selection):
+                yield (
+                    "the config now says bfloat16, "
+                    "the only type in which transformers runs this scheme"
+                )
             if self.options.layout == "compressed-tensors":
                 yield from transformers_limits(selection)
         described = writes_config and all(s.config for s in self._selections.values() if s.scaled)
@@ -146,13 +156,13 @@ class ScaledPlan:
         if decoded and self.options.scheme:
             named = (f"{tensor.name} ({self.why_dense(tensor)})" for tensor in decoded)
             yield f"decoded from their old scales, and left dense: {some_of(named, 2)}"
-        reasons = sum((selection.reasons() for selection in self._selections.values()), Counter())
+        reasons = self._reasons()
         scaled = sum(tensor.count for tensor in self._scaled)
         for reason, values in reasons.most_common(1):
             expected = reason == EMBEDDING or reason.startswith("--")
             if self.options.scheme and values > scaled and not expected:
-                share = values / (scaled + reasons.total())
-                yield f"{share:.0%} of the values stayed dense ({reason})"
+                share = reasons.total() / (scaled + reasons.total())
+                yield f"{share:.0%} of the values stayed dense (the main reason: {reason})"
 
 
 def _dense_format(selection: Selection, options: CastOptions) -> Format:

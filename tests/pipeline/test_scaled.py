@@ -143,6 +143,9 @@ def test_transformers_runs_it_unedited(llama, tmp_path, scheme, layout):
         ({"num_hidden_layers": 2}, "nvfp4", {"keep": "*.1.self_attn.q_proj.weight"}),
         ({}, "nvfp4", {"rule": "*.q_proj.*=fp8-channel"}),
         ({}, "fp8-channel", {"rule": "lm_head.*=fp8-channel"}),
+        ({"kind": "gpt_neox"}, "fp8-channel", {"rule": "embed_out.*=fp8-channel"}),
+        ({"kind": "gpt_neox"}, "nvfp4", {"rule": "embed_out.*=fp8-channel"}),
+        ({"kind": "gpt_neox"}, "fp8-block", {"rule": "embed_out.*=mxfp4"}),
         ({}, "bf16", {"rule": "*.mlp.*=mxfp4"}),
         ({"kind": "mixtral", "num_local_experts": 2}, "fp8-channel", {"rule": "*experts*=mxfp4"}),
         ({"kind": "mixtral", "num_local_experts": 2}, "fp8-block", {"layout": "deepseek"}),
@@ -163,6 +166,36 @@ def test_what_transformers_would_misload_is_said(tmp_path):
         folder = sharded(tmp_path / kind, [{Q: weights(32, 32)}], LLAMA | {"model_type": kind})
         (warning,) = fpconv.cast_file(folder, tmp_path / "out", "mxfp4", force=True).warnings
         assert words in warning
+
+
+def test_the_way_out_for_experts_in_two_schemes_is_named(tmp_path):
+    moe = tiny(tmp_path / "in", "mixtral", num_local_experts=2, num_hidden_layers=2)
+    (warning,) = fpconv.cast_file(moe, tmp_path / "out", "mxfp4", keep="*.layers.0.*").warnings
+    assert "leave out the --keep" in warning
+
+
+def test_packed_experts_are_not_decoded_while_other_weights_stay_scaled(run, here):
+    moe = tiny(here / "in", "mixtral", num_local_experts=2)
+    command = ("cast", "m", "--to", "bf16", "--keep", "*.self_attn.*", "-o", "out", "--force")
+    fpconv.cast_file(moe, "m", "mxfp4")
+    run(*command).refused("add --keep '*.experts.*'", code=2)
+    assert run(*command, "--keep", "*.experts.*").code == 0
+    assert_runs_as_decoded(here / "out")
+
+    fpconv.cast_file(moe, "m", "mxfp4", rule="*.experts.*=fp8-channel", force=True)
+    assert run(*command).code == 0
+    assert_runs_as_decoded(here / "out")
+
+
+def test_the_share_that_stayed_dense_is_of_all_float_values(tmp_path):
+    source = {
+        "lm_head.weight": weights(160, 32),
+        "model.embed_tokens.weight": weights(128, 32),
+        "model.layers.0.mask": torch.ones(1, 1, 99, 99, dtype=torch.uint8),
+        Q: weights(32, 32),
+    }
+    report = fpconv.cast_file(sharded(tmp_path / "in", [source], LLAMA), tmp_path / "o", "nvfp4")
+    assert report.warnings == ["90% of the values stayed dense (the main reason: a head)"]
 
 
 def test_each_dense_tensor_has_its_reason(tmp_path):
@@ -198,7 +231,7 @@ def test_each_dense_tensor_has_its_reason(tmp_path):
 
 
 def test_gpt2s_names_are_told_by_the_config(run, here):
-    source = {"h.0.attn.c_attn.weight": weights(32, 96)}
+    source = {"h.0.attn.c_attn.weight": weights(32, 96), "wte.weight": weights(200, 32)}
     for kind in ("gpt2", "gpt_bigcode", "unheard_of"):
         sharded(here / kind, [source], {"model_type": kind})
     run("cast", "gpt2", "--to", "fp8-channel").refused("gpt2", "Conv1D", "bf16")
@@ -296,6 +329,10 @@ def test_one_file_has_no_config_and_says_so(tmp_path):
     source = saved(tmp_path / "in.safetensors", {Q: weights(32, 32)})
     (warning,) = fpconv.cast_file(source, to="mxfp4").warnings
     assert "no config.json" in warning
+    folder = sharded(tmp_path / "in", [{Q: weights(32, 32)}], LLAMA | {"dtype": "float16"})
+    assert "now says bfloat16" in fpconv.cast_file(folder, tmp_path / "out", "mxfp4").warnings[0]
+    warnings = fpconv.cast_file(folder, tmp_path / "out.safetensors", "mxfp4").warnings
+    assert "no config.json" in warnings[0] and "now says" not in str(warnings)
 
 
 @pytest.mark.parametrize(

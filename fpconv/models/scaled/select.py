@@ -150,10 +150,10 @@ class Selection:
             )
 
     def reasons(self) -> Counter[str]:
-        """How many values stay dense for each reason."""
+        """How many float values stay dense for each reason."""
         values: Counter[str] = Counter()
         for tensor, choice in self.choices.items():
-            if isinstance(choice, str):
+            if isinstance(choice, str) and tensor.dtype.format:
                 values[choice] += tensor.count
         return values
 

@@ -9,6 +9,7 @@ import re
 UNKNOWN = "its name does not say what kind of layer it is"
 CONV1D = "a Conv1D, which is stored transposed and which no loader scales"
 EMBEDDING = "an embedding"
+HEAD = "a head"
 IN_TOWER = "part of a vision or audio tower"
 STACKED = "stacked experts, which are not Linear layers"
 
@@ -19,7 +20,7 @@ ROUTER = r".*router|(.*\.)?(gate|shared_expert_gate|weights_proj)(\.wg)?$"
 
 _LONGEST_NAME = 500  # the patterns below are slow on far longer ones
 _DENSE = (
-    (r"(.*\.)?(lm_head|embed_out|output_layer)$|(.*\.)?(\w+_)?(heads?|classifier)(\.|$)", "a head"),
+    (r"(.*\.)?(lm_head|embed_out|output_layer)$|(.*\.)?(\w+_)?(heads?|classifier)(\.|$)", HEAD),
     (
         r".*(embed|codebook|relative_attention_bias|(pos|label)_emb)|(.*\.)?(wte|wpe|shared)$",
         EMBEDDING,

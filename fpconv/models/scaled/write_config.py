@@ -11,6 +11,7 @@ from fpconv.models.scaled.schemes import E8M0, FP8_BLOCK, PER_ROW, PER_TENSOR, S
 from fpconv.models.scaled.select_layers import EXPERT, OUTSIDE_LAYERS, ROUTER, TOWER
 
 _HEAD = "lm_head"  # when it is tied, it is in the model but not in the files
+_RENAMED_TO_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)$")
 
 
 def comfy_note(scheme: Scheme) -> bytes:
@@ -23,6 +24,12 @@ def set_dtype(config: dict[str, Any], dtype: str) -> None:
         node |= {key: dtype for key in DTYPE_KEYS if key in node}
     if not config.keys() & DTYPE_KEYS:  # transformers would take the type of a tensor
         config |= dict.fromkeys(DTYPE_KEYS, dtype)
+
+
+def with_head(scaled: Mapping[str, Scheme]) -> dict[str, Scheme]:
+    """A scaled head also goes by the name that transformers gives it on loading."""
+    head = next(filter(_RENAMED_TO_HEAD.match, scaled), None)
+    return {**scaled, _HEAD: scaled[head]} if head else dict(scaled)
 
 
 def deepseek_settings(scaled: Mapping[str, Scheme], dense: Sequence[str]) -> dict[str, Any]:

@@ -14,15 +14,22 @@ from fpconv.models.scaled.select_layers import EXPERT
 LIMITS_FILE = Path(__file__).with_name("write_limits.json")
 
 _EXPERTS = {
-    FP8_BLOCK: "fails to load experts in fp8-block; for it, add --layout deepseek",
-    MXFP8: "fails to load experts in mxfp8; for it, use --to fp8-channel",
-    NVFP4: "drops the global scales of experts in nvfp4, with no error; for it, use --to mxfp4",
+    FP8_BLOCK: "fails to load experts in fp8-block; add --layout deepseek",
+    MXFP8: "fails to load experts in mxfp8; use --to fp8-channel",
+    NVFP4: (
+        "drops the global scales of experts in nvfp4, and gives wrong results with no error; "
+        "use --to mxfp4"
+    ),
 }
 
 
 def needs_bfloat16(selection: Selection) -> bool:
     """compressed-tensors decodes a weight with 8-bit scales to bfloat16, whatever the model is."""
     return any(scheme.scale != FLOAT32 for scheme in selection.scaled.values())
+
+
+def changes_dtype(selection: Selection) -> bool:
+    return needs_bfloat16(selection) and "bfloat16" not in map(selection.config.get, DTYPE_KEYS)
 
 
 def transformers_limits(selection: Selection) -> Iterator[str]:
@@ -34,8 +41,6 @@ def transformers_limits(selection: Selection) -> Iterator[str]:
     if kind in limits["unloadable"]:
         yield f"{library} fails to load {kind} in the compressed-tensors layout; use --to bf16"
         return
-    if needs_bfloat16(selection) and "bfloat16" not in map(config.get, DTYPE_KEYS):
-        yield "the config now says bfloat16, the only type in which transformers runs this scheme"
     if kind in limits["regrouped"] or (kind in limits["renamed"] and not selection.is_uniform):
         yield (
             f"{library} renames or regroups the layers of {kind} as it loads them, and may then "
@@ -49,5 +54,8 @@ def transformers_limits(selection: Selection) -> Iterator[str]:
         )
     experts = {scaled.get(t) for t in selection.matrices if EXPERT.match(t.local_name)}
     if (packed and None in experts) or len(experts - {None}) > 1:
-        yield f"{library} takes all experts to have one scheme, and fails on these; scale all alike"
+        yield (
+            f"{library} fails to load this model, as not all its experts are scaled in one scheme; "
+            "leave out the --keep or --rule that matches experts"
+        )
     yield from (f"{library} {limit}" for scheme, limit in _EXPERTS.items() if scheme in experts)
