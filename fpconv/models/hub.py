@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from fpconv.containers.base import ReadOptions, Unread
@@ -72,16 +73,8 @@ class _Repository:
     """One commit of a model. A branch is resolved once, as it may move while we work."""
 
     def __init__(self, address: str, name: str, revision: str | None) -> None:
-        from huggingface_hub import logging, snapshot_download
-
         self.address, self.name = address, name
-        wanted = revision and unquote(revision)
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity(logging.ERROR)  # or it warns that no file is fetched
-        try:
-            self.root = Path(snapshot_download(name, revision=wanted, allow_patterns=[]))
-        finally:
-            logging.set_verbosity(verbosity)
+        self.root = _snapshot_folder(name, revision and unquote(revision))
         listed = self._listing()
         self.is_listed = listed is not None
         if listed is None:
@@ -193,6 +186,23 @@ class _Repository:
             if any(t.dtype.bits <= 8 or t.dtype.name == "int32" for t in tensors):
                 self._download(configs)  # they explain its scales
         return path
+
+
+def _snapshot_folder(name: str, revision: str | None) -> Path:
+    """It is named after the commit. Fetching nothing also notes the branch for offline use."""
+    from huggingface_hub import logging, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *args: Any, **named: Any) -> None:
+            super().__init__(*args, **named | {"disable": True})  # type: ignore[no-untyped-call]
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR)  # or it warns that no file matches
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=NoBar))
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _is_data_of(file: PurePosixPath, model: PurePosixPath) -> bool:
