@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 
 
@@ -26,10 +26,11 @@ def _below(pattern: str) -> tuple[Glob, Glob]:
     return Glob(f"{pattern}.*"), Glob(f"{pattern.rstrip('/')}/*")
 
 
-def no_match(flag: str, patterns: Iterable[str]) -> list[str]:
-    """A warning for each of these patterns, which matched nothing."""
-    return [
-        f"{flag} '{pattern}' matches no tensor"
-        + ("" if "*" in pattern else f"; a pattern covers the whole name, so try '*{pattern}*'")
-        for pattern in patterns
-    ]
+def no_match(flag: str, patterns: Iterable[str], names: Collection[str]) -> list[str]:
+    """A warning for each of these patterns, which matched none of the names."""
+    warnings = []
+    for pattern in patterns:
+        wider = Glob(f"*{pattern.strip('*')}*")
+        hint = f"; a pattern covers the whole name, so try '{wider.pattern}'"
+        warnings.append(f"{flag} '{pattern}' matches no tensor{hint * wider.matches(*names)}")
+    return warnings

@@ -178,6 +178,10 @@ class Writer(ABC):
     def open(self, path: Path) -> list[Write]:
         """One function for each entry."""
 
+    def reorder(self) -> dict[Tensor, Read]:
+        """Call before `open` if values may come in any order, and then read these tensors so."""
+        return {}
+
     def only_entry(self, kind: str) -> Entry:
         if len(self.entries) != 1:
             raise UsageError(

@@ -130,6 +130,13 @@ def _kind_of_zip(path: Path) -> str:
     for container in CONTAINERS.values():
         if container.member and any(re.fullmatch(container.member, n, re.S) for n in names):
             return container.name
+    if any(
+        name.endswith(("/archive_format", "serialized_exported_program.json")) for name in names
+    ):
+        raise InputError(
+            f"{path}: this is a torch.export program; if you trust it, get its weights with "
+            "torch.save(torch.export.load(FILE).state_dict, 'weights.pt')"
+        )
     if "model.weights.h5" in names:
         raise InputError(f"{path}: this is a Keras model; {_RESAVE}")
     raise InputError(f"{path}: this zip archive is not a PyTorch or NumPy file; {_UNPACK}")

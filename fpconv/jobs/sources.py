@@ -29,7 +29,8 @@ def idle_drops(models: Sequence[Model]) -> list[str]:
         )
     ]
     globs = models[0].options.drop
-    return no_match("--drop", (glob.pattern for glob in globs if not glob.covers(*names)))
+    idle = [glob.pattern for glob in globs if not glob.covers(*names)]
+    return no_match("--drop", idle, [t.name for m in models if idle for t in m.tensors])
 
 
 def command_line(command: str, models: Sequence[Model], flags: Mapping[str, object]) -> str | None:

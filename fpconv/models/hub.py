@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from logging import ERROR
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -198,7 +199,7 @@ def _snapshot_folder(name: str, revision: str | None) -> Path:
             super().__init__(*args, **named | {"disable": True})  # type: ignore[no-untyped-call]
 
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR)  # or it warns that no file matches
+    logging.set_verbosity(ERROR)  # or it warns that no file matches
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=NoBar))
     finally:

@@ -48,10 +48,8 @@ class Step:
 
 def unmatched(flag: str, patterns: Iterable[str], tensors: Sequence[Tensor]) -> list[str]:
     """A warning for each pattern that matches nothing."""
-    globs = map(Glob, patterns)
-    return no_match(
-        flag, (g.pattern for g in globs if not any(g.matches(*t.names) for t in tensors))
-    )
+    idle = [g.pattern for g in map(Glob, patterns) if not any(g.matches(*t.names) for t in tensors)]
+    return no_match(flag, idle, [tensor.name for tensor in tensors] if idle else ())
 
 
 holds = cache(Format.holds)

@@ -23,7 +23,7 @@ from fpconv.pipeline.other_floats import scan
 from fpconv.pipeline.plan import Step
 from fpconv.pipeline.report import TensorReport
 from fpconv.pipeline.run import Job, Runner
-from fpconv.rounding import Rounding
+from fpconv.rounding import Mode, Rounding
 
 
 @dataclass
@@ -67,7 +67,7 @@ def lay_out(file: PlannedFile, output: type[Writer], rounding: Rounding) -> Writ
 def _refuse(step: Step, kind: str) -> None:
     raise InputError(
         f"{step.shard.path}: {step.tensor.name} is {kind}, which the output's container cannot "
-        "hold; write a file of the source's own kind, or leave it out with --drop"
+        "hold; write a file of the source's own kind"
     )
 
 
@@ -117,6 +117,8 @@ def cast_shard(
 ) -> ShardResult:
     """With no `path`, only measure."""
     result = ShardResult([], {}, writer.size)
+    # Stochastic rounding draws its noise by each value's index in C order.
+    reads = {} if rounding.mode is Mode.STOCHASTIC else writer.reorder()
     try:
         with ExitStack() as writer.resources:
             writes = iter(writer.open(path)) if path else None
@@ -124,8 +126,14 @@ def cast_shard(
             for shard, members in groupby(steps, lambda step: step.shard):
                 own = list(members)
                 in_order = shard.in_order or (writer.in_order and path is not None)
+                jobs = [
+                    job._replace(tensor=replace(job.tensor, read=reads[job.tensor]))
+                    if job.tensor in reads
+                    else job
+                    for job in jobs_for(own, rounding, writes)
+                ]
                 with shard.reading():
-                    measured = runner.run(jobs_for(own, rounding, writes), in_order=in_order)
+                    measured = runner.run(jobs, in_order=in_order)
                     for step, found in zip(own, measured, strict=True):
                         result.tensors.append(report_of(step, found.stats))
                         if step.target and _collides(step, result.tensors[-1].stats):

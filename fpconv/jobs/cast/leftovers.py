@@ -56,7 +56,8 @@ def add_leftovers(
         *model.missing,
     ]
     report.dropped = model.dropped
-    if any(s.dropped or any(item.left_out for item in s.unread) for s in model.shards):
+    chosen = model.options.key is not None
+    if chosen or any(s.dropped or any(u.left_out for u in s.unread) for s in model.shards):
         read = sum(step.tensor.size for step in planned.steps if not step.tensor.tied_to)
         report.bytes_omitted = max(report.bytes_in - read, 0)
 

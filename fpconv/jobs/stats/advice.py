@@ -116,6 +116,13 @@ def advise(
         )
     if any(not c.changes and c.format.bits <= best.format.bits for c in candidates):
         advice.append(f"A cast would save no space. Run this only if you need {best.format}.")
+    kept = [t for t in report.tensors if t.costs and best.format.name in t.kept_in]
+    unsaved = sum(tensor.size - tensor.size_as(best.format.name) for tensor in kept)
+    if unsaved > FEW_KEPT * (smallest := report.size_as(best.format.name)):
+        advice.append(
+            f"A cast leaves {_names(kept)} as they are, so it gives "
+            f"{(smallest + unsaved) / 1e6:,.1f} MB. --drop leaves out what you do not need."
+        )
     if partial:
         advice.append("Only the selected tensors were read, but the command casts them all.")
     command = _command(report, models, best, partial)
