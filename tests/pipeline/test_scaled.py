@@ -172,6 +172,9 @@ def test_the_way_out_for_experts_in_two_schemes_is_named(tmp_path):
     moe = tiny(tmp_path / "in", "mixtral", num_local_experts=2, num_hidden_layers=2)
     (warning,) = fpconv.cast_file(moe, tmp_path / "out", "mxfp4", keep="*.layers.0.*").warnings
     assert "leave out the --keep" in warning
+    flags = {"keep": "*.experts.*", "rule": "*.o_proj.*=nvfp4"}
+    assert fpconv.cast_file(moe, tmp_path / "fp8", "fp8-channel", **flags).warnings == []
+    assert_runs_as_decoded(tmp_path / "fp8")
 
 
 def test_packed_experts_are_not_decoded_while_other_weights_stay_scaled(run, here):

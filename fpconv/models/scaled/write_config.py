@@ -49,13 +49,10 @@ def compressed_tensors_settings(
     scaled: Mapping[str, Scheme], dense: Sequence[str], named: Sequence[str]
 ) -> dict[str, Any]:
     """`named` are those of `scaled` that may not be Linear, and so must be targeted by name."""
-    by_scheme: dict[Scheme, list[str]] = {}
-    for module, scheme in scaled.items():
-        by_scheme.setdefault(scheme, []).append(module)
     groups: dict[str, Any] = {}
     # The first group takes every Linear that no other names. transformers gives its scheme to all
     # experts, unless another group's targets hold the word "experts".
-    for scheme, own in sorted(by_scheme.items(), key=lambda item: _rank(item[1])):
+    for scheme, own in in_groups(scaled).items():
         targets = [] if groups else ["Linear"]
         listed = own if groups else [name for name in named if scaled[name] == scheme]
         others = [*dense, *(name for name in scaled if scaled[name] != scheme)]
@@ -73,6 +70,14 @@ def compressed_tensors_settings(
         "config_groups": groups,
         "ignore": _ignored(dense, list(scaled)),
     }
+
+
+def in_groups(scaled: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
+    """The modules of each scheme, in the order of the config's groups."""
+    by_scheme: dict[Scheme, list[str]] = {}
+    for module, scheme in scaled.items():
+        by_scheme.setdefault(scheme, []).append(module)
+    return dict(sorted(by_scheme.items(), key=lambda item: _rank(item[1])))
 
 
 def _rank(modules: Sequence[str]) -> tuple[bool, int]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from fpconv.formats import FLOAT32
 from fpconv.models.loaders import DTYPE_KEYS
 from fpconv.models.scaled.schemes import FP8_BLOCK, MXFP8, NVFP4
-from fpconv.models.scaled.select import Selection
+from fpconv.models.scaled.select import Selection, module_of
 from fpconv.models.scaled.select_layers import EXPERT
+from fpconv.models.scaled.write_config import in_groups, with_head
 
 # Model types, which scripts/list_scaling_limits.py finds by building every architecture.
 LIMITS_FILE = Path(__file__).with_name("write_limits.json")
@@ -53,7 +54,9 @@ def transformers_limits(selection: Selection) -> Iterator[str]:
             "--to fp8-channel needs no such flag"
         )
     experts = {scaled.get(t) for t in selection.matrices if EXPERT.match(t.local_name)}
-    if (packed and None in experts) or len(experts - {None}) > 1:
+    # It reads all experts in the first group's scheme, and lets dense ones through only in fp8.
+    first, *_ = in_groups(with_head({module_of(t): scheme for t, scheme in scaled.items()}))
+    if (first.per_byte > 1 and None in experts) or len(experts - {None}) > 1:
         yield (
             f"{library} fails to load this model, as not all its experts are scaled in one scheme; "
             "leave out the --keep or --rule that matches experts"
