@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
+from huggingface_hub import constants, hf_api, utils
 
 from tests.checkpoints import contents, saved, sharded, weights
 
@@ -80,18 +81,18 @@ def hub(here, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.hub = SimpleNamespace(files=files, fetched=set(), revisions=[], down=False)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+    address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(here / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
     monkeypatch.setattr(
         constants,
         "HUGGINGFACE_CO_URL_TEMPLATE",
         address + "/{repo_id}/resolve/{revision}/{filename}",
     )
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
-    huggingface_hub.utils.disable_progress_bars()
+    utils.disable_progress_bars()
     yield server.hub
     server.shutdown()
     server.server_close()
@@ -127,7 +128,7 @@ def test_a_part_of_one(run, hub, inner, fetched, output):
 def test_without_the_hub_only_a_full_cache_will_do(run, hub, here, monkeypatch, why):
     run("stats", "hf://org/model")
     hub.down = True
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", why == "offline")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", why == "offline")
     assert run("stats", "hf://org/model", "--json").json["totals"]["tensors"] == 3
     outcome = run("cast", "hf://org/model", "--to", "bf16")
     assert outcome.code == 1 and "the cache lacks tokenizer.json" in outcome.err
