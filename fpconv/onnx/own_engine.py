@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, TypeProto
 
 from fpconv.containers.base import DType
 from fpconv.containers.onnx_model import FORMATS, can_cast
@@ -18,6 +18,7 @@ from fpconv.kernels.stats import Stats
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.plan import GraphPlanner, Plan
 from fpconv.onnx.convert.rewrite import rewrite
+from fpconv.onnx.convert.rules.measured import finite_peaks
 from fpconv.onnx.engine import Engine
 from fpconv.onnx.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
 from fpconv.onnx.graph.inference import infer
@@ -107,6 +108,8 @@ class OwnEngine(Engine):
     def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
         measured = self.measure(judge, planner.flow)
         if measured and not self.onnx.weights_only:
+            peaks = finite_peaks(planner.flow, measured.peaks, planner.extents)
+            measured = measured._replace(peaks=peaks)
             if self.onnx.rescale and self.target == TensorProto.FLOAT16:
                 planner, measured = self._rescaled(planner, judge, measured)
             planner = planner.calibrated(measured)
@@ -203,6 +206,18 @@ class OwnEngine(Engine):
         graph = self.graph
         graph.kept = [node for node in self._nodes.values() if node]
         graph.nodes, graph.nodes_converted = len(self._nodes), len(self._nodes) - len(graph.kept)
+        before, after = _public_types(self.flat.model), _public_types(self._model)
+        graph.converted_io = [
+            n for n in after if after[n] != before.get(n) and n not in self._private
+        ]
+        graph.rescale_may_help = (
+            self.target == TensorProto.FLOAT16
+            and not self.onnx.rescale
+            and any(
+                node.why == reasons.STREAM or (node.why, node.op) == (reasons.RANGE, "Add")
+                for node in graph.kept
+            )
+        )
         if self._public:
             listed = some_of(f"{name} ({why})" for name, why in self._public.items())
             self.warnings.append(f"in spite of --convert-io, these keep their type: {listed}")
@@ -227,3 +242,7 @@ class OwnEngine(Engine):
         return (
             reasons.DOUBLE if self._typed.has(TensorProto.DOUBLE) else "no node computes in floats"
         )
+
+
+def _public_types(model: ModelProto) -> dict[str, TypeProto]:
+    return {label.name: label.type for label in (*model.graph.input, *model.graph.output)}

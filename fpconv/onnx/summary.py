@@ -39,6 +39,7 @@ class GraphReport:
     weights: int = 0
     weights_converted: int = 0
     casts_added: int = 0
+    converted_io: list[str] = field(default_factory=list)  # inputs and outputs
     kept: list[KeptNode] = field(default_factory=list)
     kept_weights: dict[str, int] = field(default_factory=dict)  # tensors by reason, if not small
     unverified: str | None = None  # why
@@ -56,6 +57,7 @@ class GraphReport:
     constants: list[StandIn] = field(default_factory=list)
     scaled_norms: int = 0  # whose input is multiplied by a power of two
     shifts: dict[str, int] = field(default_factory=dict)  # powers of two, by weight
+    rescale_may_help: bool = False  # it was not tried, and a stream is kept
 
     @property
     def verified(self) -> bool:

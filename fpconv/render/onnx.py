@@ -14,7 +14,7 @@ _MOST_OUTPUTS = 3
 
 
 def graph_lines(graph: GraphReport, width: int = 80) -> list[Text]:
-    lines = section("Converted", [_shares(graph)] if graph.engine else [], width)
+    lines = section("Converted", _converted(graph) if graph.engine else [], width)
     lines += section("Rescaled", _shifts(graph), width)
     lines += section("Adjusted", _adjustments(graph), width)
     lines += section("Kept", _kept(graph, width - INDENT), width)
@@ -33,14 +33,17 @@ def graph_lines(graph: GraphReport, width: int = 80) -> list[Text]:
     return lines
 
 
-def _shares(graph: GraphReport) -> str:
+def _converted(graph: GraphReport) -> list[str]:
     text = f"{graph.nodes_converted:,} of {counted(graph.nodes, 'node')}"
     if graph.nodes:
         text += f" ({share(graph.nodes_converted, graph.nodes)})"
     if graph.weights:
         text += f", {share(graph.weights_converted, graph.weights)} of weights"
     engine = "" if graph.engine == "fpconv" else f" by {graph.engine}"
-    return f"{text}; {counted(graph.casts_added, 'cast')} added{engine}"
+    rows = [f"{text}; {counted(graph.casts_added, 'cast')} added{engine}"]
+    if names := [shortened(name, 30) for name in graph.converted_io]:
+        rows.append(f"Inputs and outputs that are now {graph.target}: {some_of(names)}")
+    return rows
 
 
 def _shifts(graph: GraphReport) -> list[str]:
@@ -75,6 +78,12 @@ def _coverage(graph: GraphReport) -> list[str]:
     shapes = (f"{shortened(name, 30)}[{','.join(map(str, dims))}]" for name, dims in first.items())
     samples += ", the first" * (len(graph.input_shapes) > 1)
     rows = [f"{samples}: {some_of(shapes) or 'no inputs'}"]
+    if empty := [
+        shortened(name, 30)
+        for name in first
+        if all(0 in sample.get(name, ()) for sample in graph.input_shapes)
+    ]:
+        rows.append(f"Always empty, and so unchecked: {some_of(empty)}")
     if idle := [shortened(name, 40) for name, ran in graph.branches.items() if not ran]:
         ran, total = len(graph.branches) - len(idle), len(graph.branches)
         rows.append(f"{ran:,} of {total:,} branches and loop bodies. Unchecked: {some_of(idle)}")
@@ -101,6 +110,8 @@ def _kept(graph: GraphReport, width: int) -> list[str]:
     if weights := graph.kept_weights:
         commonest = sorted(weights, key=weights.__getitem__, reverse=True)
         rows.append(f"{counted(sum(weights.values()), 'weight')}: {some_of(commonest, 2)}")
+    if graph.rescale_may_help:
+        rows.append("--rescale may convert the nodes that are near the limit.")
     return rows
 
 

@@ -73,14 +73,14 @@ def test_a_norm_in_a_function_in_a_loop_is_scaled_there():
     assert (report.graphs[0].scaled_norms, len(result.functions)) == (1, 1)
 
 
-def attention(mask):
+def attention(mask, low=LOWEST):
     return parsed(
         f"""g (float[4,4] x, bool[4,4] keep) => (float[4,4] y) {{
             s = MatMul(x, w)  {MASKS[mask]}  p = Softmax(a)  y = MatMul(p, w) }}""",
         w=normal(4, 4, seed=1),
         one=1,
         zero=0,
-        low=LOWEST,
+        low=low,
     )
 
 
@@ -96,6 +96,27 @@ def test_a_mask_is_brought_into_range_and_a_fully_masked_row_stays_finite(mask):
     assert np.isfinite(
         oracles.run_truly(result, sample | {"keep": sample["keep"] & False})[0]
     ).all()
+
+
+@pytest.mark.parametrize("rescale", [False, True])
+@pytest.mark.parametrize("mask", ["where", "two masks"])
+def test_a_mask_of_infinities_needs_no_island(mask, rescale):
+    sample = {"x": normal(4, 4), "keep": np.tril(np.ones((4, 4), bool))}
+    model = attention(mask, -np.inf)
+    result, report = converted(model, sample, verify=True, inputs=sample, rescale=rescale)
+    assert not report.warnings
+    assert not kept(report) and weight(result, "low") == -np.inf
+
+
+def test_a_mask_of_infinities_hides_no_overflow():
+    model = parsed(
+        """g (float[2] x, bool[2] keep) => (float[2] y) {
+            m = Where(keep, x, low)  [sum] a = Add(m, x)  p = Softmax(a)  y = Neg(p) }""",
+        low=-np.inf,
+    )
+    sample = {"x": np.float32([5000, 1]), "keep": np.array([True, False])}
+    _, report = converted(model, sample, verify=True, inputs=sample)
+    assert kept(report)["sum"] == "activations near the limit"
 
 
 @pytest.mark.parametrize(("scale", "diagonal"), [(2000, 0), (5, -1)])
@@ -130,6 +151,16 @@ def test_convert_io_takes_names():
     public = [types(result)[name] for name in ("x", "past_key", "logits", "present_key")]
     assert (public, report.graphs[0].casts_added) == ([F32, F16, F32, F16], 2)
     assert len(report.warnings) == 1 and "'presnt' matches no input or output" in report.warnings[0]
+    assert "now float16: past_key, present_key" in str(report)
+
+
+@pytest.mark.parametrize("output", ["present_key", "state"])
+def test_a_cache_is_filled_from_the_first_step_or_said_to_be_empty(output):
+    text = CACHE.replace("N,8", "past,8").replace("present_key", output)
+    _, report = converted(parsed(text, w=normal(8, 8)), verify=True)
+    lengths = [shapes["past_key"][0] for shapes in report.graphs[0].input_shapes]
+    assert lengths == ([0] if output == "state" else [0, 1])
+    assert ("Always empty, and so unchecked: past_key" in str(report)) == (output == "state")
 
 
 STREAMS = {
@@ -172,6 +203,15 @@ def test_rescaling_leaves_no_product_in_float32_and_keeps_the_function(norm, act
     assert np.array_equal(weight(result, "embed"), wanted)
     record = json.loads(next(e.value for e in result.metadata_props if e.key == "fpconv.shifts"))
     assert record["shifts"]["embed"] == [{"exponents": [shifts["embed"]]}]
+
+
+def test_rescaling_is_offered_only_where_a_stream_is_kept_and_it_was_not_tried():
+    def is_offered(model, **options):
+        return "--rescale may convert" in str(cast_model(model, "fp16", **options)[1])
+
+    assert is_offered(stream(NORMS["rms"]))
+    assert not is_offered(stream("n = Softplus(h)"), rescale=True)
+    assert not is_offered(normed(NORMS["rms"]))
 
 
 def test_rescaling_leaves_a_healthy_model_alone():

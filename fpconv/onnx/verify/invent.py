@@ -93,6 +93,30 @@ def variations(model: ModelProto, feed: Feed) -> Iterator[Feed]:
             yield other | {name: np.asarray(~other[name]) for name in flags}
 
 
+def next_step(feed: Feed, outputs: dict[str, Any]) -> Feed | None:
+    """One more token for a decoder whose cache was empty, with the cache that it returned."""
+    arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
+    step = {
+        name: outputs.get(re.sub("past(_key_values)?", "present", name))
+        for name, array in arrays.items()
+        if "past" in name and not array.size
+    }
+    if not step or any(cache is None for cache in step.values()):
+        return None
+    for name, array in arrays.items():
+        if array.dtype == bool and "cache" in name:
+            step[name] = np.ones_like(array)
+        elif name in step or "encoder" in name or array.ndim < 2:
+            continue
+        elif "mask" in name:
+            step[name] = np.concatenate([array, np.ones_like(array[..., :1])], -1)
+        elif "position" in name:
+            step[name] = array[..., -1:] + 1
+        elif "ids" in name or "embeds" in name:
+            step[name] = array[:, -1:]
+    return feed | step
+
+
 def _shape(wanted: Input, guess: _Guess) -> tuple[int, ...]:
     declared = ("?", "?") if wanted.shape is None else wanted.shape
     is_cache = "past" in wanted.name

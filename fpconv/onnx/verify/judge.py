@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from math import inf
 from time import monotonic
 from typing import Any
@@ -12,7 +13,7 @@ from fpconv.errors import InputError
 from fpconv.onnx.graph.edit import copied, read_by
 from fpconv.onnx.graph.flow import Measurement
 from fpconv.onnx.verify.compare import is_all_nan, output_error
-from fpconv.onnx.verify.invent import invented_feeds, variations
+from fpconv.onnx.verify.invent import invented_feeds, next_step, variations
 from fpconv.onnx.verify.probe import Probe
 from fpconv.onnx.verify.runtime import Feed, LoadError, RunError, Runtime, TooSlowError
 from fpconv.onnx.verify.twin import twin_feed, twin_of, typed_feed
@@ -54,6 +55,7 @@ class Judge:
             ) from error
         self._limit = 30 + 20 * (monotonic() - start)  # seconds: rounding too can stall a loop
         if self.made_up:
+            self._fill_cache()
             self._look_behind_sigmoids()
 
     def _run(self, twin: ModelProto, feeds: Sequence[Feed], limit: float | None) -> list[list[Any]]:
@@ -95,6 +97,13 @@ class Judge:
             else "no inputs can be made up for it"
         )
         raise Unverifiable(f"{cause}; to verify it, give real ones with --inputs sample.npz")
+
+    def _fill_cache(self) -> None:
+        outputs = dict(zip(self._outputs, self._wanted[0], strict=True))
+        if feed := next_step(self.feeds[0], outputs):
+            with suppress(RunError):  # the report then says that the cache was empty
+                self._wanted += self._run(self._twin, [feed], self._limit)
+                self.feeds.append(feed)
 
     def _look_behind_sigmoids(self) -> None:
         """A detector finds nothing in noise, and the relative error of its zeros means nothing."""

@@ -3,13 +3,16 @@
 - Such a value is kept with its writer and its readers.
 - A residual stream that nears the limit anywhere is kept whole, with all that adds to it. No
   headroom would do: by the input, a layer of flan-t5 adds either under 1,000 or over 60,000.
+- An infinity that a constant brings, as in a mask, is exact in any format and does not count.
 - A body that never ran was never measured. Its arithmetic is kept, and so is all that its results
   reach until something bounds them.
 """
 
 from collections.abc import Container, Mapping
+from math import inf
 
 from fpconv.containers.onnx_model import subgraphs_of
+from fpconv.containers.onnx_weights import Weight
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.rules import Findings
 from fpconv.onnx.convert.rules.extremes import Limits
@@ -17,8 +20,23 @@ from fpconv.onnx.convert.rules.operators import BOUNDING, MOVING
 from fpconv.onnx.graph.edit import nodes_in
 from fpconv.onnx.graph.flow import Flow, Unit
 from fpconv.onnx.graph.links import body_name
+from fpconv.onnx.graph.store import Extent
 
 _NEVER_GROWING = MOVING | {"Neg", "Abs", "Relu"}
+
+
+def finite_peaks(
+    flow: Flow, peaks: Mapping[str, float], extents: Mapping[Weight, Extent]
+) -> dict[str, float]:
+    """Where a constant's infinity hides a peak, the operands bound the finite values."""
+    sizes = {**peaks, **{weight.name: extent.peak for weight, extent in extents.items()}}
+    for unit in flow.units:
+        hidden = [name for name in unit.outputs if sizes.get(name) == inf]
+        if hidden and (unit.op in MOVING or unit.op in ("Add", "Max")):
+            operands = [sizes.get(name, inf) for name in unit.inputs]
+            bound = sum(operands) if unit.op == "Add" else max(operands, default=inf)
+            sizes |= dict.fromkeys(hidden, bound)
+    return {name: sizes[name] if peak == inf else peak for name, peak in peaks.items()}
 
 
 def find(flow: Flow, peaks: Mapping[str, float], limits: Limits, kept: Container[Unit]) -> Findings:
