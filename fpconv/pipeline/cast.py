@@ -9,6 +9,7 @@ from typing import Any
 
 from fpconv.containers.registry import CONTAINERS
 from fpconv.errors import UsageError, some_of
+from fpconv.models.loaders import CONFIG
 from fpconv.models.model import Model, WeightSet
 from fpconv.models.scaled.cleanup import metadata_after
 from fpconv.pipeline.arrange import Arrangement, PlannedFile, arranged, gathered
@@ -146,7 +147,9 @@ class PlannedCast:
         for writer in self.writers:
             yield from writer.warnings
         if self.scaled:
-            yield from self.scaled.warnings(self.recipe.writes_config)
+            copied = self.model.folder.files.copied if self.model.folder else ()
+            has_config = any(path.name == CONFIG for path in copied)  # unless it was dropped
+            yield from self.scaled.warnings(self.recipe.writes_config and has_config)
         plain = (step for step in steps if step.target and not step.encoder)
         for target, stored in dict.fromkeys((step.target, step.stored) for step in plain):
             if target != stored.format:

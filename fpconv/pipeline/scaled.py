@@ -136,6 +136,12 @@ class ScaledPlan:
                 f"{self.where}: the comfyui layout is one file; add -o NAME.safetensors"
             )
 
+    def limits(self) -> list[str]:
+        """Why transformers may not load the output."""
+        if self.options.layout != "compressed-tensors":
+            return []
+        return [limit for s in self._selections.values() for limit in transformers_limits(s)]
+
     def warnings(self, writes_config: bool) -> Iterator[str]:
         for selection in self._selections.values():
             yield from selection.warnings()
@@ -144,8 +150,7 @@ class ScaledPlan:
                     "the config now says bfloat16, "
                     "the only type in which transformers runs this scheme"
                 )
-            if self.options.layout == "compressed-tensors":
-                yield from transformers_limits(selection)
+        yield from self.limits()
         described = writes_config and all(s.config for s in self._selections.values() if s.scaled)
         if self._scaled and self.options.layout != "comfyui" and not described:
             yield (

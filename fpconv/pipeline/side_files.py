@@ -8,7 +8,7 @@ from typing import Any
 
 from fpconv.models.jsonfile import read_json_object, write_json
 from fpconv.models.loaders import CONFIG
-from fpconv.models.scaled.cleanup import CONFIG_FILES, config_after
+from fpconv.models.scaled.cleanup import CONFIG_FILES, config_after, runs_in_bfloat16_only
 from fpconv.pipeline.cast import PlannedCast
 
 EditConfig = Callable[[str, dict[str, Any]], None]  # given its path in the folder
@@ -30,7 +30,8 @@ class SideFiles:
             original = read_json_object(self.root / path)
             config = config_after(path.name, copy.deepcopy(original), part.decoded, part.kept)
             if config is not None and path.name == CONFIG:
-                part.set_dtype(config)
+                if not (part.kept and runs_in_bfloat16_only(config)):
+                    part.set_dtype(config)
                 if planned.scaled:
                     planned.scaled.describe(self.root / path.parent, config)
                 if edit:

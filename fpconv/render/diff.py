@@ -83,6 +83,11 @@ def _verdict(report: DiffReport) -> str:
     others = sum(not tensor.difference.is_rounding for tensor in compared)
     if not others:
         return f"{scope}B is exactly the rounding of A (to nearest, ties to even)."
+    if all(tensor.scaled or tensor.difference.is_rounding for tensor in compared):
+        return (
+            f"{scope}B has {counted(others, 'scaled weight')}, whose error is below. "
+            "The rest is exactly A, or its rounding."
+        )
     return (
         f"B is not just A rounded: in {others:,} of {counted(len(compared), 'tensor')}, "
         "some values are not what rounding to nearest gives."

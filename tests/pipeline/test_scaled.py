@@ -360,6 +360,31 @@ def test_threads_back_ends_and_workers_write_the_same_bytes(llama, tmp_path):
     assert contents(tmp_path / "many") == contents(tmp_path / "one")
 
 
+def test_stats_advises_a_scheme_that_loads_and_skips_one_that_cannot_be(run, here):
+    tiny(here / "moe", "mixtral", num_local_experts=2)
+    report = fpconv.stats("moe", "fp8-block,mxfp4,nvfp4")
+    assert len(report.warnings) == 2
+    assert run(*shlex.split(report.command)[1:], "-o", "out").code == 0
+    assert_runs_as_decoded(here / "out")
+
+    sharded(here / "narrow", [{Q: weights(32, 32)}], LLAMA)
+    report = fpconv.stats("narrow", "fp8-block,nvfp4")
+    assert report.targets == ["nvfp4"] and "no multiple of 128" in report.warnings[0]
+    run("stats", "narrow", "--to", "fp8-block").refused("no multiple of 128")
+
+
+@pytest.mark.parametrize("to", ["fp16", "fp32"])
+def test_kept_fp4_weights_keep_the_model_in_bfloat16(llama, tmp_path, to):
+    fpconv.cast_file(llama, tmp_path / "first", "nvfp4")
+    fpconv.cast_file(tmp_path / "first", tmp_path / "out", to, keep="*.mlp.*")
+    assert_runs_as_decoded(tmp_path / "out")
+
+
+def test_a_dropped_config_is_missed(llama, tmp_path):
+    (warning,) = fpconv.cast_file(llama, tmp_path / "out", "nvfp4", drop="config.json").warnings
+    assert "no config.json" in warning
+
+
 def test_stats_foretells_the_cast(run, llama, tmp_path):
     compared = run("stats", llama, "--to", "fp16,fp8-channel,nvfp4", "--json").json["totals"]["as"]
     for scheme in ("fp8-channel", "nvfp4"):

@@ -114,7 +114,12 @@ def _is_same_file(a: Model, b: Model, item: Unread) -> bool:
 def _paired(a: Tensor, b: Tensor) -> TensorDiff:
     is_float = bool(a.dtype.format or b.dtype.format) or "complex" in a.dtype.name
     return TensorDiff(
-        a.name, (a.shape, b.shape), (a.type_name, b.type_name), is_float, _mismatch(a, b)
+        a.name,
+        (a.shape, b.shape),
+        (a.type_name, b.type_name),
+        is_float,
+        _mismatch(a, b),
+        bool(b.parts),
     )
 
 

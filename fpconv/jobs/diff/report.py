@@ -67,6 +67,7 @@ class TensorDiff:
     formats: tuple[str, str]
     is_float: bool
     mismatch: str | None = None  # why the values could not be compared
+    scaled: bool = False  # in B
     difference: Difference = field(default_factory=Difference)
 
     def to_dict(self) -> dict[str, Any]:

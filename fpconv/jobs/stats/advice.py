@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from math import frexp
@@ -73,9 +73,9 @@ class _Candidate:
 
 
 def advise(
-    report: StatsReport, models: Sequence[Model], *, partial: bool
+    report: StatsReport, models: Sequence[Model], *, partial: bool, doubtful: Container[str] = ()
 ) -> tuple[list[str], str | None]:
-    """`partial`: only some of the tensors were read."""
+    """`partial`: only some of the tensors were read. `doubtful` schemes may not load."""
     if not report.totals.profile.elements:
         return ["There are no float values here, so a cast has nothing to change."], None
     advice = list(_broken_values(report))
@@ -96,7 +96,11 @@ def advise(
     schemes = [name for name in report.targets if name in SCHEMES]
     advice += (_scheme_finding(report, name) for name in schemes)
     if not usable:
-        closest = min(schemes, key=lambda to: report.totals.costs[to].relative_error, default=None)
+        closest = min(
+            schemes,
+            key=lambda to: (to in doubtful, report.totals.costs[to].relative_error),
+            default=None,
+        )
         command = closest and command_line("cast", models, {"to": closest, **_reading(models)})
         return [*advice, *filter(None, [command])], command
 

@@ -172,7 +172,7 @@ class StatsReport(Displayed):
 def worst_first(tensor: TensorStats) -> tuple[float, ...]:
     """A sort key: broken values, then overflow, then the error against the spread."""
     return (
-        -(tensor.profile.nan + tensor.profile.inf),
+        -(tensor.profile.nan + (tensor.profile.inf if tensor.profile.finite else 0)),  # not masks
         -max((cost.overflow for cost in tensor.costs.values()), default=0),
         -max(
             (tensor.spread_error(to) or tensor.costs[to].relative_error for to in tensor.costs),

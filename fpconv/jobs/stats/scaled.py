@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from fpconv.containers.base import Tensor
-from fpconv.errors import UnscalableWeightError
+from fpconv.errors import InputError, UnscalableWeightError
 from fpconv.jobs.stats.report import TensorStats
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.stats import Stats
@@ -21,14 +21,28 @@ if TYPE_CHECKING:
 class SchemeCosts:
     def __init__(self, label: str, sets: Sequence[WeightSet], casts: Sequence[CastOptions]) -> None:
         self._steps: dict[str, dict[Tensor, Step]] = {}
+        self.refused: dict[str, InputError] = {}
+        self.limits: dict[str, list[str]] = {}
+        shards = [shard for weights in sets for shard in weights.shards]
         for cast in casts:
-            planner = Planner(cast, {}, (label, [s for weights in sets for s in weights.shards]))
+            try:
+                planner = Planner(cast, {}, (label, shards))
+            except InputError as error:
+                self.refused[cast.name] = error
+                continue
+            if limits := planner.scaled and planner.scaled.limits():
+                self.limits[cast.name] = limits
             self._steps[cast.name] = {
                 step.tensor: step
                 for weights in sets
                 for shard in weights.shards
                 for step in planner.plan(shard, weights.loader, lambda dtype: True)
             }
+
+    @property
+    def warnings(self) -> list[str]:
+        limits = (limit for found in self.limits.values() for limit in found)
+        return list(dict.fromkeys((*map(str, self.refused.values()), *limits)))
 
     def passes(self, tensor: Tensor) -> int:
         return sum(

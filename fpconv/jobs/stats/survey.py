@@ -1,7 +1,7 @@
 """One read of the sources, through every candidate format's kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from fpconv.containers.base import Tensor, Unread
@@ -62,11 +62,17 @@ def survey(models: Sequence[Model], options: StatsOptions) -> StatsReport:
     first = options.casts[0]
     runner = Runner(first.backend, first.threads, profile=True)
     schemes = SchemeCosts(label_of(models), sets, [cast for cast in options.casts if cast.scheme])
+    options = replace(
+        options, casts=tuple(c for c in options.casts if c.name not in schemes.refused)
+    )
+    if not options.casts:
+        raise schemes.refused[first.name]
     tensors = _measure(sets, beside, options, runner, schemes)
 
     everything = [tensor for weights in (*sets, *beside) for tensor in weights.tensors]
     warnings = [*dict.fromkeys(warning for model in models for warning in model.warnings)]
     warnings += unmatched("--select", options.select, everything) + idle_drops(models)
+    warnings += schemes.warnings
     names = [cast.name for cast in options.casts]
     report = StatsReport(label_of(models), names, tensors, dict(runner.take_exponents()), warnings)
     report.unread = [item for model in models for item in model.unread]
@@ -76,7 +82,9 @@ def survey(models: Sequence[Model], options: StatsOptions) -> StatsReport:
             f"{report.source}: --select matches no tensor, "
             "so --fail-on would check nothing; mend the pattern"
         )
-    report.advice, report.command = advise(report, models, partial=bool(options.select))
+    report.advice, report.command = advise(
+        report, models, partial=bool(options.select), doubtful=schemes.limits
+    )
     if options.sort:
         report.sorted_by = options.sort
         report.tensors.sort(key=sort_key(options.sort, names))

@@ -89,6 +89,16 @@ def _packs_experts(groups: Sequence[dict[str, Any]]) -> bool:
     return bool(weights and (weights.get("type"), weights.get("num_bits")) != ("float", 8))
 
 
+def runs_in_bfloat16_only(config: dict[str, Any]) -> bool:
+    """compressed-tensors decodes MX and NVFP4 weights to bfloat16, whatever the model is."""
+    return any(
+        node.get("type") == "float" and node.get("strategy") in ("group", "tensor_group")
+        for settings in objects_in(config)
+        if settings.get("quant_method") == "compressed-tensors"
+        for node in objects_in(settings)
+    )
+
+
 def _module(name: str) -> str:
     fused = _FUSED.match(name)
     return fused[0] if fused else name.removesuffix(".weight")
