@@ -9,7 +9,7 @@ from torch import nn
 
 from fpconv.activations.findings import TOLERANCE, Difference, ModelCheck, OutputCheck
 from fpconv.activations.outputs import compare
-from fpconv.activations.running import run
+from fpconv.activations.running import run, tensors_in
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.watch import Run, layers_of, overflows_of, watch
 from fpconv.errors import InputError, counted, first_line, some_of
@@ -42,7 +42,7 @@ class Judge:
         if reference.crash:
             raise InputError(
                 f"{label}: it does not run on {sample.description} "
-                f"({first_line(reference.crash)}); give inputs that it accepts"
+                f"({first_line(reference.crash)}); {_way_out(sample)}"
             ) from reference.crash
         if not any(output.numel() for output in reference.outputs.values()):
             raise InputError(
@@ -91,6 +91,12 @@ class Judge:
             check.problem = (
                 f"it does not run in {check.format}: {result.crashed_in} fails ({cause})"
             )
+            if (kind := type(module).__name__) != self._architecture:
+                check.problem = (
+                    f"it is a {kind}, and does not run in {check.format} on what the source's "
+                    f"{self._architecture} takes ({cause})"
+                )
+                check.layers = []  # they would be the source's alone
             return check
         noisy = torch.bfloat16 in (reference.format, result.format)
         for name, found in compare(reference.outputs, result.outputs, self.sample).items():
@@ -115,6 +121,13 @@ class Judge:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _way_out(sample: Sample) -> str:
+    """For a sample that the model does not run on."""
+    axes = {array.ndim for _, array in tensors_in((sample.args, sample.kwargs))}
+    hint = ", with a batch axis first, as in x[None]" if axes == {1} else ""
+    return f"give inputs that it accepts{hint}"
 
 
 def _unused(reference: Run) -> list[str]:

@@ -11,6 +11,7 @@ from fpconv.shifts.report import Rescaled, RescaleReport, why_stuck
 from fpconv.shifts.solve import Stuck
 
 _MOST_STUCK = 3
+_MOST_FACTORS = 3
 
 
 def rescale_lines(report: RescaleReport, width: int) -> list[Text]:
@@ -38,7 +39,9 @@ def _done(model: Rescaled) -> list[str]:
     if not model.shifts:
         return [model.about(f"no tensor; the largest activation is {peak}{where}")]
     kinds = Counter(map(str, model.shifts.values())).most_common()
-    factors = some_of(f"{count:,} by {shift}" for shift, count in kinds)
+    factors = ", ".join(f"{count:,} by {shift}" for shift, count in kinds[:_MOST_FACTORS])
+    if others := sum(count for _, count in kinds[_MOST_FACTORS:]):
+        factors += f" and {others:,} by other powers of two"
     factors = f" by {kinds[0][0]}" if len(kinds) == 1 else f": {factors}"
     lines = [
         model.about(f"{counted(len(model.shifts), 'tensor')} multiplied{factors}"),

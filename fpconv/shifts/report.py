@@ -133,9 +133,7 @@ class RescaleReport(Displayed):
     @property
     def warnings(self) -> list[str]:
         own = [model.about(text) for model in self.models for text in model.warnings]
-        scale = (
-            "hidden states and LoRAs of the original are on the old scale, and do not fit it now"
-        )
+        scale = "the original's LoRAs and hidden states do not fit the rescaled model"
         return [scale, *own] if self.shifts and self.ok else own
 
     def to_dict(self) -> dict[str, Any]:

@@ -259,6 +259,42 @@ def test_the_tip_repairs_it(run):
     assert run("check", "t5", "t5-fp16", "--to", "fp16").code == 0
 
 
+def test_the_tip_of_a_cast_keeps_its_flags(run):
+    flags = ("-o", "my out", "--max-shard-size", "50kB", "--tolerance", "0.02")
+    failed = run("cast", "t5", "--to", "fp16", "--all", "--check", *flags, "--json")
+    command = failed.json["check"]["suggested_command"]
+    assert "--tolerance 0.02" in command
+    assert run(*shlex.split(command)[1:]).code == 0
+    assert len(list(Path("my out").glob("*.safetensors"))) > 1
+
+
+def test_the_tip_works_after_a_plain_cast(run):
+    assert run("cast", "t5", "--to", "fp16").code == 0
+    command = run("check", "t5", "--tolerance", "0.02", "--json").json["suggested_command"]
+    assert command.endswith("--tolerance 0.02 -o t5-fp16-rescaled")
+    assert run(*shlex.split(command)[1:]).code == 0
+
+
+def test_random_texts_have_the_end_token_that_a_classifier_reads(run):
+    from transformers import BartConfig, BartForSequenceClassification
+
+    config = BartConfig(**zoo.SPEECH | {"vocab_size": 12, "eos_token_id": 7})
+    BartForSequenceClassification(config).save_pretrained("bart")
+    result = run("check", "bart")
+    assert result.code == 0, result.err
+
+
+def test_another_architecture_is_named_as_the_cause(run):
+    result = run("check", "llama", "t5", "--json")
+    result.refused("it is a T5ForConditionalGeneration", "LlamaForCausalLM", code=3)
+    assert result.json["advice"] == []
+
+
+def test_inputs_without_a_batch_axis_get_a_hint(run):
+    np.savez("flat.npz", input_ids=np.arange(10))
+    run("check", "llama", "--inputs", "flat.npz").refused("batch axis")
+
+
 def test_onnx_goes_through_the_verifier(run):
     from onnx import helper, numpy_helper, save
 

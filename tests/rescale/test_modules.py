@@ -10,6 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import fpconv
+from fpconv.render.rescale import summary
+from fpconv.shifts.report import Rescaled, RescaleReport
+from fpconv.shifts.tensors import Shift
 from tests.rescale.planted import BIG, Net, error, output, scale
 
 D = 16
@@ -267,6 +270,24 @@ def test_where_no_shift_helps_the_operator_and_the_tensors_are_named(middle, ope
     assert f"{operator} needs it unscaled; keep b.bias, b.weight" in str(caught.value)
     assert not caught.value.report.ok
     assert same_weights(module, before)
+
+
+def test_a_stream_that_cannot_shrink_names_the_operator_that_starts_it():
+    def forward(m, x):
+        stream = F.gelu(m.stem(x)) + m.position(x)
+        return m.norm(stream + m.b(m.a(m.norm(stream))))
+
+    net = Net(forward, stem=linear(), position=linear(), a=linear(), b=linear(), norm=nn.RMSNorm(D))
+    with pytest.raises(fpconv.GateError, match="its sum with the output of gelu"):
+        fpconv.rescale(scale(net, {"a.weight": 900, "b.weight": 900}), torch.randn(8, D))
+
+
+def test_the_report_s_counts_of_tensors_add_up():
+    shifts = {f"w{n}": Shift((n // 2 + 1,)) for n in range(10)}
+    (line, _) = summary(RescaleReport("m", "float16", [Rescaled("", [], shifts)]))["Rescaled"]
+    assert line == (
+        "10 tensors multiplied: 2 by 2^1, 2 by 2^2, 2 by 2^3 and 4 by other powers of two"
+    )
 
 
 @pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: torch.distributions.Normal(x, 1, False)])

@@ -111,7 +111,13 @@ class _Maker:
         self.warnings = ["it has no tokenizer, so random tokens stood in for text"]
         random = np.random.default_rng([self.which, special])
         size, first = (len(texts), min(limit, 32)), min(4, config.vocab_size - 1)
-        return list(torch.from_numpy(random.integers(first, config.vocab_size, size)))
+        ids = torch.from_numpy(random.integers(first, config.vocab_size, size))
+        end = getattr(config, "eos_token_id", None)
+        if special and isinstance(end, int) and 0 <= end < config.vocab_size:
+            # BART's and T5's classifiers read the end token, and need as many in each text.
+            ids[ids == end] = (end + 1) % config.vocab_size
+            ids[:, -1] = end
+        return list(ids)
 
     def add_text(self, texts: Sequence[str] | None = None) -> None:
         pairs: Sequence[tuple[str, str]] = TEXTS[self.which]

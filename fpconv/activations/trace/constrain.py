@@ -17,7 +17,7 @@ from fpconv.activations.trace.rules import (
 )
 from fpconv.activations.trace.tape import MAX_EPSILON, Magnitudes, Node, Step, View, uses_of
 from fpconv.activations.trace.weights import Layout, Unknowns, Weights
-from fpconv.shifts.constraints import Constraints
+from fpconv.shifts.constraints import Constraints, Site
 from fpconv.shifts.degree import ZERO, Degree
 
 
@@ -34,6 +34,7 @@ class Reader:
         self._bands: dict[Node, tuple[int, tuple[int, ...], list[AnyDegree]]] = {}
         self._row_edges: dict[Node, tuple[int, ...]] = {}
         self._makers: dict[Node, tuple[str, ...]] = {}
+        self._fixed_by: dict[Node, Site] = {}  # the operator that gave a value its fixed scale
         self._patched = {step.patched for step in steps}
         self._harmless = harmless(steps, self._uses)
         for self._step in steps:
@@ -56,7 +57,13 @@ class Reader:
 
     def tie(self, step: Step, *degrees: AnyDegree) -> AnyDegree:
         known = [degree for degree in degrees if degree is not None]
-        return self.constraints.tie(step.site, *known) if known else None
+        site = step.site
+        if step.operator == "add" and (cause := self._fixed_operand(step)):
+            site = Site(f"its sum with the output of {cause.operator}", cause.place)
+        return self.constraints.tie(site, *known) if known else None
+
+    def _fixed_operand(self, step: Step) -> Site | None:
+        return next(filter(None, (self._fixed_by.get(view.node) for view in step.operands)), None)
 
     def pin(self, step: Step) -> Degree:
         self.tie(step, ZERO, *map(self.degree, step.operands))
@@ -113,6 +120,10 @@ class Reader:
         if any(node.is_float and node in self._uses for node in others):  # such as a norm's mean
             self.pin(step)
         self._degrees[first] = degree
+        if degree == ZERO:
+            pins = step.operator not in RULES and makers
+            if cause := step.site if pins else self._fixed_operand(step):
+                self._fixed_by[first] = cause
         if degree is not None and first.magnitudes and first not in self._harmless:
             self._observe(step, degree, first.magnitudes)
 

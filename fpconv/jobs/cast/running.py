@@ -1,18 +1,24 @@
 """`--rescale` and `--check`: the steps of a cast that run a torch model."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from fpconv.errors import GateError, UsageError
+from fpconv.formats import FLOAT16
 from fpconv.jobs.cast.model import ModelCast
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.report import CheckReport
 from fpconv.jobs.check.sources import check_output, runnable_models
 from fpconv.jobs.rescale import find_shifts
+from fpconv.jobs.sources import command_line
 from fpconv.pipeline.cast import PlannedCast
 from fpconv.pipeline.gates import Verdict
 from fpconv.pipeline.report import Report
 from fpconv.shifts.report import RescaleReport
+
+# --rescale checks too, and writes only safetensors.
+_NOT_REPEATED = ("check", "container", "html", "resume", "scheduler", "executor", "progress")
 
 
 class Running:
@@ -55,6 +61,8 @@ class Running:
         target = self.job.request.options.target
         found = report.check = check_output(self.source, staged, target, self.options, labels)
         found.target = self.job.request.options.name
+        if found.command and target == FLOAT16:
+            found.command = _with_rescale(self.job) or found.command
         report.warnings += found.warnings
         report.gates.append(Verdict("--check", [], found.failure))
         rescaled = self.job.rescaled
@@ -63,6 +71,17 @@ class Running:
             way_out = _after_rescaling(rescaled, found) if rescaled else way_out
             raise GateError(f"{found.failure}; nothing was written{way_out}", report)
         report.warnings += rescaled.warnings if rescaled else []
+
+
+def _with_rescale(job: ModelCast) -> str | None:
+    """The user's own command with --rescale, if all of it can be pasted."""
+    request = job.request
+    if request.options.scaling or any(isinstance(x, Mapping) for x in request.onnx.inputs):
+        return None
+    given = {name: value for name, value in request.given.items() if name not in _NOT_REPEATED}
+    flags = {"to": "fp16", "rescale": True, "dst": request.output, **given}
+    command = command_line("cast", [job.model], flags)
+    return command if command and command.isprintable() else None
 
 
 def _after_rescaling(rescaled: RescaleReport, found: CheckReport) -> str:

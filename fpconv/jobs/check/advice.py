@@ -51,7 +51,8 @@ def _other_ways(model: ModelCheck, is_same_model: bool) -> list[str]:
         error = f"{worst.bfloat16.error:.2e}"
         points.append(f"In bfloat16 {it} is off by {error}: use that if your hardware has it.")
     if model.problem and model.format and not model.outputs and model.layers:
-        points.append(f"The code of {it} must change before every tensor can be {model.format}.")
+        code = f"The code of {model.name}" if model.name else "Its code"
+        points.append(f"{code} must change before every tensor can be {model.format}.")
     return points
 
 
@@ -68,6 +69,8 @@ def _is_near_limit(model: ModelCheck) -> bool:
 def _rescale_command(source: str, options: CheckOptions) -> str:
     words = ["fpconv", "cast", f"./{source}" if source.startswith("-") else source]
     words += ["--to", "fp16", "--rescale"]
+    if options.tolerance is not None:
+        words += ["--tolerance", str(options.tolerance)]
     for given in options.inputs:
         if isinstance(given, str | os.PathLike):
             words += ["--inputs", os.fspath(given)]

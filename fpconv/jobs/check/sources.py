@@ -1,6 +1,7 @@
 """From what the user named to a report."""
 
 import os
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,11 @@ def check_sources(
             tested = runnable_models(other.path, other.label)
             options = _allowing_for_scales(options, models + tested)
         checks = _check_saved(models, tested, target, options)
-    return _report(source.label, other.label if other else None, target, options, checks)
+    report = _report(source.label, other.label if other else None, target, options, checks)
+    # A plain cast often comes first, and has taken the name that a repair would get.
+    if report.command and source.name and Path(f"{source.name}-fp16").exists():
+        report.command += f" -o {shlex.quote(f'{source.name}-fp16-rescaled')}"
+    return report
 
 
 def _is_onnx(model: Model) -> bool:
