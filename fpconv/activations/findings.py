@@ -29,15 +29,20 @@ class OutputCheck:
     found: Difference
     bfloat16: Difference | None
     allowed: float
+    allowed_kl: float | None = None  # an offset common to all logits can hide their error
+
+    @property
+    def diverges(self) -> bool:
+        return self.allowed_kl is not None and (self.found.kl or 0) > self.allowed_kl
 
     @property
     def ok(self) -> bool:
-        return self.found.error <= self.allowed
+        return self.found.error <= self.allowed and not self.diverges
 
     def to_dict(self) -> dict[str, Any]:
         beside = self.bfloat16 and self.bfloat16.to_dict()
         verdict = {"name": self.name, "ok": self.ok, "allowed_error": self.allowed}
-        return verdict | self.found.to_dict() | {"bfloat16": beside}
+        return verdict | self.found.to_dict() | {"bfloat16": beside, "allowed_kl": self.allowed_kl}
 
 
 @dataclass(frozen=True)

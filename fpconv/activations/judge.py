@@ -1,6 +1,6 @@
 """A model's own answers to a sample, against which a format or another model is judged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import inf
 
@@ -16,6 +16,7 @@ from fpconv.errors import InputError, counted, first_line, some_of
 
 _BFLOAT16_SLACK = 2  # two runs in bfloat16 round differently, and neither is the worse for it
 _ROUGH = 0.1
+_ROUGH_KL, _LEAST_TOP1 = 0.1, 0.8
 _LEAST_UNUSED = 0.01  # of the weights: less than this is not worth a warning
 
 
@@ -23,6 +24,7 @@ _LEAST_UNUSED = 0.01  # of the weights: less than this is not worth a warning
 class Tolerance:
     error: float = TOLERANCE
     strict: bool = False  # if not, an output that is no worse than bfloat16's passes too
+    kl: float | None = None  # the most that logits may diverge
 
 
 class Judge:
@@ -103,7 +105,7 @@ class Judge:
             beside, allowed = self._bfloat16.get(name), tolerance.error
             if beside and beside.error < inf and not tolerance.strict:
                 allowed = max(allowed, beside.error * (_BFLOAT16_SLACK if noisy else 1))
-            check.outputs.append(OutputCheck(name, found, beside, allowed))
+            check.outputs.append(OutputCheck(name, found, beside, allowed, tolerance.kl))
         if rough := [
             o.name for o in check.outputs if o.ok and o.found.error > max(_ROUGH, tolerance.error)
         ]:
@@ -111,7 +113,9 @@ class Judge:
                 f"{some_of(rough)} is off by over {_ROUGH:.0%}, and passes only as bfloat16 is as "
                 "bad; this model may need float32"
             )
-        if not check.ok:
+        if check.ok:
+            check.warnings += _other_predictions(check.outputs)
+        else:
             own = compare(reference.outputs, reference.outputs, self.sample)
             if broken := [name for name, found in own.items() if found.not_finite]:
                 check.problem = f"{some_of(broken)} is not finite even in the reference"
@@ -121,6 +125,16 @@ class Judge:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _other_predictions(outputs: list[OutputCheck]) -> Iterator[str]:
+    for output in outputs:
+        top1, kl = output.found.top1, output.found.kl
+        if top1 is not None and kl is not None and (top1 < _LEAST_TOP1 or kl > _ROUGH_KL):
+            yield (
+                f"{output.name} passes, but its predictions differ: top-1 agreement is {top1:.0%} "
+                f"and KL is {kl:.2g}; test it on your own task"
+            )
 
 
 def _way_out(sample: Sample) -> str:

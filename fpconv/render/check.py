@@ -77,7 +77,7 @@ def _overflows(model: ModelCheck) -> list[str]:
 
 def _drift(model: ModelCheck) -> list[str]:
     output = model.worst
-    if model.ok or model.overflow or model.problem or output is None:
+    if model.ok or model.overflow or model.problem or output is None or output.diverges:
         return []
     past = (layer for layer in model.layers if (layer.error or 0) > output.allowed)
     first = next(past, None)
@@ -91,7 +91,8 @@ def output_table(model: ModelCheck, most: int | None) -> tuple[list[str], list[l
         verdict = "ok" if output.ok else "FAILS"
         rows.append([output.name, model.format, *_figures(output.found, has_logits), verdict])
         if output.bfloat16 and output.bfloat16 != output.found:
-            rows.append(["", "bfloat16", *_figures(output.bfloat16, has_logits), ""])
+            whose = "the source" if model.format == "bfloat16" else ""
+            rows.append([whose, "bfloat16", *_figures(output.bfloat16, has_logits), ""])
     return ["output", "in", "error", *["top-1", "KL"] * has_logits, ""], rows
 
 

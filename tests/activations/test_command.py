@@ -236,11 +236,27 @@ def test_scaled_weights_pass_unless_their_scales_are_wrong(run, flags):
     result = run("cast", "wide", *flags, "-o", "scaled/", "--check", "--json")
     assert result.code == 0, result.err
     assert result.json["check"]["models"][0]["outputs"][0]["relative_error"] > 0.01
+    assert not result.json["check"]["models"][0]["kept_in_float32"]
     assert run("cast", "scaled", "--to", "fp16", "--check").code == 0
     tensors = {k: v.clone() for k, v in load_file("scaled/model.safetensors").items()}
     wrong = {k: 16 * v for k, v in tensors.items() if "scale" in k and v.itemsize > 1}
     save_file(tensors | wrong, "scaled/model.safetensors")
     assert run("check", "wide", "scaled").code == 3
+
+
+def test_an_offset_in_the_logits_does_not_hide_other_predictions(run):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    model = zoo.build("PhiForCausalLM", **sizes, initializer_range=0.2)
+    model.lm_head.bias.data += 1e4
+    model.lm_head.weight.data *= 20
+    zoo.save(model, Path("offset"))
+    failed = run("cast", "offset", "--to", "nvfp4", "--check")
+    assert failed.code == 3
+    assert "KL divergence" in failed.err
+    assert "plain bfloat16" in failed.out
+    passed = run("cast", "offset", "--to", "nvfp4", "--check", "--tolerance", "0.1")
+    assert passed.code == 0
+    assert "its predictions differ" in passed.err
 
 
 def test_a_repair_is_judged_on_a_sample_that_it_did_not_see():

@@ -29,6 +29,7 @@ TRANSFORMERS = {
     | {"num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_tok": 2},
     "GPT2LMHeadModel": TEXT,
     "GPT2ForSequenceClassification": TEXT,
+    "PhiForCausalLM": TEXT,
     "BertForMaskedLM": TEXT,
     "T5ForConditionalGeneration": {
         "vocab_size": 300,

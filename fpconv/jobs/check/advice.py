@@ -23,6 +23,10 @@ def advise(report: CheckReport, options: CheckOptions, *, is_saved: bool) -> Non
             report.command = _rescale_command(report.source, options)
         else:
             points[-1] += ' call fpconv.rescale(module, inputs, to="fp16").'
+    elif diverging := [output for m in failed for output in m.outputs if output.diverges]:
+        if (beside := diverging[0].bfloat16) and beside.kl is not None:
+            points.append(f"The source in plain bfloat16 has a KL divergence of {beside.kl:.3g}.")
+        points.append("To judge the relative error alone, give --tolerance.")
     elif any(_is_only_inexact(model) for model in failed):
         points.append("Nothing overflows. If this error is fine for your use, raise --tolerance.")
     elif not failed and any(map(_is_near_limit, report.models)):

@@ -19,6 +19,7 @@ class CheckOptions:
     prompts: tuple[str, ...] = ()  # together they are one batch
     tolerance: float | None = None  # as the user gave it
     default_tolerance: float = TOLERANCE
+    default_kl: float | None = None  # the limit for logits, unless a tolerance is given
     rescaled: bool = False  # then a cast is judged in its target alone, and on the second sample
     say: Callable[[str], None] = lambda stage: None
 

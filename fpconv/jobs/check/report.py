@@ -82,6 +82,8 @@ def cause_of(model: ModelCheck) -> str:
         what = "is not finite"
     elif output.found.error == inf:
         what = "is missing, broken or of another shape"
+    elif output.diverges:
+        what = f"has a KL divergence of {output.found.kl:.3g}, over {output.allowed_kl:g},"
     else:
         what = f"is off by {output.found.error:.2e}"
     where = f", as {model.overflow.module} overflows" if model.overflow else ""

@@ -17,7 +17,8 @@ from fpconv.models.loaders import CONFIG
 from fpconv.models.model import Model
 
 RUNNABLE = (FLOAT16, BFLOAT16, FLOAT32)
-_TOLERANCE_8_BITS, _TOLERANCE_4_BITS = 0.15, 0.55  # weights that lost their scales give over 0.7
+# The error and the KL divergence. Weights that lost their scales give an error over 0.7.
+_LIMITS_8_BITS, _LIMITS_4_BITS = (0.15, 0.15), (0.55, 1.0)
 
 
 def can_check(source: Path) -> bool:
@@ -101,7 +102,8 @@ def _allowing_for_scales(options: CheckOptions, models: list[SavedModel]) -> Che
     bits = min(filter(None, (model.quantised_bits for model in models)), default=None)
     if bits is None:
         return options
-    return replace(options, default_tolerance=_TOLERANCE_8_BITS if bits >= 8 else _TOLERANCE_4_BITS)
+    error, kl = _LIMITS_8_BITS if bits >= 8 else _LIMITS_4_BITS
+    return replace(options, default_tolerance=error, default_kl=kl)
 
 
 def _check_saved(

@@ -106,6 +106,8 @@ def _check_pair(pair: Pair, options: CheckOptions) -> Iterator[ModelCheck]:
         if keeps_wide and not check.ok and dtype and not tested.quantisation:
             gc.collect()
             check.as_loaded = judge.check(load(tested, dtype), None, tolerance, same_weights=same)
+        if tested.quantisation:  # scales are meant to be wide
+            check.kept_wide = [n for n in check.kept_wide if "scale" not in n.rpartition(".")[2]]
         yield check
 
 
@@ -161,7 +163,8 @@ def _dtype(target: Format | None) -> torch.dtype | None:
 
 
 def tolerance_of(options: CheckOptions) -> Tolerance:
-    return Tolerance(options.allowed_error, strict=options.tolerance is not None)
+    strict = options.tolerance is not None
+    return Tolerance(options.allowed_error, strict, None if strict else options.default_kl)
 
 
 def given_sample(inputs: Inputs, module: nn.Module) -> Sample:
