@@ -13,7 +13,7 @@ from fpconv.render.columns import folded
 from fpconv.render.findings import findings_lines
 from fpconv.render.histogram import histogram_lines
 from fpconv.render.sections import INDENT, and_more, named_table, section
-from fpconv.render.text import figure, printable, share, shortened, size
+from fpconv.render.text import figure, printable, share, shortened_apart, size
 
 TOP = 5
 _MOST_BROKEN = 4
@@ -101,11 +101,11 @@ def _costs(report: StatsReport, width: int) -> list[Text]:
 
 
 def _broken(report: StatsReport, event: str, top: int | None) -> list[str]:
+    broken = [tensor for tensor in report.tensors if getattr(tensor.profile, event)]
     rows = [
-        f"{getattr(t.profile, event):,} in {shortened(t.name, 40)}, "
+        f"{getattr(t.profile, event):,} in {name}, "
         f"first at {t.place(getattr(t.profile, f'first_{event}'))}"
-        for t in report.tensors
-        if getattr(t.profile, event)
+        for t, name in zip(broken, shortened_apart((t.name for t in broken), 40), strict=True)
     ]
     if top is None or len(rows) <= _MOST_BROKEN:
         return rows
