@@ -1,5 +1,6 @@
 """A conversion, ready to run on chunks."""
 
+import threading
 from collections.abc import Iterable, Sequence
 from itertools import pairwise, starmap
 
@@ -10,7 +11,7 @@ from fpconv.kernels.noise import Noise
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_calls import address_of, convert_and_measure, stats_of
 from fpconv.kernels.numba_loader import Loop
-from fpconv.kernels.numpy_tuned import BLOCK, Tuned
+from fpconv.kernels.numpy_tuned import BLOCK, CACHED_BLOCK, Tuned
 from fpconv.kernels.stats import Stats
 from fpconv.rounding import Mode
 
@@ -49,10 +50,12 @@ class Kernel:
         noise = (noise or Noise()) if self.stochastic else None
         if self.loop:
             return self.convert_at(address_of(words), address_of(out), words.size, noise) or Stats()
-        if words.size > BLOCK:
+        # The last digits of the statistics must not depend on the threads.
+        block = BLOCK if self.measure or threading.active_count() > 1 else CACHED_BLOCK
+        if words.size > block:
             return self.convert_chunks(
-                (words[at : at + BLOCK], out[at : at + BLOCK], noise and noise.after(at))
-                for at in range(0, words.size, BLOCK)
+                (words[at : at + block], out[at : at + block], noise and noise.after(at))
+                for at in range(0, words.size, block)
             )
         if self._tuned and self._tuned.can_run():
             return self._tuned.convert(words, out, noise, self.measure)

@@ -16,7 +16,8 @@ from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Stats
 from fpconv.rounding import Mode
 
-BLOCK = 1 << 16  # its buffers fit in a core's cache together
+BLOCK = 1 << 18  # with shorter passes, threads spend their time handing over the GIL
+CACHED_BLOCK = 1 << 16  # quicker on one thread, as its buffers fit in a core's cache together
 
 _FLAGS, _DRAW = np.dtype(np.bool_), np.dtype(np.uint32)
 _SMALLEST_DOUBLE = 5e-324
