@@ -29,9 +29,10 @@ def test_an_install_outside_the_checkout(here, kind):
     assert "2 overflow" in fpconv("cast", "tiny.safetensors", "--to", "fp16").stdout
     assert fpconv("stats", "tiny.safetensors", "--html", "r.html").returncode == 0
     assert "0x4049" in fpconv("inspect", "3.14", "--format", "bf16").stdout
-    needs = {"torch": ("-o", "m.pt"), "numba": ("--backend", "numba")}
-    for extra, flags in needs.items():
-        assert (
-            f"fpconv[{extra}]" in fpconv("cast", "tiny.safetensors", "--to", "bf16", *flags).stderr
-        )
+    assert fpconv("cast", "tiny.safetensors", "--to", "bf16", "-o", "m.pt").returncode == 0
+    assert "exactly the rounding" in fpconv("diff", "tiny.safetensors", "m.pt").stdout
+    with_numba = fpconv("cast", "tiny.safetensors", "--to", "bf16", "--backend", "numba")
+    assert "fpconv[numba]" in with_numba.stderr
+    for table in ("models/float32_modules.json", "models/scaled/write_limits.json"):
+        assert list(here.glob(f"env/lib/*/site-packages/fpconv/{table}"))
     assert "fpconv[hub]" in fpconv("stats", "hf://org/model").stderr
