@@ -294,3 +294,12 @@ def test_drop_deletes_no_file(run, folder):
     outcome = run("cast", "m", "--to", "bf16", "-o", "m", "--force", "--drop", "checkpoint-*")
     assert "still holds checkpoint-5/optimizer.pt" in outcome.err
     assert_equal(torch.load("m/checkpoint-5/optimizer.pt"), ALL)
+
+
+def test_a_cast_in_place_leaves_the_graphs_that_it_does_not_convert(run, folder):
+    external(folder / "net.onnx", "net.onnx.data")
+    (folder / "broken.onnx").write_bytes(b"\xff" * 9)
+    before = {name: content for name, content in contents(folder).items() if ".onnx" in name}
+    outcome = run("cast", "m", "--to", "e4m3", "-o", "m", "--force")
+    assert outcome.code == 0 and "not converted" in outcome.err
+    assert len(before) == 3 and before.items() < contents(folder).items()

@@ -171,7 +171,8 @@ def folder_place(
     if destination.in_place and model.folder:
         place.source = model
         if not destination.adds_variant:
-            stale.update(model.folder.files.read)
+            # A graph is either written anew or left as it is.
+            stale.update(set(model.folder.files.read).difference(model.folder.files.onnx))
             stale = {
                 name for name in stale if (path / name).parent.resolve() == target / name.parent
             }
