@@ -303,3 +303,12 @@ def test_a_cast_in_place_leaves_the_graphs_that_it_does_not_convert(run, folder)
     outcome = run("cast", "m", "--to", "e4m3", "-o", "m", "--force")
     assert outcome.code == 0 and "not converted" in outcome.err
     assert len(before) == 3 and before.items() < contents(folder).items()
+
+
+def test_a_file_cast_in_place_does_not_lose_its_tree(run, here):
+    scaled = {"a.weight": weights(4, 4).to(torch.float8_e4m3fn), "a.weight_scale": torch.ones(1)}
+    saved(here / "last.ckpt", {"state_dict": scaled, "optimizer": ALL})
+    before = contents(here)
+    outcome = run("cast", "last.ckpt", "--to", "bf16", "-o", "last.ckpt", "--force")
+    outcome.refused("would lose", "optimizer")
+    assert contents(here) == before

@@ -18,9 +18,9 @@ from fpconv.pipeline.shard import jobs_for, report_of
 
 
 def check_nothing_is_lost(planned: PlannedCast, destination: Destination) -> None:
-    """A cast in place removes a folder's old files, so the new ones must hold all of them."""
+    """A cast in place removes the old files, so the new ones must hold all of them."""
     model = planned.model
-    if not (destination.in_place and planned.recipe.writes_config):
+    if not destination.in_place or destination.adds_variant:
         return
     lost = [item.name for item in _unread_inside(planned) if item.left_out]
     if model.options.flat:  # a tree's reader warns of whatever is not among its weights
@@ -28,8 +28,7 @@ def check_nothing_is_lost(planned: PlannedCast, destination: Destination) -> Non
         lost += [f"parts of {shard.path.name}" for shard in trees if shard.warnings]
     if lost:
         raise OutputError(
-            f"{destination.path}: a cast in place to this container would lose {some_of(lost)}; "
-            "write a new folder with -o"
+            f"{destination.path}: this cast in place would lose {some_of(lost)}; give -o a new name"
         )
 
 
