@@ -123,13 +123,15 @@ def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
     root, options = model.path, model.options
     model.watch(*(root / path for path in found))
     shard = _read(model, root, "dcp", options)
-    others = [path for path in found if root / path not in set(shard.data_files)]
+    own = set(shard.data_files)
+    others = [path for path in found if root / path not in own]
     dropped = [path for path in others if is_dropped(path, options)]
     files = Files(copied=[path for path in others if path not in dropped])
     model.folder = Folder(root, files, [], dropped)
-    weights = WeightSet(PurePosixPath("model.safetensors"), [shard])
-    if PurePosixPath(CONFIG) in files.copied:
-        weights.loader = Loader.of(read_json_object(root / CONFIG))
+    has_config = PurePosixPath(CONFIG) in files.copied
+    loader = Loader.of(read_json_object(root / CONFIG)) if has_config else Loader()
+    stem = "diffusion_pytorch_model" if loader.library == "diffusers" else "model"
+    weights = WeightSet(PurePosixPath(f"{stem}.safetensors"), [shard], loader=loader)
     _add(model, weights, root, options.prefix)
     _list_unread(model, model.folder)
 

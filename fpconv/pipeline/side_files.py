@@ -1,11 +1,15 @@
 """The files of a folder besides its weights: indexes, configs, and whatever is only copied."""
 
 import copy
+import glob
+import shlex
 import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from fpconv.errors import UsageError
+from fpconv.models.folder_files import weights_of
 from fpconv.models.jsonfile import read_json_object, write_json
 from fpconv.models.loaders import CONFIG
 from fpconv.models.scaled.cleanup import CONFIG_FILES, config_after, runs_in_bfloat16_only
@@ -22,7 +26,14 @@ class SideFiles:
         self.root = folder.root if folder else Path()
         self.rewritten = dict(planned.indexes)
         self.copied: list[PurePosixPath] = []
+        # Loaders take a whole file before the shards of that name.
+        taken = {name for file in planned.files for name in (file.path, weights_of(file.path))}
         for path in folder.files.copied if folder else ():
+            if path in taken:
+                raise UsageError(
+                    f"{self.root / path}: its copy would take the place of the new weights; "
+                    f"add --drop {shlex.quote(glob.escape(str(path)))}"
+                )
             part = planned.parts.get(path.parent)
             if not (part and (path.name == CONFIG or (part.decoded and path.name in CONFIG_FILES))):
                 self.copied.append(path)

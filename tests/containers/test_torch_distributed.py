@@ -99,6 +99,27 @@ def test_beside_a_config_the_output_loads_as_a_model(here):
     assert_equal(result.bfloat16().state_dict(), as_dtype(model.state_dict(), torch.bfloat16))
 
 
+def test_beside_a_config_of_diffusers_it_loads_there(here):
+    from diffusers import AutoencoderKL
+
+    model = AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
+    dcp.save({"model": model.state_dict()}, checkpoint_id="m", no_dist=True)
+    model.save_config("m")
+    result = AutoencoderKL.from_pretrained(fpconv.cast_file("m", to="bf16").output)
+    assert_equal(result.bfloat16().state_dict(), as_dtype(model.state_dict(), torch.bfloat16))
+
+
+@pytest.mark.parametrize("flags", [(), ("--max-shard-size", "100")])
+def test_an_earlier_export_does_not_take_the_place_of_the_output(run, here, flags):
+    state = {"a": weights(9), "b": weights(9)}
+    dcp.save({"model": state}, checkpoint_id="m", no_dist=True)
+    saved(here / "m/model.safetensors", {"old": weights(1)})
+    command = ("cast", "m", "--to", "bf16", *flags)
+    run(*command).refused("--drop model.safetensors", code=2)
+    assert run(*command, "--drop", "model.safetensors").code == 0
+    assert_equal(tensors_in(here / "m-bf16"), as_dtype(state, torch.bfloat16))
+
+
 def test_it_is_a_source_for_every_command(run, trained, joined):
     arrays = fpconv.load("step5")
     assert_equal({name: torch.from_numpy(array) for name, array in arrays.items()}, joined["model"])
