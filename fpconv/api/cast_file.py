@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fpconv.api.shared import reading, with_page
 from fpconv.errors import UsageError
+from fpconv.globs import Glob
 from fpconv.jobs.cast.request import Request
 from fpconv.jobs.cast.run import cast
 from fpconv.models.source import STREAM, StrPath, open_source, open_sources
@@ -104,7 +105,7 @@ def save(
         tensors: An array, a tensor, a torch module, or dicts and lists of arrays and tensors.
             Nested ones get dotted names.
         path: Its extension picks the container. With `max_shard_size`, it is a folder.
-        to: A format to cast to on the way. By default each tensor keeps its own.
+        to: A format to cast to on the way. Without it, only a `rule` casts a tensor.
         metadata: Strings for a safetensors header.
         flags: Those of `cast_file`, such as `force`, `keep` and `fail_on`.
 
@@ -129,8 +130,10 @@ def save(
                 f"{path}: {others[0]} is not an array or a tensor; drop it, or make it one"
             )
         shard.metadata |= metadata or {}
+        rules = [Glob(pattern) for pattern, _ in request.options.rules]
         for tensor in shard.tensors if to is None else ():
-            tensor.fixed = "saved as it is"
+            if not any(rule.matches(tensor.name) for rule in rules):
+                tensor.fixed = "saved as it is"
         return with_page(
             flags["html"], request.force, partial(cast, [model], request), [model], path
         )

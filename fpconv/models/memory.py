@@ -15,6 +15,7 @@ from fpconv.containers.base import Checkpoint, DType, ReadOptions, Tensor
 from fpconv.errors import UsageError
 from fpconv.formats import BY_NAME
 from fpconv.kernels.conversion import Words
+from fpconv.models.loaders import Loader
 from fpconv.models.model import Model, WeightSet
 from fpconv.models.reading import apply_drop
 
@@ -34,7 +35,8 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
         )
     shard = Checkpoint(PATH, "raw" if is_array(data) else "memory", [], origin=[])
     first_names: dict[object, Tensor] = {}
-    for name, leaf in _leaves(data, ()):
+    # All at once: a mapping may make its values on demand, and a freed one's id is used again.
+    for name, leaf in list(_leaves(data, ())):
         if not is_array(leaf):
             shard.origin += [] if options.drops(name) else [name]
             continue
@@ -47,9 +49,9 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
     if len({tensor.name for tensor in shard.tensors}) < len(shard.tensors):
         raise UsageError(f"two of {LABEL} have one dotted name; rename one")
     apply_drop(shard, options)
-    return Model(
-        LABEL, shard.path, options, sets=[WeightSet(PurePosixPath("model.safetensors"), [shard])]
-    )
+    loader = Loader(ties_weights="format" in shard.metadata)  # only torch's loaders know of ties
+    weights = WeightSet(PurePosixPath("model.safetensors"), [shard], loader=loader)
+    return Model(LABEL, shard.path, options, sets=[weights])
 
 
 def _leaves(node: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:

@@ -82,6 +82,22 @@ def test_save(here):
     assert fpconv.diff(state, "shards", tolerance=0).is_rounding
 
 
+def test_save_writes_each_array_under_each_name(here):
+    arrays = {f"a{n}": np.full((2, 2), n, "f4") for n in range(200)}
+    np.savez("a.npz", **arrays)
+    with np.load("a.npz") as on_demand:
+        fpconv.save(on_demand, "a.safetensors")
+    assert_equal(load_file("a.safetensors"), {k: torch.from_numpy(v) for k, v in arrays.items()})
+    fpconv.save(dict.fromkeys("ab", arrays["a1"]), "b.safetensors")
+    assert_equal(load_file("b.safetensors"), dict.fromkeys("ab", torch.ones(2, 2)))
+
+
+def test_save_follows_a_rule_with_no_format_for_the_rest(here):
+    state = {"w": weights(3), "v": weights(3).double()}
+    fpconv.save(state, "a.safetensors", rule={"w": "bf16"})
+    assert_equal(load_file("a.safetensors"), state | {"w": state["w"].bfloat16()})
+
+
 def test_save_loses_nothing(here):
     fpconv.save(STATE, "a.npz")
     with pytest.raises(fpconv.OutputError, match="exists"):
