@@ -68,7 +68,8 @@ class Model:
     def warnings(self) -> list[str]:
         own = (warning for shard in self.shards for warning in shard.warnings)
         faults = (f"{fault}; the shards were trusted" for fault in self.index_faults)
-        return list(dict.fromkeys((*self.notices, *faults, *own)))
+        emptied = ["--drop leaves no tensor"] if self.dropped and not self.tensors else []
+        return list(dict.fromkeys((*self.notices, *faults, *own, *emptied)))
 
     @property
     def unread(self) -> list[Unread]:

@@ -109,9 +109,8 @@ def apply_drop(shard: Checkpoint, options: ReadOptions) -> None:
     shard.dropped += [item.name for item in shard.unread if options.drops(item.name)]
     shard.tensors = [tensor for tensor in shard.tensors if tensor not in gone]
     shard.unread = [item for item in shard.unread if not options.drops(item.name)]
-    heirs: dict[
-        Tensor | None, Tensor
-    ] = {}  # of tied tensors whose first name went, the next takes its place
+    # Of tied tensors whose first name went, the next takes its place.
+    heirs: dict[Tensor | None, Tensor] = {}
     for tensor in shard.tensors:
         if tensor.tied_to in gone:
             heir = heirs.setdefault(tensor.tied_to, tensor)
@@ -175,7 +174,7 @@ def _list_unread(model: Model, folder: Folder) -> None:
 def _read_shards(model: Model, folder: Folder) -> None:
     files, opened = folder.files, {}
     for relative in files.weights:
-        if shard := _read_shard(model, folder, relative):
+        if shard := _read_shard(model, folder, relative, _subfolder(model, relative)):
             opened[relative] = shard
         else:
             files.copied.append(relative)
@@ -197,6 +196,10 @@ def _read_shards(model: Model, folder: Folder) -> None:
         prefix = _subfolder(model, key)
         if any(prefix + tensor.name in taken for tensor in weights.tensors):
             prefix = f"{model.options.prefix}{key}/"
+            if model.options.drop:  # a tree is pruned as it is read, which takes the full names
+                weights.shards = [
+                    _read_shard(model, folder, path, prefix) or opened[path] for path in members
+                ]
         _add(model, weights, folder.root / key.parent, prefix)
         taken.update(tensor.name for tensor in weights.tensors)
     model.sets.sort(key=lambda weights: weights.shards[0].path)
@@ -206,7 +209,9 @@ def _subfolder(model: Model, path: PurePosixPath) -> str:
     return model.options.prefix + (f"{path.parent}/" if path.parent.name else "")
 
 
-def _read_shard(model: Model, folder: Folder, relative: PurePosixPath) -> Checkpoint | None:
+def _read_shard(
+    model: Model, folder: Folder, relative: PurePosixPath, prefix: str
+) -> Checkpoint | None:
     path = folder.root / relative
     try:
         container = detect(path)
@@ -218,9 +223,7 @@ def _read_shard(model: Model, folder: Folder, relative: PurePosixPath) -> Checkp
         return None
     if container not in ("safetensors", "torch"):
         raise InputError(f"{path}: it is {container}, whatever its name says; rename it")
-    options = replace(
-        model.options, source_format=None, key=None, prefix=_subfolder(model, relative)
-    )
+    options = replace(model.options, source_format=None, key=None, prefix=prefix)
     return _read(model, path, container, options)
 
 
@@ -251,14 +254,17 @@ def _read_arrays(model: Model, folder: Folder) -> None:
     files.forget(arrays)
     for relative in arrays:
         path = folder.root / relative
+        container, options = detect(path), model.options
+        if CONTAINERS[container].nameless:
+            prefix = _subfolder(model, relative)
+        else:
+            options = replace(options, prefix=(prefix := f"{options.prefix}{relative}/"))
         try:
-            shard = _read(model, path, detect(path), model.options)
+            shard = _read(model, path, container, options)
         except PickledArrayError:
             files.copied.append(relative)
             continue
         files.weights.append(relative)
-        nameless = CONTAINERS[shard.container].nameless
-        prefix = _subfolder(model, relative) if nameless else f"{model.options.prefix}{relative}/"
         _add(model, WeightSet(relative, [shard]), path, prefix)
 
 

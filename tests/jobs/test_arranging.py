@@ -311,3 +311,24 @@ def test_an_array_of_objects_does_not_stop_a_data_set(run, here):
     np.save("data/names.npy", np.array(["a", None], object))
     assert "not converted: names.npy" in run("cast", "data", "--to", "fp16").err
     assert np.load("data-fp16/names.npy", allow_pickle=True).tolist() == ["a", None]
+
+
+def test_what_is_dropped_by_its_full_name_is_not_in_the_output(run, here):
+    bad = torch.tensor([float("nan")])
+    saved(here / "m/a.pt", {"w": weights(2), "v": weights(2)})
+    saved(here / "m/b.pt", {"w": bad, "v": weights(2)})
+    fpconv.cast_file("m", drop="b.pt/w", fail_on="nan")
+    assert [list(torch.load(f"m-bf16/{name}.pt")) for name in "ab"] == [["w", "v"], ["v"]]
+    (here / "data").mkdir()
+    np.savez("data/a.npz", x=X, odd=np.array([np.nan], object))
+    fpconv.cast_file("data", drop="a.npz/odd", fail_on="nan")
+    assert list(np.load("data-bf16/a.npz")) == ["x"]
+    noted = weights(2)
+    noted.note = bad
+    saved(here / "n.pt", {"w": noted})
+    run("cast", "n.pt", "--to", "bf16", "--drop", "*note").refused("w.note", code=2)
+
+
+def test_a_pattern_that_drops_everything_is_warned_of(run, here):
+    saved(here / "m.safetensors", {"model.w": weights(2)})
+    assert "leaves no tensor" in run("cast", "m.safetensors", "--to", "bf16", "--drop", "model").err

@@ -98,6 +98,12 @@ class Output(Writer):
                 f"{self.source.path}: this is a TorchScript archive, whose code may depend on its "
                 "types; write its weights with -o weights.safetensors, or cast the module in torch"
             )
+        dropped = set(self.source.dropped)
+        if stuck := some_of(tensor.name for tensor in contents.leaves if tensor.name in dropped):
+            raise UsageError(
+                f"{self.source.path}: --drop cannot take out {stuck}, as no dict, list or module "
+                "holds it; narrow the pattern, or write safetensors"
+            )
         self._check_sharing(origin)
         pickle = archive.pickle
         storages: dict[object, NewStorage] = {}
