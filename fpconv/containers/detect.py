@@ -10,14 +10,16 @@ _RESAVE = "load it with its own library and save the weights as safetensors"
 _UNPACK = "unpack it first"
 _AS_NPY = "load its numbers with its own library and save them with np.save"
 
-# Formats that are not ours: how they start, what they are, and the way out.
-_OTHER_FORMATS = (
+# Files that are not ours: how they start, what they are, and the way out.
+_FAILED_DOWNLOADS = (
     (rb"version https://git-lfs", "a Git LFS pointer, not the weights", "run `git lfs pull`"),
     (
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)",
         "an HTML page, not the weights",
         "download the file from its raw link",
     ),
+)
+_OTHER_FORMATS = (
     (rb"GGUF", "a GGUF file", "convert it with llama.cpp's tools, or use the original checkpoint"),
     (rb"lmgg|fmgg|tjgg", "a GGML file", "use the original checkpoint"),
     (rb"\x89HDF\r\n", "an HDF5 (Keras or TensorFlow) file", _RESAVE),
@@ -57,7 +59,11 @@ _OTHER_EXTENSIONS = {
 
 
 class UnknownContentError(InputError):
-    """It is nothing that we know, which may be fine for a file that merely lies in a folder."""
+    """It is no container of ours, which may be fine for a file that merely lies in a folder."""
+
+
+class NoTensorsError(InputError):
+    """It holds only other things, such as a trainer's arguments, which may be fine likewise."""
 
 
 def head_of(path: Path) -> bytes:
@@ -91,6 +97,7 @@ def detect(path: Path, *, raw_allowed: bool = False) -> str:
     )
     if likely and likely.start_is_proof:
         return likely.name
+    _refuse(path, head, _FAILED_DOWNLOADS, InputError)
     _refuse(path, head, _OTHER_FORMATS)
     if what := _OTHER_EXTENSIONS.get(path.suffix.lower()):
         raise InputError(f"{path}: this is {what}; {_AS_NPY}")
@@ -109,10 +116,15 @@ def detect(path: Path, *, raw_allowed: bool = False) -> str:
     )
 
 
-def _refuse(path: Path, head: bytes, formats: tuple[tuple[bytes, str, str], ...]) -> None:
+def _refuse(
+    path: Path,
+    head: bytes,
+    formats: tuple[tuple[bytes, str, str], ...],
+    error: type[InputError] = UnknownContentError,
+) -> None:
     for start, what, way_out in formats:
         if re.match(start, head, re.S):
-            raise InputError(f"{path}: this is {what}; {way_out}")
+            raise error(f"{path}: this is {what}; {way_out}")
 
 
 def _kind_of_zip(path: Path) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from fpconv.containers.base import Checkpoint, ReadOptions, Tensor, Unread
 from fpconv.containers.dcp.layout import is_distributed
-from fpconv.containers.detect import UnknownContentError, detect
+from fpconv.containers.detect import NoTensorsError, UnknownContentError, detect
 from fpconv.containers.registry import CONTAINERS, container_by_extension
 from fpconv.errors import Error, InputError, UsageError, first_line, some_of
 from fpconv.models.folder import Folder, Index, files_in, scan_folder
@@ -212,19 +212,25 @@ def _subfolder(model: Model, path: PurePosixPath) -> str:
 def _read_shard(
     model: Model, folder: Folder, relative: PurePosixPath, prefix: str
 ) -> Checkpoint | None:
+    """None for what only has such an extension, unless it is named or listed as weights."""
     path = folder.root / relative
+    needed = "_model" in path.name or any(relative in index.shards for index in folder.indexes)
     try:
         container = detect(path)
     except UnknownContentError:
-        # Many things are called .bin. Those named as a model's weights must be readable.
-        indexed = any(relative in index.shards for index in folder.indexes)
-        if indexed or path.suffix != ".bin" or "_model" in path.name:
+        if needed or path.suffix != ".bin":  # many things are called .bin
             raise
         return None
     if container not in ("safetensors", "torch"):
         raise InputError(f"{path}: it is {container}, whatever its name says; rename it")
     options = replace(model.options, source_format=None, key=None, prefix=prefix)
-    return _read(model, path, container, options)
+    try:
+        shard = _read(model, path, container, options)
+    except NoTensorsError:
+        if needed:
+            raise
+        return None
+    return shard if needed or shard.tensors or shard.dropped or container != "torch" else None
 
 
 def _read_graphs(model: Model, folder: Folder) -> None:

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 
 import pytest
@@ -188,3 +189,19 @@ def test_force_replaces_only_an_earlier_output(run, folder, here):
     assert contents(here) == before
     run("cast", "m", "--to", "fp16", "-o", "out", "--force")
     assert_equal(tensors_in(here / "out"), as_dtype(ALL, torch.float16))
+
+
+def test_files_that_only_have_the_extensions_of_weights_are_copied(run, here):
+    saved(here / "m/pytorch_model.bin", ALL)
+    saved(here / "m/args.pt", {"lr": 0.1})
+    (here / "m/vocab.bin").write_bytes(pickle.dumps({"a": 1}))
+    (here / "m/ggml-model.bin").write_bytes(b"lmgg" + bytes(99))
+    others = {name: data for name, data in contents(here / "m").items() if "pytorch" not in name}
+    for container in ("torch", "safetensors"):
+        fpconv.cast_file("m", container, container=container)
+        assert others.items() < contents(here / container).items()
+        assert fpconv.diff("m", container, tolerance=0.01).is_rounding
+    assert_equal(tensors_in(here / "safetensors"), as_dtype(ALL, torch.bfloat16))
+    run("stats", "m", "--fail-on", "nan").refused("ggml-model.bin, vocab.bin were not read", code=3)
+    (here / "m/vocab.bin").write_text("version https://git-lfs.github.com/spec/v1")
+    run("cast", "m", "--to", "bf16").refused("git lfs pull")

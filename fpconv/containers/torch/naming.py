@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fpconv.containers.base import ReadOptions, Tensor, Unread
+from fpconv.containers.detect import NoTensorsError
 from fpconv.containers.torch.choice import (
     WHOLE_TREE,
     Weights,
@@ -22,7 +23,7 @@ from fpconv.containers.torch.pickles import is_dict
 from fpconv.containers.torch.quantised import fixed_by_quantisation
 from fpconv.containers.torch.tree import Found, Keys, Place, Role, Tree, flattened
 from fpconv.containers.torch.views import Bands
-from fpconv.errors import InputError, some_of
+from fpconv.errors import some_of
 
 _RUNS_IN_FLOAT32 = "DenseReluDense.wo.weight"  # T5 casts this layer's input to suit it
 
@@ -50,7 +51,9 @@ def contents_of(path: Path, size: int, tree: Tree, root: Any, options: ReadOptio
         wanted = _weights_among(wanted, weights)
     key = None if is_whole else options.key
     if not (wanted or contents.dropped) and (options.key or (options.flat and _is_filled(root))):
-        raise InputError(f"{path}: {key or 'it'} holds no torch tensors; check the file and --key")
+        raise NoTensorsError(
+            f"{path}: {key or 'it'} holds no torch tensors; check the file and --key"
+        )
     _note_the_rest(contents, found, others, wanted, weights, options)
 
     fixed = fixed_by_quantisation(found)
