@@ -18,6 +18,7 @@ from fpconv.models.folder_files import (
     family,
     is_dropped,
     is_index,
+    is_plain,
     weights_of,
     why_unread,
 )
@@ -182,8 +183,10 @@ def _read_shards(model: Model, folder: Folder) -> None:
     in_pipeline = PurePosixPath(PIPELINE_INDEX) in files.copied
     configs = {path.parent for path in files.copied if path.name == CONFIG}
     taken: set[str] = set()
-    # Of a model and its variants, the plain one has the shortest name and goes first.
-    for key, members in sorted(folder.families().items(), key=lambda item: len(item[0].name)):
+    families = folder.families()
+    # Where names clash, the weights that a loader takes keep theirs.
+    for key in sorted(families, key=lambda key: (not is_plain(key), len(key.name))):
+        members = families[key]
         indexes = tuple(index for index in folder.indexes if index.shards == members)
         weights = WeightSet(weights_of(key), [opened[member] for member in members], "", indexes)
         _check_unique(folder.root / key, weights)

@@ -78,3 +78,22 @@ def test_nameless_arrays_and_a_zero_reference(here):
     assert (report.totals.max_abs_error, report.to_dict()["totals"]["relative_error"]) == (1, None)
     with pytest.raises(fpconv.GateError):
         report.enforce(1e9)
+
+
+def test_a_folder_of_training_checkpoints_is_compared_whole(run, here):
+    tree = {"state_dict": {"w": weights(3)}, "optimizer": {"state": {0: {"exp_avg": weights(3)}}}}
+    saved(here / "run/last.ckpt", tree)
+    fpconv.cast_file("run")
+    assert fpconv.diff("run", "run-bf16", tolerance=0.01).is_rounding
+    tree["optimizer"]["state"][0]["exp_avg"] *= 2
+    saved(here / "run-bf16/last.ckpt", tree)
+    run("diff", "run", "run-bf16", "--tolerance", 0.01).refused("exp_avg is off", code=3)
+
+
+def test_sets_of_the_same_names_pair_up_across_containers(here):
+    for seed, name in enumerate(("pytorch_model.bin", "ema.pt", "pytorch_model.old.bin")):
+        saved(here / "m" / name, {"w": weights(3, seed=seed)})
+    fpconv.cast_file("m", "out", container="safetensors")
+    report = fpconv.diff("m", "out", tolerance=0.01)
+    assert report.is_rounding
+    assert [t.name for t in report.tensors] == ["ema.pt/w", "w", "pytorch_model.old.bin/w"]

@@ -1,6 +1,7 @@
 """Pairing the tensors of two sources by name, and reading the pairs side by side."""
 
 import filecmp
+import re
 from collections import Counter, defaultdict
 from itertools import groupby
 
@@ -22,6 +23,8 @@ from fpconv.shifts.checkpoints import between, recorded
 from fpconv.shifts.tensors import shifted_all
 
 _SPAN = 16 * CHUNK
+# In a name such as ema.pt/w, all that --container changes.
+_CONTAINER = re.compile(r"\bpytorch_(?=model\.[^/]*/)|\.(safetensors|bin|pth?|ckpt|npz)(?=[^/]*/)")
 
 Held = tuple[Tensor, Checkpoint]
 
@@ -65,8 +68,11 @@ def compare(
 
 
 def _read_whole_trees(a: Model, b: Model) -> None:
-    """Two PyTorch files of one structure are compared whole. Otherwise, their weights are."""
-    if all(m.shards[0].path == m.path and m.shards[0].container in TREES for m in (a, b)):
+    """PyTorch files of one structure are compared whole. Otherwise, their weights are."""
+    trees = [[shard for shard in m.shards if shard.container in TREES] for m in (a, b)]
+    beside = [{item.name for shard in shards for item in shard.unread} for shards in trees]
+    lone = all(m.shards[0].path == m.path for m in (a, b))
+    if all(trees) and (lone or beside[0] & beside[1]):
         for flat in (False, True):
             read_weights(a, flat=flat)
             read_weights(b, flat=flat)
@@ -77,14 +83,17 @@ def _read_whole_trees(a: Model, b: Model) -> None:
 def _renamed(
     right: dict[str, Held], left: dict[str, Held], shards: list[Checkpoint]
 ) -> dict[str, Held]:
-    """Under A's names, where the two sides have none in common but clearly hold the same."""
+    """Under A's names, where the two sides spell them differently but clearly hold the same."""
     if left.keys() & right.keys():
-        return right
+        unpaired = {_CONTAINER.sub("", name): name for name in left if name not in right}
+        return {
+            name if name in left else unpaired.pop(_CONTAINER.sub("", name), name): held
+            for name, held in right.items()
+        }
     if len(left) == len(right) == 1 and any(map(_is_nameless, shards)):
         return dict(zip(left, right.values(), strict=True))
-    names = {
-        tensor.local_name: name for name, (tensor, _) in left.items()
-    }  # a folder's and a file's
+    # A file's tensors lack the subfolder that they have in their folder.
+    names = {tensor.local_name: name for name, (tensor, _) in left.items()}
     renamed = {names.get(held[0].local_name, name): held for name, held in right.items()}
     return renamed if (len(names), len(renamed)) == (len(left), len(right)) else right
 
