@@ -18,7 +18,6 @@ from fpconv.containers.base import (
 )
 from fpconv.containers.npy_header import Header
 from fpconv.containers.positional import OutputFile, Reader
-from fpconv.errors import UsageError
 from fpconv.kernels.conversion import Words
 
 
@@ -27,8 +26,6 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
     with path.open("rb") as stream:
         header = npy_header.read_header(stream, str(path), path.stat().st_size, hint)
     dtype = header.dtype
-    if hint and dtype.format != hint:
-        raise UsageError(f"{path}: it holds {dtype.name}, not {hint}; leave out --from")
     file = Reader(path)
     tensor = Tensor(path.stem, header.shape, dtype, values_of(file.read_into, header, dtype))
     warnings = [header.notice] if header.notice else []
@@ -50,7 +47,7 @@ def values_of(read_into: Callable[[Words, int], None], header: Header, dtype: DT
         if not header.on_disk.isnative:
             buffer.byteswap(inplace=True)
         # A value of less than a byte has a byte to itself here, whose other bits mean nothing.
-        return buffer & (1 << dtype.bits) - 1 if dtype.bits < 8 else buffer
+        return buffer & (1 << dtype.bits) - 1 if 0 < dtype.bits < 8 else buffer
 
     return read_values
 

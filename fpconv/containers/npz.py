@@ -156,10 +156,6 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
             result.tensors.append(Tensor(name, header.shape, header.dtype, values))
             notices.add(header.notice)
     result.warnings = sorted(filter(None, notices))
-    if hint and not any(tensor.dtype.format == hint for tensor in result.tensors):
-        result.warnings.append(
-            f"no array has the width of {hint} and no float type, so --from did nothing"
-        )
     if others:
         result.warnings.append(
             f"{path.name}: not read, as they are not arrays of numbers: "

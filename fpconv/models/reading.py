@@ -45,11 +45,23 @@ def read_weights(model: Model, *, flat: bool | None = None) -> None:
             _read_folder(model, found)
     else:
         _read_file(model)
+    _check_source_format(model)
     if not model.options.flat and any(
         shard.container in TREES and any(tensor.parts for tensor in shard.tensors)
         for shard in model.shards
     ):
         read_weights(model, flat=True)  # the tree holds the encoded tensors
+
+
+def _check_source_format(model: Model) -> None:
+    """--from is for the arrays that cannot say what they are. Labels may lie beside them."""
+    hint, first = model.options.source_format, model.shards[0]
+    if not hint or first.container == "raw" or any(t.dtype.format == hint for t in model.tensors):
+        return
+    if first.container == "npy" and first.tensors and not model.folder:
+        held = first.tensors[0].dtype.name
+        raise UsageError(f"{model.path}: it holds {held}, not {hint}; leave out --from")
+    model.notices.append(f"--from did nothing, as no untyped or integer array is as wide as {hint}")
 
 
 def _read_file(model: Model) -> None:

@@ -332,3 +332,22 @@ def test_what_is_dropped_by_its_full_name_is_not_in_the_output(run, here):
 def test_a_pattern_that_drops_everything_is_warned_of(run, here):
     saved(here / "m.safetensors", {"model.w": weights(2)})
     assert "leaves no tensor" in run("cast", "m.safetensors", "--to", "bf16", "--drop", "model").err
+
+
+def test_from_reads_a_data_set_that_also_has_labels(run, here):
+    (here / "data").mkdir()
+    np.save("data/x.npy", X)
+    np.save("data/labels.npy", np.arange(3))
+    np.savez("data/more.npz", labels=np.arange(3))
+    fpconv.cast_file("data", "small", "e4m3")
+    assert run("cast", "small", "--from", "e4m3", "--to", "fp32", "-o", "back").err == ""
+    wanted = torch.from_numpy(X).to(torch.float8_e4m3fn).float().numpy()
+    assert_array_equal(np.load("back/x.npy"), wanted, strict=True)
+    assert_array_equal(np.load("back/labels.npy"), np.arange(3), strict=True)
+    assert "--from did nothing" in run("stats", "data", "--from", "e4m3").err
+
+
+def test_an_array_of_records_with_no_fields(here):
+    np.savez("a.npz", empty=np.zeros(3, []), x=X)
+    written = np.load(fpconv.cast_file("a.npz", to="fp16").output)
+    assert (written["empty"].shape, written["x"].dtype) == ((3,), np.float16)
