@@ -137,3 +137,14 @@ def test_the_limit_of_nesting_in_a_config(run, here, levels, code):
     saved(here / "m/model.safetensors", {"w": weights(1)})
     (here / "m/config.json").write_text('{"a":' * levels + "1" + "}" * levels)
     assert run("cast", "m", "--to", "bf16").code == code
+
+
+def test_replacing_the_outputs_of_many_sources_costs_in_proportion(here, monkeypatch):
+    sources = [f"{n}.npy" for n in range(100)]
+    for source in sources:
+        np.save(source, np.ones(1))
+    fpconv.cast_file(sources, "out/", "fp16")
+    resolved, realpath = [], os.path.realpath
+    monkeypatch.setattr(os.path, "realpath", lambda p, **k: resolved.append(p) or realpath(p, **k))
+    fpconv.cast_file(sources, "out/", "fp32", force=True)
+    assert len(resolved) < 10 * len(sources) and np.load("out/99.npy").dtype == np.float32

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from fpconv.errors import OutputError, first_line
@@ -68,18 +69,20 @@ class Output:
                 f"{path}: it exists; add --force to replace {what}, or choose another name"
             )
 
+    @cached_property
+    def _readers(self) -> dict[str, list[Model]]:
+        """The sources that read each file, under its own name and that which it links to."""
+        readers: dict[str, list[Model]] = {}
+        for model in self.sources:
+            for file in model.files:
+                for name in {_located(file), os.path.realpath(file)}:
+                    readers.setdefault(name, []).append(model)
+        return readers
+
     def _check_replaced(self, place: Place, paths: Sequence[Path]) -> None:
-        if not (existing := [path for path in paths if os.path.lexists(path)]):
-            return
-        others = (model for model in self.sources if model is not place.source)
-        read = {
-            name: model
-            for model in others
-            for file in model.files
-            for name in (_located(file), os.path.realpath(file))
-        }
-        for path in existing:
-            if model := read.get(_located(path)):
+        for path in filter(os.path.lexists, paths):
+            readers = self._readers.get(_located(path), ())
+            if model := next((model for model in readers if model is not place.source), None):
                 raise OutputError(
                     f"{path}: {model.label} reads this file, and would be ruined; "
                     "choose another name for the output"
@@ -158,6 +161,7 @@ def writing(destination: Path) -> Iterator[None]:
     except OSError as error:
         ways_out = dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "make space")
         ways_out[errno.ENAMETOOLONG] = "shorten its name"
+        ways_out[errno.EMFILE] = "name the sources' common folder"  # each one's holds a lock open
         way_out = ways_out.get(error.errno or 0, "check its permissions")
         refusal = OutputError(
             f"{destination}: cannot write it ({first_line(error)}); {way_out}, or write elsewhere"
