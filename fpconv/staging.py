@@ -30,7 +30,7 @@ class Staging:
         first = places[0]
         names = os.fsencode("/".join(place.name for place in places))
         tag = first.name if len(names) < 200 and len(places) == 1 else f"{crc32(names):08x}"
-        inside = len(places) == 1 and first.is_dir() and not first.is_symlink()
+        inside = len(places) == 1 and os.path.isdir(first) and not first.is_symlink()  # noqa: PTH112
         self.label, self.base = first, first.parent
         self.root = (first if inside else first.parent) / f".{tag}.fpconv-partial"
         self.new, self.old = self.root / "new", self.root / "old"

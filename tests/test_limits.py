@@ -148,3 +148,12 @@ def test_replacing_the_outputs_of_many_sources_costs_in_proportion(here, monkeyp
     monkeypatch.setattr(os.path, "realpath", lambda p, **k: resolved.append(p) or realpath(p, **k))
     fpconv.cast_file(sources, "out/", "fp32", force=True)
     assert len(resolved) < 10 * len(sources) and np.load("out/99.npy").dtype == np.float32
+
+
+def test_names_that_are_too_long_for_the_file_system(run, here):
+    source = saved(here / f"{'n' * 240}.safetensors", {"w": weights(1)})
+    for output in (None, "n" * 300):
+        with pytest.raises(fpconv.OutputError, match="shorten its name"):
+            fpconv.cast_file(source, output)
+    with pytest.raises(fpconv.InputError, match="check the path"):
+        fpconv.stats("n" * 300)

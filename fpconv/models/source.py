@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -81,16 +82,26 @@ def _located(label: str, options: ReadOptions, side_files: bool) -> Iterator[Mod
         from fpconv.models.hub import fetch
 
         yield fetch(label, options, side_files)
-    elif label == STREAM or path.is_fifo():
+    elif label == STREAM or stat.S_ISFIFO(mode := _mode_of(path)):
         with _spooled(label) as copy:
             yield Model(label, copy, options)
-    elif path.exists() and not (path.is_file() or path.is_dir()):
+    elif mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         raise InputError(f"{label}: not an ordinary file or a folder; name one of those")
     else:
         name = path.parent if is_index(path) else path
         name = name.resolve() if name.name in ("", "..") else name
         check_not_interrupted(name)
         yield Model(label, path, options, name)
+
+
+def _mode_of(path: Path) -> int:
+    """0 if it is not there."""
+    try:
+        return path.stat().st_mode
+    except FileNotFoundError:
+        return 0
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({first_line(error)}); check the path") from error
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from fpconv.models.folder_files import is_plain, may_hold_numbers, safetensors_t
 from fpconv.models.model import Model
 from fpconv.models.source import STREAM
 from fpconv.pipeline.arrange import Arrangement
-from fpconv.pipeline.output import Place
+from fpconv.pipeline.output import Place, writing
 
 
 @dataclass
@@ -45,13 +45,11 @@ def destination_of(model: Model, request: Request, *, alone: bool) -> Destinatio
         destination = _folder(model, request, how, alone)
     else:
         destination = _file(model, request, how, alone)
-    if (
-        (path := destination.path)
-        and path.exists()
-        and model.path.exists()
-        and not (destination.is_folder and path.is_symlink())
-    ):
-        destination.in_place = path.samefile(model.folder.root if model.folder else model.path)
+    if path := destination.path:
+        with writing(path):
+            exists = path.exists() and not (destination.is_folder and path.is_symlink())
+        if exists and model.path.exists():
+            destination.in_place = path.samefile(model.folder.root if model.folder else model.path)
     if path and how.variant and destination.is_folder and path.is_dir() and not path.is_symlink():
         beside = {weights.name.parent for weights in model.sets}
         present = (part / file.name for part in beside for file in (path / part).glob("*"))
