@@ -33,8 +33,8 @@ _FOREIGN_SUFFIXES = (
 _FOREIGN_FOLDERS = (".mlpackage", ".mlmodelc")
 # Binary files that hold no weights: tokenizers, pictures, sound, documents and logs.
 _NO_WEIGHTS = re.compile(
-    r"(?i).*\.(model|spm|png|jpe?g|gif|webp|bmp|ico|wav|mp3|flac|ogg|mp4|webm|pdf|docx?|pyc|ds_store)"
-    r"|tokenizer\.model\.v\d.*|events\.out\.tfevents.*"
+    r"(?i).*\.(spm|png|jpe?g|gif|webp|bmp|ico|wav|mp3|flac|ogg|mp4|webm|pdf|docx?|pyc|ds_store)"
+    r"|tokenizer\.model(\.v\d.*)?|events\.out\.tfevents.*"
 )
 # The names that transformers, diffusers and PEFT look for, with a variant such as fp16 or without.
 LOADER_NAME = re.compile(
@@ -80,7 +80,9 @@ def why_unread(path: Path) -> str | None:
         return "it is a trainer's state"
     if may_hold_numbers(path) or path.suffix == ".distcp":
         return "it is no part of the weights that were read"
-    if _NO_WEIGHTS.fullmatch(path.name) or is_text(head_of(path)):
+    if _NO_WEIGHTS.fullmatch(path.name) or is_text(head := head_of(path)):
+        return None
+    if path.suffix == ".model" and head.startswith(b"\n"):  # SentencePiece's; weights go by it too
         return None
     return "fpconv does not know its format"
 
