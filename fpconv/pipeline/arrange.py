@@ -84,7 +84,7 @@ def arranged(
     by_loaders = LOADER_NAME.fullmatch(weights.name.name)
     resharding = how.max_shard_size and (by_loaders or len(shards) > 1 or not model.folder)
     name = weights.name if model.folder or by_loaders else PurePosixPath("model.safetensors")
-    name = _renamed(
+    name = renamed_for(
         name, container, how.variant, container != shards[0].container or not model.folder
     )
     if how.max_shard_size and resharding:
@@ -119,9 +119,10 @@ def arranged(
     return files, {path: _index(path, document, files)}
 
 
-def _renamed(
+def renamed_for(
     name: PurePosixPath, container: str, variant: str | None, new_container: bool
 ) -> PurePosixPath:
+    """What loaders call these weights in that container and variant."""
     extensions = CONTAINERS[container].extensions
     parts = LOADER_NAME.fullmatch(name.name)
     if not parts:

@@ -351,3 +351,15 @@ def test_an_array_of_records_with_no_fields(here):
     np.savez("a.npz", empty=np.zeros(3, []), x=X)
     written = np.load(fpconv.cast_file("a.npz", to="fp16").output)
     assert (written["empty"].shape, written["x"].dtype) == ((3,), np.float16)
+
+
+@pytest.mark.parametrize(("output", "variant"), [(None, "fp16"), ("out/", None)])
+def test_a_lone_file_gets_the_name_that_loaders_look_for(here, output, variant):
+    model = gpt2()
+    source = saved(here / "m/pytorch_model.bin", model.state_dict())
+    fpconv.cast_file(source, output, "fp16", container="safetensors", variant=variant)
+    model.config.save_pretrained(folder := output or "m")
+    loaded = type(model).from_pretrained(
+        folder, variant=variant, use_safetensors=True, dtype=torch.float16
+    )
+    assert_equal(loaded.state_dict(), as_dtype(model.state_dict(), torch.float16))

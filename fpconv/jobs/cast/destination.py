@@ -10,10 +10,16 @@ from pathlib import Path, PurePosixPath
 from fpconv.containers.registry import CONTAINERS, WRITABLE, container_by_extension
 from fpconv.errors import OutputError, UsageError
 from fpconv.jobs.cast.request import Request
-from fpconv.models.folder_files import is_plain, may_hold_numbers, safetensors_twin, weights_of
+from fpconv.models.folder_files import (
+    LOADER_NAME,
+    is_plain,
+    may_hold_numbers,
+    safetensors_twin,
+    weights_of,
+)
 from fpconv.models.model import Model
 from fpconv.models.source import STREAM
-from fpconv.pipeline.arrange import Arrangement
+from fpconv.pipeline.arrange import Arrangement, renamed_for
 from fpconv.pipeline.output import Place, writing
 
 
@@ -107,7 +113,11 @@ def _file(model: Model, request: Request, how: Arrangement, alone: bool) -> Dest
         same = (wanted or own) == named or (wanted or own) == own == "raw"
         suffix = name.suffix if same else CONTAINERS[wanted or own].extensions[0]
         beside = name.with_name(f"{stem}.{how.variant or request.options.short_name}{suffix}")
-        path = _inside(request.output, beside if how.variant else Path(stem + suffix), beside)
+        apart = beside if how.variant else Path(stem + suffix)
+        if LOADER_NAME.fullmatch(name.name):
+            usual = renamed_for(PurePosixPath(name.name), wanted or own, how.variant, not same)
+            apart = name.with_name(usual.name)
+        path = _inside(request.output, apart, apart if how.variant else beside)
     else:
         path = Path(request.output)
         if own == "raw" and path.suffix.lower() == ".bin":
