@@ -59,7 +59,8 @@ def fragility(tensor: Tensor, target: Format, loader: Loader) -> str | None:
     """Why the tensor should not be narrowed to `target`, if there is a reason."""
     if tensor.follows_model:
         return None
-    match = _ANY.search(tensor.name[-300:])
+    path_ends = tensor.name.removesuffix(tensor.local_name).rfind("/")  # its file's name is no hint
+    match = _ANY.search(tensor.name[path_ends + 1 :][-300:])
     if match and match.lastgroup:
         entry = FRAGILE[int(match.lastgroup[1:])]
         is_tall = len(tensor.shape) == 2 and tensor.shape[0] > max(tensor.shape[1], _MOST_EXPERTS)

@@ -363,3 +363,11 @@ def test_a_lone_file_gets_the_name_that_loaders_look_for(here, output, variant):
         folder, variant=variant, use_safetensors=True, dtype=torch.float16
     )
     assert_equal(loaded.state_dict(), as_dtype(model.state_dict(), torch.float16))
+
+
+def test_the_path_of_one_of_several_sources_makes_nothing_fragile(here):
+    state = {"w": weights(3), "optimizer.m": weights(3)}
+    names = ("a.safetensors", "best_optim.safetensors")
+    fpconv.cast_file([saved(here / name, state) for name in names], "out/")
+    for name in names:
+        assert_equal(load_file(f"out/{name}"), state | {"w": state["w"].bfloat16()})
