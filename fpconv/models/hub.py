@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from logging import ERROR
 from pathlib import Path, PurePosixPath
@@ -75,7 +75,7 @@ class _Repository:
 
     def __init__(self, address: str, name: str, revision: str | None) -> None:
         self.address, self.name = address, name
-        self.root = _snapshot_folder(name, revision and unquote(revision))
+        self.root = _snapshot(name, revision and unquote(revision), [])
         listed = self._listing()
         self.is_listed = listed is not None
         if listed is None:
@@ -95,13 +95,10 @@ class _Repository:
         return None
 
     def _download(self, files: Iterable[PurePosixPath]) -> None:
-        from huggingface_hub import snapshot_download
-
         missing = sorted(str(file) for file in files if not (self.root / file).exists())
         try:
             if missing:
-                patterns = list(map(glob.escape, missing))
-                snapshot_download(self.name, revision=self.root.name, allow_patterns=patterns)
+                _snapshot(self.name, self.root.name, missing)
         except OSError as error:
             raise self._incomplete(missing, first_line(error)) from error
         if missing := [name for name in missing if not (self.root / name).exists()]:
@@ -189,21 +186,28 @@ class _Repository:
         return path
 
 
-def _snapshot_folder(name: str, revision: str | None) -> Path:
+def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
     """It is named after the commit. Fetching nothing also notes the branch for offline use."""
     from huggingface_hub import logging, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class NoBar(tqdm):
-        def __init__(self, *args: Any, **named: Any) -> None:
-            super().__init__(*args, **named | {"disable": True})  # type: ignore[no-untyped-call]
+    settings = {"leave": False} if files else {"disable": True}
+    with ExitStack() as stack:
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(ERROR)  # or it warns that no file matches
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=NoBar))
-    finally:
-        logging.set_verbosity(verbosity)
+        class Bar(tqdm):
+            """The library would leave its bars on the terminal, and never closes some."""
+
+            def __init__(self, *args: Any, **named: Any) -> None:
+                super().__init__(*args, **named | settings)  # type: ignore[no-untyped-call]
+                stack.callback(self.close)
+
+        if not files:
+            stack.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity(ERROR)  # or it warns that no file matches
+        patterns = list(map(glob.escape, files))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar)
+        )
 
 
 def _is_data_of(file: PurePosixPath, model: PurePosixPath) -> bool:

@@ -1,8 +1,11 @@
 """Which files are fetched, by the real client from a hub on loopback."""
 
 import hashlib
+import io
 import json
+import re
 import threading
+from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -11,6 +14,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api, utils
 
+import fpconv
 from tests.checkpoints import contents, saved, sharded, weights
 
 SHARDS = {
@@ -157,3 +161,22 @@ def test_refusals(run, hub):
     run("stats", "hf://org/model/vae/model.safetensor").refused(
         "did you mean vae/model.safetensors"
     )
+
+
+def test_no_progress_bar_stays_on_a_terminal(hub, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    monkeypatch.setattr(utils.tqdm, "monitor_interval", 0)  # its thread would outlive the test
+    utils.enable_progress_bars()
+    fpconv.stats("hf://org/model")
+    lines, row, column = defaultdict(str), 0, 0
+    for piece in re.split(r"(\r|\n|\x1b\[A)", terminal.getvalue()):
+        if piece in ("\r", "\n", "\x1b[A"):
+            row, column = row + (piece == "\n") - (piece == "\x1b[A"), 0
+        else:
+            lines[row] = lines[row][:column] + piece + lines[row][column + len(piece) :]
+            column += len(piece)
+    assert "Fetching" in terminal.getvalue() and not "".join(lines.values()).strip()
