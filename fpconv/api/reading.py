@@ -88,9 +88,10 @@ def diff(
 
     check_tolerance(tolerance)
     check_backend(backend)
+    gated = tolerance is not None
     with (
-        open_source(a, reading(from_a, key_a, drop, backend)) as first,
-        open_source(b, reading(from_b, key_b, drop, backend)) as second,
+        open_source(a, reading(from_a, key_a, drop, backend), side_files=gated) as first,
+        open_source(b, reading(from_b, key_b, drop, backend), side_files=gated) as second,
     ):
         report = compare(first, second, backend, threads, progress)
         if tolerance is not None:

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from fpconv.containers.base import ReadOptions, Unread
+from fpconv.containers.dcp.layout import METADATA
 from fpconv.containers.detect import detect
 from fpconv.containers.registry import CONTAINERS
 from fpconv.errors import (
@@ -132,21 +133,23 @@ class _Repository:
         data = [file for file in inside if any(_is_data_of(file, model) for model in files.onnx)]
         others = [file for file in files.copied if ".onnx" not in file.name]
         configs = (*CONFIG_FILES, PIPELINE_INDEX)
-        taken = [file for file in others if side_files or file.name in configs]
+        # A data set or a distributed checkpoint has its values in other files.
+        own = () if files.weights or files.onnx else (".npy", ".npz", ".distcp", METADATA)
+        taken = [f for f in others if side_files or f.name in configs or f.name.endswith(own)]
         wanted = frozenset((*files.weights, *files.indexes, *files.onnx, *data, *taken))
         self._download(folder / file for file in wanted)
 
         path = self.root / (inner if inner in self.files else folder)
         name = Path(folder.name or self.name.rpartition("/")[2])
         model = Model(self.address, path, replace(options, only=wanted), name)
-        model.dropped_files = [str(file) for file in inside if is_dropped(file, options)]
+        model.dropped_files = [options.prefix + str(f) for f in inside if is_dropped(f, options)]
         model.notices = left_out_warnings(
             {p: why for p, why in files.left_out.items() if p not in wanted}
         )
         model.unread_files = [
             Unread(options.prefix + str(file), "it was not fetched", left_out=True)
-            for file in others
-            if file not in wanted and may_hold_numbers(file)
+            for file in (*filter(may_hold_numbers, others), *files.left_out)
+            if file not in wanted and not is_index(file)
         ]
         if not self.is_listed:
             self._check_parts(folder, {file.parent for file in (*files.weights, *files.onnx)})

@@ -294,8 +294,9 @@ def read_side_files(model: Model, *, left_out: bool) -> list[WeightSet]:
     side = replace(model, sets=[])
     options = ReadOptions(flat=False, backend=model.options.backend, drop=model.options.drop)
     for index, item in enumerate(model.unread_files):
-        if model.folder and (left_out or not item.left_out):
-            relative = PurePosixPath(item.name.removeprefix(model.options.prefix))
+        relative = PurePosixPath(item.name.removeprefix(model.options.prefix))
+        is_fetched = model.options.only is None or relative in model.options.only
+        if model.folder and is_fetched and (left_out or not item.left_out):
             path, prefix = model.folder.root / relative, f"{item.name}/"
             model.watch(path)
             try:

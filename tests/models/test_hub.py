@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import re
+import shlex
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_api, utils
 
@@ -180,3 +182,26 @@ def test_no_progress_bar_stays_on_a_terminal(hub, monkeypatch):
             lines[row] = lines[row][:column] + piece + lines[row][column + len(piece) :]
             column += len(piece)
     assert "Fetching" in terminal.getvalue() and not "".join(lines.values()).strip()
+
+
+def test_a_gate_does_not_pass_on_weights_that_were_not_fetched(run, hub):
+    outcome = run("stats", "hf://org/model", "--fail-on", "nan", "--json")
+    unread = {item["name"]: item["reason"] for item in outcome.json["unread"]}
+    names = ("pytorch_model.bin", "tf_model.h5", "onnx/model.onnx")
+    assert outcome.code == 3 and unread == dict.fromkeys(names, "it was not fetched")
+    tip = shlex.split(outcome.err.rpartition(", add ")[2])
+    assert run("stats", "hf://org/model", "--fail-on", "nan", *tip).code == 0
+    assert run("cast", "hf://org/model", "--to", "bf16", "--fail-on", "nan").code == 0
+    assert not hub.fetched & set(names)
+
+
+def test_the_gate_of_diff_fetches_what_it_must_compare(run, hub, here):
+    hub.files["training_args.bin"] = saved(here / "remote/training_args.bin", [1]).read_bytes()
+    assert run("diff", "hf://org/model", "remote", "--tolerance", 0).code == 0
+
+
+def test_a_data_set(hub, here):
+    np.save("x.npy", np.arange(3.0))
+    hub.files = {"train/x.npy": (here / "x.npy").read_bytes(), "README.md": b"about"}
+    assert fpconv.load("hf://org/model")["train/x"].tolist() == [0, 1, 2]
+    assert hub.fetched == {"train/x.npy"}
