@@ -2,9 +2,12 @@
 
 import argparse
 import contextlib
+import io
 import os
 import pickle
+import pickletools
 import random
+import time
 import zipfile
 
 import numpy as np
@@ -12,7 +15,8 @@ import pytest
 import torch
 
 import fpconv
-from fpconv.containers.torch import parser
+from fpconv.containers.torch import census, parser
+from fpconv.containers.torch.limits import LimitError
 from tests.checkpoints import assert_equal, contents, saved, sparse, weights
 
 TENSOR = (
@@ -100,6 +104,43 @@ def test_too_many_objects_and_a_pickle_that_unpacks_too_far(run, here, monkeypat
     monkeypatch.setattr(parser, "MAX_OBJECTS", 999)
     with_pickle("m.pt", b"]0" * 99_999 + b"N.")
     run("stats", "m.pt").refused("999 objects")
+
+
+@pytest.mark.parametrize(
+    ("unit", "times", "words"),
+    [
+        (b"]0", 10_500_000, "10,000,000 objects"),
+        (b"N0", 51_000_000, "100,000,000 pickle opcodes"),
+        (b"h\0Q0", 1_100_000, "1,000,000 tensors"),
+    ],
+    ids=["objects", "opcodes", "tensors"],
+)
+def test_a_huge_pickle_is_refused_before_much_is_parsed(unit, times, words):
+    stream = io.BytesIO(b"Nq\0" + unit * times + b".")
+    started = time.process_time()
+    with pytest.raises(LimitError, match=words):
+        parser.parse(stream, lambda given: given)
+    assert time.process_time() - started < 10
+
+
+@pytest.mark.parametrize("protocol", range(1, 6))
+def test_a_large_pickle_is_counted_as_pickletools_does(protocol):
+    pick = random.Random(protocol)
+    values = [
+        (pick.randbytes(size), "é.\n" * size, {size: {0.5 * size}}, -(7**size), size > 9, bytearray)
+        for size in (*range(300), 20_000 // 7)
+    ]
+    data = pickle.dumps(values, protocol)
+    wanted = "".join(opcode.code for opcode, _, _ in pickletools.genops(data))
+    assert b"".join(census._opcodes(io.BytesIO(data + b"N."))).decode("latin-1") == wanted
+
+
+@pytest.mark.filterwarnings("ignore:.*leaving out losses")
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
+def test_a_large_pickle_within_the_limits_is_read(here, zipped):
+    losses = [n / 7 for n in range(300_000)]
+    torch.save({"losses": losses, "w": weights(3)}, "m.pt", _use_new_zipfile_serialization=zipped)
+    assert_equal(torch.from_numpy(fpconv.load("m.pt", key="w")["w"]), weights(3))
 
 
 def test_keys_and_lengths_that_would_stall_or_exhaust_an_unpickler(run, here):

@@ -4,10 +4,10 @@ import pickletools
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from fpconv.containers.torch.census import check_size
 from fpconv.containers.torch.limits import (
     MAX_CLASS_NAME,
     MAX_OBJECTS,
-    MAX_OPCODES,
     MAX_PICKLE_BYTES,
     MAX_STACK,
     LimitError,
@@ -28,6 +28,7 @@ from fpconv.containers.torch.pickles import (
     sequence,
 )
 
+_LARGE = 1 << 18  # opcodes, after which the rest are counted before they are parsed
 _RECONSTRUCTOR = Global("copyreg", "_reconstructor")
 _ALLOCATORS = (Global("builtins", "bytearray"), Global("builtins", "bytes"))
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
@@ -93,18 +94,17 @@ class _Parser:
                 self.at = at
                 self._step(name, argument)
             if not count & 0xFFFF:
-                self._check_limits(count, len(memo))
+                self._check_limits()
+                if count == _LARGE and name != "STOP":
+                    check_size(stream)
         pickle.span = Span(first, stream.tell())
         return pickle
 
-    def _check_limits(self, opcodes: int, remembered: int) -> None:
-        for used, limit, unit in (
-            (opcodes, MAX_OPCODES, "pickle opcodes"),
-            (max(self.objects, remembered // 2), MAX_OBJECTS, "objects"),
-            (len(self.stack) + len(self.marks), MAX_STACK, "values on a pickle's stack"),
-        ):
-            if used > limit:
-                raise LimitError(limit, unit)
+    def _check_limits(self) -> None:
+        if self.objects > MAX_OBJECTS:
+            raise LimitError(MAX_OBJECTS, "objects")
+        if len(self.stack) + len(self.marks) > MAX_STACK:
+            raise LimitError(MAX_STACK, "values on a pickle's stack")
 
     def _step(self, name: str, argument: Any) -> None:
         match name:
