@@ -312,3 +312,9 @@ def test_a_file_cast_in_place_does_not_lose_its_tree(run, here):
     outcome = run("cast", "last.ckpt", "--to", "bf16", "-o", "last.ckpt", "--force")
     outcome.refused("would lose", "optimizer")
     assert contents(here) == before
+
+
+def test_a_cast_in_place_of_one_index_leaves_the_weights_that_it_does_not_list(folder):
+    saved(folder / "model.safetensors", {"other": weights(2)})
+    fpconv.cast_file(folder / "model.safetensors.index.json", folder, force=True)
+    assert_equal(tensors_in(folder), as_dtype(ALL, torch.bfloat16) | {"other": weights(2)})

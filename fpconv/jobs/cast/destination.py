@@ -179,8 +179,9 @@ def folder_place(
     if destination.in_place and model.folder:
         place.source = model
         if not destination.adds_variant:
-            # A graph is either written anew or left as it is.
-            stale.update(set(model.folder.files.read).difference(model.folder.files.onnx))
+            files = model.folder.files
+            stale -= model.folder.unlisted  # another model's, unless it was read
+            stale.update(files.weights, files.indexes, files.copied)  # a graph may stay as it is
             stale = {
                 name for name in stale if (path / name).parent.resolve() == target / name.parent
             }
