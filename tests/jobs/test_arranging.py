@@ -371,3 +371,11 @@ def test_the_path_of_one_of_several_sources_makes_nothing_fragile(here):
     fpconv.cast_file([saved(here / name, state) for name in names], "out/")
     for name in names:
         assert_equal(load_file(f"out/{name}"), state | {"w": state["w"].bfloat16()})
+
+
+def test_drop_does_not_empty_a_dict_under_its_other_name(run, here):
+    state = {"w": weights(2), "b": weights(1)}
+    saved(here / "c.pt", {"model": state, "best": state})
+    run("cast", "c.pt", "--to", "bf16", "--drop", "best.*").refused("also take out model.w", code=2)
+    tree = torch.load(fpconv.cast_file("c.pt", drop=["best", "*.b"]).output)
+    assert_equal(tree, {"model": {"w": state["w"].bfloat16()}})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from fpconv.containers.torch.pickles import is_dict
 from fpconv.containers.torch.quantised import fixed_by_quantisation
 from fpconv.containers.torch.tree import Found, Keys, Place, Role, Tree, flattened
 from fpconv.containers.torch.views import Bands
-from fpconv.errors import some_of
+from fpconv.errors import UsageError, some_of
 
 _RUNS_IN_FLOAT32 = "DenseReluDense.wo.weight"  # T5 casts this layer's input to suit it
 
@@ -105,14 +106,28 @@ def _narrowed(
         paths = [item.keys for item in found]
         inside = set(paths).difference(outside(paths))
         contents.warnings += left_out_warning(key[:-1], inside, outside(paths), outside(others))
+        found, others = flattened(tree.branch(contents.root))
     if options.drop:
         contents.dropped = drop(
             tree, contents.root, lambda name, local: options.drops(name, local, key + name)
         )
         contents.pruned = list(tree.pruned.values())
-    if key or options.drop:
-        found, others = flattened(tree.branch(contents.root))
+        before, (found, others) = found, flattened(tree.branch(contents.root))
+        _check_only_dropped(path, before, found, set(contents.dropped))
     return _without_echoes(found), others
+
+
+def _check_only_dropped(
+    path: Path, before: list[Found], after: list[Found], dropped: set[str]
+) -> None:
+    """What is taken out of a dict with two names is gone under both."""
+    left = {item.keys for item in after}
+    for keys in (item.keys for item in before if item.keys not in left):
+        if dropped.isdisjoint(accumulate(keys, "{}.{}".format)):
+            raise UsageError(
+                f"{path}: --drop would also take out {'.'.join(keys)}, whose dict or module has "
+                "two names; drop one of those whole, or pick one with --key"
+            )
 
 
 def _without_echoes(found: list[Found]) -> list[Found]:
