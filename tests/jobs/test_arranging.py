@@ -1,6 +1,7 @@
 """Several sources, data sets, --drop, --container, --variant and --max-shard-size."""
 
 import json
+from argparse import Namespace
 from itertools import combinations
 
 import numpy as np
@@ -379,3 +380,13 @@ def test_drop_does_not_empty_a_dict_under_its_other_name(run, here):
     run("cast", "c.pt", "--to", "bf16", "--drop", "best.*").refused("also take out model.w", code=2)
     tree = torch.load(fpconv.cast_file("c.pt", drop=["best", "*.b"]).output)
     assert_equal(tree, {"model": {"w": state["w"].bfloat16()}})
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda state: (state, 5), lambda state: Namespace(model=state, optimizer=[weights(1)])]
+)
+def test_the_weights_are_found_under_a_top_that_is_no_dict(here, wrap):
+    layer = torch.nn.Linear(2, 2)
+    fpconv.cast_file(saved(here / "c.pt", wrap(layer.state_dict())), "m.safetensors", "fp32")
+    load_model(twin := torch.nn.Linear(2, 2), "m.safetensors")
+    assert_equal(twin.state_dict(), layer.state_dict())

@@ -32,9 +32,14 @@ class Weights(NamedTuple):
 
 
 def find_weights(branch: Branch | None) -> Weights:
-    """Goes down through dicts for as long as one entry is plainly the model."""
+    """Goes down through dicts for as long as one entry is plainly the model.
+
+    The top may also be a tuple, a list or any other object.
+    """
     keys: Keys = ()
-    while branch and _is_table(branch) and not is_module(branch.value):
+    while branch and not (branch.leaf or is_module(branch.value)):
+        if keys and not _is_table(branch):
+            break
         entries: dict[str, Branch] = dict(_entries(branch))
         subtrees = [key for key, below in entries.items() if not below.leaf]
         candidates = [key for key in entries if not _TRAINER_STATE.fullmatch(key[:200])]
