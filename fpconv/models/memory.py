@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fpconv.arrays.casting import as_arrays
 from fpconv.arrays.dtypes import format_of
 from fpconv.arrays.strided import as_words, read_range
 from fpconv.arrays.trees import MAX_DEPTH, identity, is_array
-from fpconv.containers.base import Checkpoint, DType, ReadOptions, Tensor
+from fpconv.containers.base import Checkpoint, DType, ReadOptions, Tensor, Unread
 from fpconv.errors import UsageError
 from fpconv.formats import BY_NAME
 from fpconv.kernels.conversion import Words
@@ -27,8 +28,7 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
     """The checkpoint's `origin` lists the names of what is no array."""
     if options.source_format or options.key is not None:
         raise UsageError(f"{LABEL} state their own formats and structure; leave out from_ and key")
-    if (torch := sys.modules.get("torch")) and isinstance(data, torch.nn.Module):
-        data = data.state_dict()
+    data = as_arrays(data) if isinstance(data, list | tuple) else _opened(data)
     if not (is_array(data) or isinstance(data, Mapping | list | tuple)):
         raise UsageError(
             f"cannot read a {type(data).__name__}; pass a path, an array, a tensor or a state dict"
@@ -39,6 +39,8 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
     for name, leaf in list(_leaves(data, ())):
         if not is_array(leaf):
             shard.origin += [] if options.drops(name) else [name]
+            if hasattr(leaf, "__dict__") or hasattr(leaf, "__array__"):
+                shard.unread.append(Unread(name, f"it is a {type(leaf).__name__}, not an array"))
             continue
         tensor = described(name or "array", leaf)
         if (first := first_names.setdefault(identity(leaf), tensor)) is not tensor:
@@ -54,6 +56,11 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
     return Model(LABEL, shard.path, options, sets=[weights])
 
 
+def _opened(node: Any) -> Any:
+    torch = sys.modules.get("torch")
+    return node.state_dict() if torch and isinstance(node, torch.nn.Module) else node
+
+
 def _leaves(node: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
     if not isinstance(node, Mapping | list | tuple):
         yield ".".join(map(str, path)), node
@@ -61,7 +68,7 @@ def _leaves(node: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
         raise UsageError(f"the data is nested over {MAX_DEPTH} deep, or holds itself; flatten it")
     else:
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _leaves(child, (*path, key))
+            yield from _leaves(_opened(child), (*path, key))
 
 
 def described(name: str, leaf: Any) -> Tensor:

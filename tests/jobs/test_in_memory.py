@@ -1,5 +1,7 @@
 """What works on files works on arrays and tensors in memory."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,18 @@ def test_stats_and_diff(here):
     ).totals.relative_error == pytest.approx(1)
     with pytest.raises(fpconv.UsageError, match="cannot read a float"):
         fpconv.stats(1.5)
+
+
+def test_no_gate_passes_on_what_it_did_not_look_into():
+    a, b = ({"net": torch.nn.Linear(2, 2), "epoch": 3} for _ in "ab")
+    with pytest.raises(fpconv.GateError, match=r"net\.weight is off"):
+        fpconv.diff(a, b, tolerance=0)
+    with pytest.raises(fpconv.GateError, match="1 value is NaN"):
+        fpconv.stats([1.0, float("nan")], fail_on="nan")
+    a["ema"] = SimpleNamespace(w=torch.tensor([float("nan")]))
+    with pytest.raises(fpconv.GateError, match="ema was not read"):
+        fpconv.stats(a, fail_on="nan")
+    assert fpconv.stats(a, fail_on="nan", drop="ema").totals.parameters == 6
 
 
 def test_save(here):
