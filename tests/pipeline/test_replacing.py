@@ -318,3 +318,11 @@ def test_a_cast_in_place_of_one_index_leaves_the_weights_that_it_does_not_list(f
     saved(folder / "model.safetensors", {"other": weights(2)})
     fpconv.cast_file(folder / "model.safetensors.index.json", folder, force=True)
     assert_equal(tensors_in(folder), as_dtype(ALL, torch.bfloat16) | {"other": weights(2)})
+
+
+def test_a_cast_in_place_of_a_link_to_a_folder_replaces_the_link(run, folder, here):
+    (here / "latest").symlink_to("m")
+    before = contents(folder)
+    assert run("cast", "latest", "--to", "bf16", "-o", "latest", "--force").code == 0
+    assert contents(folder) == before
+    assert_equal(tensors_in(here / "latest"), as_dtype(ALL, torch.bfloat16))

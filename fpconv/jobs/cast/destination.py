@@ -157,6 +157,8 @@ def folder_place(
     if source in target.parents:
         raise OutputError(f"{path}: it lies inside the source; choose a place outside it")
     if path.is_symlink() or not path.is_dir():
+        if path.exists() and path.samefile(source):  # the source may be named by this link
+            place.source = model
         return place
     if model.folder and target in source.parents:
         raise OutputError(f"{path}: it holds the source; choose a new name")
