@@ -157,3 +157,11 @@ def test_names_that_are_too_long_for_the_file_system(run, here):
             fpconv.cast_file(source, output)
     with pytest.raises(fpconv.InputError, match="check the path"):
         fpconv.stats("n" * 300)
+
+
+def test_a_name_that_is_not_valid_unicode(run, here):
+    name = os.fsdecode(b"caf\xe9")  # as a data set's file may be called
+    saved(here / "m.pt", {name: weights(1)})
+    run("cast", "m.pt", "--to", "fp16", "-o", "m.npz").refused("cannot hold the name")
+    run("cast", "m.pt", "--to", "fp16", "-o", "m.safetensors").refused("write a .pt file")
+    assert list(torch.load(fpconv.cast_file("m.pt").output)) == [name]

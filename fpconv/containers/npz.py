@@ -2,6 +2,7 @@
 
 import lzma
 import os
+import re
 import struct
 import tempfile
 import threading
@@ -177,9 +178,9 @@ class Output(Writer):
         for entry in entries:
             name = f"{entry.tensor.local_name}.npy"
             if (
-                "\0" in name
+                re.search(r"[\0\ud800-\udfff]", name)
                 or (os.sep != "/" and os.sep in name)
-                or len(name.encode(errors="replace")) > _MAX_NAME_BYTES
+                or len(name.encode()) > _MAX_NAME_BYTES
             ):
                 raise InputError(
                     f"{source.path}: a zip archive cannot hold the name {name[:-4][:60]!r}; "

@@ -136,7 +136,14 @@ class Output(Writer):
                 f"{source.path}: safetensors has no room for a tensor called __metadata__; "
                 "write a .pt file"
             )
-        self._header = self._encode_header("0" * 64)
+        try:
+            self._header = self._encode_header("0" * 64)
+        except UnicodeEncodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end + 20]
+            raise OutputError(
+                f"{source.path}: safetensors holds only valid Unicode, which {near!a} is not; "
+                "write a .pt file"
+            ) from error
         if len(self._header) > MAX_HEADER_BYTES:
             raise OutputError(
                 f"{source.path}: too many tensors for one safetensors file; write a .pt file"
@@ -152,7 +159,7 @@ class Output(Writer):
             key: lead + digest for key, lead in _HASH_PREFIXES.items() if key in self._metadata
         }
         metadata = [f'"__metadata__":{_to_json(self._metadata | hashes)}'] if self._metadata else []
-        encoded = f"{{{','.join(metadata + self._members)}}}".encode(errors="backslashreplace")
+        encoded = f"{{{','.join(metadata + self._members)}}}".encode()
         encoded += b" " * (-len(encoded) % 8)
         return len(encoded).to_bytes(8, "little") + encoded
 
