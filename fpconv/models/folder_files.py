@@ -34,7 +34,7 @@ _FOREIGN_FOLDERS = (".mlpackage", ".mlmodelc")
 # Binary files that hold no weights: tokenizers, pictures, sound, documents and logs.
 _NO_WEIGHTS = re.compile(
     r"(?i).*\.(spm|png|jpe?g|gif|webp|bmp|ico|wav|mp3|flac|ogg|mp4|webm|pdf|docx?|pyc|ds_store)"
-    r"|tokenizer\.model(\.v\d.*)?|events\.out\.tfevents.*"
+    r"|(tokenizer|spiece)\.model(\.v\d.*)?|events\.out\.tfevents.*"
 )
 # The names that transformers, diffusers and PEFT look for, with a variant such as fp16 or without.
 LOADER_NAME = re.compile(

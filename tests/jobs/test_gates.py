@@ -286,7 +286,7 @@ def test_a_gate_that_may_be_misunderstood_warns(run, here):
 
 def test_a_file_called_model_is_told_from_a_tokenizer(run, here):
     saved(here / "m/model.safetensors", {"w": torch.ones(1)})
-    (here / "m/spiece.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02")
+    (here / "m/bpe.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02")
     assert run("stats", "m", "--fail-on", "nan").code == 0
     saved(here / "m/best.model", {"w": torch.tensor([float("nan")])})
     run("stats", "m", "--fail-on", "nan").refused("NaN in best.model/w", code=3)

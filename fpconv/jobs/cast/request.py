@@ -87,7 +87,7 @@ class Request:
         return bool(
             output
             and output != STREAM
-            and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112 (never raises)
+            and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
         )
 
     @property
