@@ -20,6 +20,7 @@ from fpconv.rounding import Mode
 # Sums run in the carrier's precision for one block, which is short enough to keep them accurate.
 _BLOCK = 4096
 _FAR = 1 << 19  # so many values do not come from the core's own cache
+_LINE = 64  # bytes
 
 
 def conversion_loop(conversion: Conversion, measure: bool) -> tuple[str, str]:
@@ -40,7 +41,8 @@ class _Builder:
 
     def build(self) -> tuple[str, str]:
         function, figures = self.function, self.figures
-        lanes = function.target.vector_bytes // self.word.itemsize
+        # A line of the cache at each turn, unless the totals need the registers.
+        lanes = (function.target.vector_bytes if self.measure else _LINE) // self.word.itemsize
         whole, careful = self.count & -lanes, function.local(np.uint8)
         scaled: Any = False
         if self.measure:
@@ -89,6 +91,7 @@ class _Builder:
             step: Any = np.where(far, (_BLOCK + lanes) // 4, lanes)
             ahead = start + np.where(far, _BLOCK, _BLOCK // 4)
         self.words.prefetch(ahead + (loop.carry(0, step, lambda at: at + step) & _BLOCK - 1))
+        self.out.prefetch(loop.index + _BLOCK // 4)  # a line is read before it can be written
 
     def _draws(self, loop: Loop, start: Any, lanes: int) -> Any:
         if self.conversion.rounding.mode is not Mode.STOCHASTIC:
