@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from os import PathLike
 from typing import Any
 
 from fpconv.errors import UsageError, did_you_mean
+from fpconv.pipeline.gates import check_tolerance
 
 TOLERANCE = 0.01
 ENGINES = ("fpconv", "onnxconverter-common")
@@ -39,11 +39,7 @@ class OnnxOptions:
                 f"unknown engine {self.engine!r}{did_you_mean(str(self.engine), ENGINES)}; "
                 f"choose from {', '.join(ENGINES)}"
             )
-        tolerance: object = TOLERANCE if self.tolerance is None else self.tolerance
-        if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < float("inf")):
-            raise UsageError(
-                f"the tolerance {tolerance!r} is not a relative error; give a number such as 0.01"
-            )
+        check_tolerance(self.tolerance)
         if self.inputs and not self.verify:
             raise UsageError("--no-verify runs nothing, so --inputs has no use; leave one out")
         if self.rescale and not self.verify:

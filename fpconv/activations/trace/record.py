@@ -19,10 +19,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fpconv.activations.lazy import LazyWeight, is_wide_float, read_all
+from fpconv.activations.outputs import MASKED
 from fpconv.activations.running import in_format
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.trace.experts import Routing
-from fpconv.activations.trace.tape import MASKED, MAX_EPSILON, Magnitudes, Node, Step, View
+from fpconv.activations.trace.tape import MAX_EPSILON, Magnitudes, Node, Step, View
 from fpconv.activations.trace.weights import named_tensors
 from fpconv.shifts.constraints import Site
 

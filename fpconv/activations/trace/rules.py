@@ -7,7 +7,8 @@ of zeros and of masks, which no factor changes.
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from fpconv.activations.trace.tape import MASKED, Step, View
+from fpconv.activations.outputs import MASKED
+from fpconv.activations.trace.tape import Step, View
 from fpconv.shifts.degree import ZERO, Degree
 
 AnyDegree = Degree | None

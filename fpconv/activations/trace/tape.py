@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fpconv.activations.lazy import read_all
+from fpconv.activations.outputs import MASKED
 from fpconv.shifts.constraints import Site
 
-MASKED = 1e30  # a model masks with its type's lowest value, whatever that type is
 MAX_EPSILON = 1e-3  # a larger constant is part of the function, unless the config calls it one
 _BLOCK = 1 << 21  # values measured at once
 

@@ -27,7 +27,7 @@ class Running:
     def __init__(self, job: ModelCast) -> None:
         request, model = job.request, job.model
         self.job, self.source = job, model.folder.root if model.folder else model.path
-        runnable_models(self.source, model.label)
+        self.saved = runnable_models(self.source, model.label)
         flag = "--rescale" if request.rescale else "--check"
         if not job.destination.is_folder or job.destination.arrangement.variant:
             raise UsageError(
@@ -49,7 +49,7 @@ class Running:
     def rescale(self, report: Report) -> None:
         job, model = self.job, self.job.model
         try:
-            job.rescaled = find_shifts(model, model.label, job.request.options.target, self.options)
+            job.rescaled = find_shifts(model, self.saved, job.request.options.target, self.options)
         except GateError as error:
             report.rescale, report.gates = error.report, [Verdict("--rescale", [], str(error))]
             raise GateError(str(error), report) from error

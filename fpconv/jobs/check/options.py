@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from math import inf
-from numbers import Real
 from os import PathLike
 from typing import Any
 
 from fpconv.activations.findings import TOLERANCE
 from fpconv.errors import UsageError
+from fpconv.pipeline.gates import check_tolerance
 
 Inputs = str | PathLike[str] | Mapping[str, Any] | Any  # a file, or what `forward` takes
 
@@ -24,11 +23,7 @@ class CheckOptions:
     say: Callable[[str], None] = lambda stage: None
 
     def __post_init__(self) -> None:
-        tolerance: object = self.tolerance
-        if not (tolerance is None or (isinstance(tolerance, Real) and 0 <= float(tolerance) < inf)):
-            raise UsageError(
-                f"the tolerance {tolerance!r} is not a relative error; give a number such as 0.01"
-            )
+        check_tolerance(self.tolerance)
         if self.inputs and self.prompts:
             raise UsageError("--inputs are all that the model is given; leave out --prompt")
         if not all(isinstance(prompt, str) and prompt.strip() for prompt in self.prompts):

@@ -8,8 +8,7 @@ from typing import Any
 from fpconv.activations.findings import ModelCheck
 from fpconv.displayed import Displayed
 from fpconv.errors import GateError, counted
-
-SCHEMA = 1
+from fpconv.pipeline.report import SCHEMA
 
 
 @dataclass(repr=False)

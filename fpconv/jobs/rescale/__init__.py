@@ -2,29 +2,25 @@
 
 from typing import Any
 
+from fpconv.activations.saved import SavedModel
 from fpconv.errors import GateError, UsageError, needs_extra
 from fpconv.formats import BFLOAT16, FLOAT16, Format
 from fpconv.jobs.check.options import CheckOptions
-from fpconv.jobs.check.sources import runnable_models
 from fpconv.models.model import Model
 from fpconv.shifts.report import RescaleReport
 
 
 def find_shifts(
-    model: Model, label: str, target: Format, options: CheckOptions, *, edit_config: bool = True
+    model: Model, saved: list[SavedModel], target: Format, options: CheckOptions
 ) -> RescaleReport:
-    """The shifts of a folder's tensors. Raises GateError where none can help.
-
-    Without `edit_config`, the output has no config in which to scale an epsilon.
-    """
+    """The shifts of a folder's tensors. Raises GateError where none can help."""
     _check_target(target)
-    saved = runnable_models(model.folder.root if model.folder else model.path, label)
     options.say("importing torch")
-    with needs_extra("check", f"{label}: rescaling it"):
+    with needs_extra("check", f"{model.label}: rescaling it"):
         from fpconv.jobs.rescale.saved import shifts_of_saved
 
-    models = shifts_of_saved(model, saved, target, options, edit_config)
-    return _enforced(RescaleReport(label, target.name, models))
+    models = shifts_of_saved(model, saved, target, options)
+    return _enforced(RescaleReport(model.label, target.name, models))
 
 
 def rescale_module(module: Any, target: Format, options: CheckOptions) -> RescaleReport:

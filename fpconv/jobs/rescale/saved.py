@@ -24,7 +24,7 @@ from fpconv.shifts.report import Rescaled
 
 
 def shifts_of_saved(
-    model: Model, saved: list[SavedModel], target: Format, options: CheckOptions, edit_config: bool
+    model: Model, saved: list[SavedModel], target: Format, options: CheckOptions
 ) -> list[Rescaled]:
     if options.inputs and len(saved) > 1:
         raise UsageError(
@@ -33,13 +33,13 @@ def shifts_of_saved(
         )
     results = []
     for one in saved:
-        results.append(_shifts_of(model, one, target, options, edit_config))
+        results.append(_shifts_of(model, one, target, options))
         gc.collect()  # modules hold cycles, and the next model needs the room
     return results
 
 
 def _shifts_of(
-    model: Model, saved: SavedModel, target: Format, options: CheckOptions, edit_config: bool
+    model: Model, saved: SavedModel, target: Format, options: CheckOptions
 ) -> Rescaled:
     def say(stage: str) -> None:
         options.say(f"{saved.name}: {stage}" if saved.name else stage)
@@ -54,9 +54,8 @@ def _shifts_of(
     say("tracing")
     trace = traced(module, samples, saved.label)
     say("finding shifts")
-    may_edit = partial(_is_in, saved.config) if edit_config else lambda epsilon: False
     while True:
-        repair = trace.repair(target, may_edit)
+        repair = trace.repair(target, partial(_is_in, saved.config))
         shifts, unstored = names.shifts(repair.shifts)
         if not unstored:
             break
