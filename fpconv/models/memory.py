@@ -43,6 +43,8 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
                 shard.unread.append(Unread(name, f"it is a {type(leaf).__name__}, not an array"))
             continue
         tensor = described(name or "array", leaf)
+        if isinstance(leaf, np.ma.MaskedArray):
+            shard.warnings.append(f"{tensor.name} is a masked array; only its data was read")
         if (first := first_names.setdefault(identity(leaf), tensor)) is not tensor:
             tensor.tied_to = first
         shard.tensors.append(tensor)

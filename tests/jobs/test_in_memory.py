@@ -140,3 +140,9 @@ def test_a_report_prints_as_the_command_does(run, here):
         ]
         assert lines[0] == lines[1]
         assert "<table" in report._repr_html_() and "<b>" not in report._repr_html_()
+
+
+def test_a_mask_is_not_lost_in_silence(here):
+    state = {"a": np.ma.array([1.0, 2.0], mask=[False, True])}
+    assert "a is a masked array" in fpconv.save(state, "a.npz").warnings[0]
+    assert fpconv.cast(state, "fp16", keep_on="overflow")["a"].mask.tolist() == [False, True]
