@@ -218,3 +218,13 @@ def test_a_real_model_pickled_whole(here):
     image = weights(1, 3, 64, 64).bfloat16()
     got = torch.load("m.bf16.pt", weights_only=False)(image).logits
     assert torch.equal(got, model.bfloat16()(image).logits)
+
+
+def test_the_way_out_for_torchscript_in_a_folder(run, here):
+    net = Net().eval()
+    (here / "m").mkdir()
+    torch.save(net.state_dict(), "m/weights.pt")
+    torch.jit.trace(net, weights(4, 2)).save("m/traced.pt")
+    run("cast", "m", "--to", "bf16").refused("traced.pt", "--drop")
+    run("cast", "m", "--to", "bf16", "--all", "--drop", "traced.pt")
+    assert_equal(torch.load("m-bf16/weights.pt"), as_dtype(net.state_dict(), torch.bfloat16))

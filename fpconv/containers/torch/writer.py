@@ -96,7 +96,7 @@ class Output(Writer):
         if archive.constants:
             raise InputError(
                 f"{self.source.path}: this is a TorchScript archive, whose code may depend on its "
-                "types; write its weights with -o weights.safetensors, or cast the module in torch"
+                "types; write its weights with -o weights.safetensors, or --drop it from a folder"
             )
         dropped = set(self.source.dropped)
         if stuck := some_of(tensor.name for tensor in contents.leaves if tensor.name in dropped):
