@@ -1,7 +1,7 @@
 """Reading the headers of a file or a folder into a `Model`."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -195,13 +195,18 @@ def _read_shards(model: Model, folder: Folder) -> None:
     in_pipeline = PurePosixPath(PIPELINE_INDEX) in files.copied
     configs = {path.parent for path in files.copied if path.name == CONFIG}
     taken: set[str] = set()
-    families = folder.families()
+    families = dict(_sets_of(folder, opened))
     # Where names clash, the weights that a loader takes keep theirs.
     for key in sorted(families, key=lambda key: (not is_plain(key), len(key.name))):
         members = families[key]
         indexes = tuple(index for index in folder.indexes if index.shards == members)
-        weights = WeightSet(weights_of(key), [opened[member] for member in members], "", indexes)
-        _check_unique(folder.root / key, weights)
+        name = key if key in opened else weights_of(key)
+        weights = WeightSet(name, [opened[member] for member in members], "", indexes)
+        if repeated := _repeated(weights.shards):
+            raise InputError(
+                f"{folder.root / key}: several shards hold {some_of(repeated)}; "
+                "download the model again"
+            )
         for index in indexes:
             _compare_with_index(model, index, weights)
         if key.parent in configs:
@@ -218,6 +223,18 @@ def _read_shards(model: Model, folder: Folder) -> None:
         _add(model, weights, folder.root / key.parent, prefix)
         taken.update(tensor.name for tensor in weights.tensors)
     model.sets.sort(key=lambda weights: weights.shards[0].path)
+
+
+def _sets_of(
+    folder: Folder, opened: dict[PurePosixPath, Checkpoint]
+) -> Iterator[tuple[PurePosixPath, list[PurePosixPath]]]:
+    """Numbered files that repeat their names are the parts of a data set, and not of a model."""
+    for key, members in folder.families().items():
+        is_model = is_index(key) or LOADER_NAME.fullmatch(key.name)
+        if not is_model and _repeated([opened[member] for member in members]):
+            yield from ((member, [member]) for member in members)
+        else:
+            yield key, members
 
 
 def _subfolder(model: Model, path: PurePosixPath) -> str:
@@ -332,9 +349,6 @@ def _compare_with_index(model: Model, index: Index, weights: WeightSet) -> None:
     )
 
 
-def _check_unique(where: Path, weights: WeightSet) -> None:
-    counts = Counter(tensor.name for tensor in weights.tensors)
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise InputError(
-            f"{where}: several shards hold {some_of(repeated)}; download the model again"
-        )
+def _repeated(shards: list[Checkpoint]) -> list[str]:
+    counts = Counter(tensor.name for shard in shards for tensor in shard.tensors)
+    return [name for name, count in counts.items() if count > 1]

@@ -28,13 +28,14 @@ class SideFiles:
         self.copied: list[PurePosixPath] = []
         # Loaders take a whole file before the shards of that name.
         taken = {name for file in planned.files for name in (file.path, weights_of(file.path))}
+        is_data_set = all(shard.container in ("npy", "npz") for shard in planned.model.shards)
         for path in folder.files.copied if folder else ():
             if path in taken:
                 raise UsageError(
                     f"{self.root / path}: its copy would take the place of the new weights; "
                     f"add --drop {shlex.quote(glob.escape(str(path)))}"
                 )
-            part = planned.parts.get(path.parent)
+            part = None if is_data_set else planned.parts.get(path.parent)
             if not (part and (path.name == CONFIG or (part.decoded and path.name in CONFIG_FILES))):
                 self.copied.append(path)
                 continue

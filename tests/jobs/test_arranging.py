@@ -390,3 +390,27 @@ def test_the_weights_are_found_under_a_top_that_is_no_dict(here, wrap):
     fpconv.cast_file(saved(here / "c.pt", wrap(layer.state_dict())), "m.safetensors", "fp32")
     load_model(twin := torch.nn.Linear(2, 2), "m.safetensors")
     assert_equal(twin.state_dict(), layer.state_dict())
+
+
+@pytest.mark.parametrize("flags", [(), ("--container", "safetensors")])
+def test_numbered_files_with_the_same_names_are_a_data_set(run, here, flags):
+    parts = {f"part-0000{n}-of-00003": {"x": weights(4, 3, seed=n)} for n in range(3)}
+    (here / "data").mkdir()
+    for stem, tensors in parts.items():
+        torch.save(tensors, f"data/{stem}.pt")
+    run("cast", "data", "--to", "bf16", "-o", "small", *flags)
+    load, suffix = (load_file, "safetensors") if flags else (torch.load, "pt")
+    assert len(contents(here / "small")) == 3
+    for stem, tensors in parts.items():
+        assert_equal(load(f"small/{stem}.{suffix}"), as_dtype(tensors, torch.bfloat16))
+    difference = fpconv.diff("data", "small")
+    assert difference.is_rounding and len(difference.tensors) == 3
+
+
+@pytest.mark.parametrize("text", ["[1, 2]", '{"dtype": "float32"}'])
+def test_a_data_sets_config_is_only_copied(run, here, text):
+    (here / "data").mkdir()
+    np.save("data/x.npy", X)
+    (here / "data/config.json").write_text(text)
+    run("cast", "data", "--to", "fp16", "-o", "small")
+    assert (here / "small/config.json").read_text() == text
