@@ -43,6 +43,7 @@ def in_format(
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for prefix, part in module.named_modules():
             # A forward pass may cache things in the format of that pass, or add hooks.
             for held in (vars(part), *vars(part).values()):
@@ -50,7 +51,8 @@ def in_format(
                     stack.callback(_restore, held, held.copy())
             if not isinstance(part, torch.jit.ScriptModule):
                 # An offloading library's tables would copy the stand-ins over the weights.
-                part._parameters, part._buffers = dict(part._parameters), dict(part._buffers)
+                # Not by setattr, which a compiled module passes on to the one that it wraps.
+                vars(part).update(_parameters=dict(part._parameters), _buffers=dict(part._buffers))
             for table, swap in ((part._parameters, parameter), (part._buffers, buffer)):
                 for name, value in list(table.items()):
                     if value is not None:

@@ -155,6 +155,14 @@ def test_any_module_really_runs_in_float16(x, make):
     module(x[None].to(next(module.parameters()).dtype))
 
 
+def test_a_compiled_module_is_checked_and_keeps_its_weights_and_its_mode(x):
+    module = scaled(1e5)
+    weight, compiled = module.weight, torch.compile(module, backend="eager")
+    assert fpconv.check(compiled, x).models[0].overflow.operator == "mm"
+    assert module.weight is weight
+    assert module.training
+
+
 def test_offloaded_weights_are_not_written_to(x):
     from compressed_tensors.offload.module import offload_module
 

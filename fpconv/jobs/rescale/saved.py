@@ -38,9 +38,7 @@ def shifts_of_saved(
     return results
 
 
-def _shifts_of(
-    model: Model, saved: SavedModel, target: Format, options: CheckOptions
-) -> Rescaled:
+def _shifts_of(model: Model, saved: SavedModel, target: Format, options: CheckOptions) -> Rescaled:
     def say(stage: str) -> None:
         options.say(f"{saved.name}: {stage}" if saved.name else stage)
 
