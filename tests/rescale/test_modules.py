@@ -344,6 +344,16 @@ def test_the_module_keeps_its_dtype_and_its_parameters(dtype):
         assert torch.equal(value, before[name] * 2.0**exponent)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+def test_a_scripted_or_compiled_module_is_repaired(wrap):
+    torch.manual_seed(0)
+    module, x = nn.Sequential(linear(), linear(), nn.LayerNorm(D)), torch.randn(8, D)
+    expected = output(scale(module, {"0.weight": 1e3, "1.weight": 1e3}), x, torch.float32)
+    assert fpconv.rescale(wrap(module), x).shifts
+    assert error(output(module, x, torch.float16), expected) < 5e-3
+
+
 def test_weights_that_share_memory_are_shifted_once():
     module = through(
         lambda m, x: m.norm(m.c(x) + m.d(x)), c=linear(), d=linear(), norm=nn.LayerNorm(D)

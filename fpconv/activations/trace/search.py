@@ -75,10 +75,11 @@ class Trace:
     def trying(self, repair: Repair) -> Iterator[None]:
         """Within this the module has shifted copies in place of its weights."""
         copies = dict(self._shifted(repair))
+        parts = dict(self.module.named_modules(remove_duplicate=False))
         with ExitStack() as undo:
             for name in repair.shifts:
                 place, _, attribute = name.rpartition(".")
-                part = self.module.get_submodule(place)
+                part = parts[place]
                 table = part._parameters if attribute in part._parameters else part._buffers
                 undo.callback(table.__setitem__, attribute, table[attribute])  # type: ignore[arg-type]
                 table[attribute] = copies[self.weights.first_names[name]]  # type: ignore[assignment]
