@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -82,7 +84,14 @@ def call(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Output
     floats = (p.dtype for p in module.parameters() if is_wide_float(p.dtype))
     args, kwargs = sample.in_format(dtype or next(floats, torch.float32))
     result = sample.forward(module, *args, **kwargs)
-    return {name: read_all(value) for name, value in tensors_in(result)}
+    return {name: _as_output(value) for name, value in _values_in(result, "", set())}
+
+
+def _as_output(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.from_numpy(np.array(value))
+    output: Tensor = read_all(value)
+    return output if output.layout == torch.strided else output.to_dense()
 
 
 def run(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Outputs:
@@ -90,16 +99,31 @@ def run(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Outputs
         return call(module, sample, dtype)
 
 
-def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a result, however they are nested, each with its path."""
-    if isinstance(value, Tensor):
+def tensors_in(value: Any) -> Iterator[tuple[str, Tensor]]:
+    return (pair for pair in _values_in(value, "", set()) if isinstance(pair[1], Tensor))
+
+
+def _values_in(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The tensors, arrays and floats of a result, however they are nested, each with its path."""
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+    if is_array or isinstance(value, Tensor | float):
         yield name or "output", value
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from tensors_in(item, f"{name}.{key}" if name else str(key))
+            yield from _values_in(item, f"{name}.{key}" if name else str(key), seen)
     elif is_dataclass(value):
-        yield from tensors_in({f.name: getattr(value, f.name) for f in fields(value)}, name)
+        yield from _values_in({f.name: getattr(value, f.name) for f in fields(value)}, name, seen)
     elif hasattr(value, "_asdict"):
-        yield from tensors_in(value._asdict(), name)
+        yield from _values_in(value._asdict(), name, seen)
     elif isinstance(value, list | tuple):
-        yield from tensors_in(dict(enumerate(value)), name or "output")
+        yield from _values_in(dict(enumerate(value)), name or "output", seen)
+    elif not (is_no_output(value) or id(value) in seen):  # such as a distribution
+        seen.add(id(value))
+        held = _values_in(getattr(value, "__dict__", {}), name, seen)
+        yield from (pair for pair in held if not isinstance(pair[1], float))  # those are settings
+
+
+def is_no_output(value: Any) -> bool:
+    """Code, or a cache, which only its own model reads."""
+    is_code = isinstance(value, nn.Module | type | ModuleType)
+    return is_code or type(value).__name__.endswith("Cache")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -179,6 +180,22 @@ def test_inputs_are_a_tensor_a_tuple_or_a_dict_and_outputs_are_named(x):
         (model,) = fpconv.check(module, inputs).models
         assert [output.name for output in model.outputs] == ["sum", "parts.0", "parts.1"]
         assert model.ok
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda y: SimpleNamespace(inner=SimpleNamespace(y=y)),
+        lambda y: torch.distributions.Normal(y, 1, validate_args=False),
+        lambda y: y.float().numpy(),
+        lambda y: y.max().item(),
+        torch.Tensor.to_sparse,
+    ],
+)
+def test_an_output_is_judged_whatever_holds_it(x, wrap):
+    assert not (x.half() * 300 * 300).isfinite().all()
+    assert "not finite" in fpconv.check(Of(lambda x: (x, wrap(x * 300 * 300))), x).failure
+    assert fpconv.check(Of(lambda x: (x, wrap(x * 300))), x).ok
 
 
 def test_code_that_cannot_run_in_float16_fails(x):

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fpconv.activations.lazy import LazyWeight, is_wide_float, read_all
 from fpconv.activations.outputs import MASKED
-from fpconv.activations.running import in_format
+from fpconv.activations.running import in_format, is_no_output
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.trace.experts import Routing
 from fpconv.activations.trace.tape import MAX_EPSILON, Magnitudes, Node, Step, View
@@ -178,11 +178,10 @@ class _Exports(TorchFunctionMode):
 
 
 def _reachable(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    """Even inside objects, such as a distribution, but for a cache: only its model reads that."""
-    is_apart = isinstance(value, nn.Module | type) or type(value).__name__.endswith("Cache")
+    """Even inside objects, such as a distribution."""
     if isinstance(value, Tensor):
         yield value
-    elif not (is_apart or id(value) in seen):
+    elif not (is_no_output(value) or id(value) in seen):
         seen.add(id(value))
         items: Iterable[Any] = value.values() if isinstance(value, Mapping) else ()
         items = value if isinstance(value, list | tuple | set) else items
