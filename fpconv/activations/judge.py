@@ -145,10 +145,12 @@ def _way_out(sample: Sample) -> str:
 
 
 def _unused(reference: Run) -> list[str]:
-    share = sum(reference.unused.values()) / (reference.size or 1)
+    # A loader that decodes scaled weights leaves their scales behind, spent.
+    unused = {name: n for name, n in reference.unused.items() if not name.endswith("weight_scale")}
+    share = sum(unused.values()) / (reference.size or 1)
     if share < _LEAST_UNUSED:
         return []
     return [
-        f"the sample never reached {counted(len(reference.unused), 'tensor')}, {share:.0%} of the "
-        f"weights, so they are unchecked: {some_of(reference.unused, 2)}"
+        f"the sample never reached {counted(len(unused), 'tensor')}, {share:.0%} of the "
+        f"weights, so they are unchecked: {some_of(unused, 2)}"
     ]

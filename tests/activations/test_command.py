@@ -244,6 +244,11 @@ def test_scaled_weights_pass_unless_their_scales_are_wrong(run, flags):
     assert run("check", "wide", "scaled").code == 3
 
 
+def test_scales_are_not_called_unchecked():
+    fpconv.cast_file("llama", "scaled", "fp8-channel")
+    assert fpconv.check("scaled").warnings == []
+
+
 def test_an_offset_in_the_logits_does_not_hide_other_predictions(run):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
     model = zoo.build("PhiForCausalLM", **sizes, initializer_range=0.2)
