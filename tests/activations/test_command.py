@@ -249,6 +249,16 @@ def test_scales_are_not_called_unchecked():
     assert fpconv.check("scaled").warnings == []
 
 
+def test_a_scaled_source_earns_a_dense_output_no_slack(run):
+    model = zoo.build("LlamaForCausalLM")
+    model.lm_head.weight.data *= 1e-5  # into float16's subnormals
+    zoo.save(model, Path("faint"))
+    fpconv.cast_file("faint", "scaled", "fp8-channel")
+    head = model.lm_head.weight.data
+    assert 0.05 < (head.half().float() - head).norm() / head.norm() < 0.12
+    run("cast", "scaled", "--to", "fp16", "--check").refused("is off by", code=3)
+
+
 def test_an_offset_in_the_logits_does_not_hide_other_predictions(run):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
     model = zoo.build("PhiForCausalLM", **sizes, initializer_range=0.2)

@@ -80,7 +80,7 @@ def check_output(
     The output runs as its loader loads it in `target`, but for what the loader would widen again.
     """
     models, tested = runnable_models(source, labels[0]), runnable_models(staged, labels[1])
-    options = _allowing_for_scales(options, models + tested)
+    options = _allowing_for_scales(options, tested)  # what the source lost is in the reference too
     computes_in = target if target in RUNNABLE and not any(m.quantisation for m in tested) else None
     checks = _check_saved(models, tested, computes_in, options, cast=True)
     return _report(*labels, target, options, checks)
