@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from fpconv.activations.samples.built_in import built_in_sample
 from fpconv.activations.saved import find_models
+from tests.activations.zoo import edit_config
 from tests.rescale.planted import PLANTED, error, language_model, output, planted, scale, tokens
 
 WEIGHTS = "model.safetensors"
@@ -56,6 +57,13 @@ def test_bfloat16_without_the_models_prefix(rescale):
     rewrite(f"in/{WEIGHTS}", lambda name: name.removeprefix("transformer."))
     assert rescale().code == 0
     runs_in_float16(model, "out", tokens(1))
+
+
+def test_a_model_whose_head_is_unknown_is_not_shifted(rescale, here):
+    planted("tied embeddings").save_pretrained("in")
+    edit_config(here / "in", architectures=None)
+    rescale().refused("in: ", '"architectures"')
+    assert not (here / "out").exists()
 
 
 def test_a_float16_source_is_reported_as_one(rescale):

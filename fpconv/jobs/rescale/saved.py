@@ -58,6 +58,11 @@ def _shifts_of(model: Model, saved: SavedModel, target: Format, options: CheckOp
         if not unstored:
             break
         trace.weights.fixed |= {trace.weights.first_names[name] for name in unstored}
+    if repair.shifts and not saved.class_name:  # a tied head would go unseen, and come out wrong
+        raise InputError(
+            f"{saved.label}: its config names no class, so its head cannot be traced; "
+            'name the class that you load it with, under "architectures"'
+        )
     repair.unused = [name for name in repair.unused if names.sources.get(name)]
     result = described(saved.name, samples, trace, repair, target)
     if repair.is_in_doubt(target):
