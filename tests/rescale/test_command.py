@@ -66,6 +66,14 @@ def test_a_model_whose_head_is_unknown_is_not_shifted(rescale, here):
     assert not (here / "out").exists()
 
 
+def test_weights_that_the_loader_passes_over_are_warned_of(rescale):
+    planted("tied embeddings").save_pretrained("in")
+    tensors = {name: values.clone() for name, values in load_file(f"in/{WEIGHTS}").items()}
+    save_file(tensors | {"mtp.fc.weight": torch.ones(4, 32)}, f"in/{WEIGHTS}", {"format": "pt"})
+    warnings = rescale("--json").json["rescale"]["warnings"]
+    assert ["mtp.fc.weight" in warning for warning in warnings] == [False, True]
+
+
 def test_a_float16_source_is_reported_as_one(rescale):
     planted("tied embeddings").half().save_pretrained("in")
     assert "float32 →" not in rescale().out

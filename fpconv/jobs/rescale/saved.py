@@ -14,7 +14,7 @@ from fpconv.activations.samples.sample import Sample
 from fpconv.activations.saved import SavedModel
 from fpconv.activations.trace.epsilons import Epsilon
 from fpconv.activations.trace.stored import StoredNames
-from fpconv.errors import InputError, UsageError
+from fpconv.errors import InputError, UsageError, counted, some_of
 from fpconv.formats import Format
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.torch_models import given_sample
@@ -71,6 +71,14 @@ def _shifts_of(model: Model, saved: SavedModel, target: Format, options: CheckOp
         try_out(result, trace, repair, judges, target, options)
 
     result.shifts = {t.name: shifts[t.local_name] for t in tensors if t.local_name in shifts}
+    loaded = {source for sources in names.sources.values() for source in sources}
+    passed_over = [t.name for t in tensors if t.local_name not in loaded and "weight" in t.name]
+    if result.shifts and passed_over:
+        result.warnings.append(
+            f"{type(module).__name__} does not load {counted(len(passed_over), 'tensor')} "
+            f"({some_of(passed_over, 2)}), so they were not shifted, and may no longer fit the "
+            "rest; run the output only as that class"
+        )
     full = {tensor.local_name: tensor.name for tensor in reversed(tensors)}
     result.stuck = [
         value._replace(
