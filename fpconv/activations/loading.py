@@ -52,6 +52,7 @@ def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Mod
             f"mend that, or {PYTHON_CALL}"
         ) from error
     module._fpconv_missing = sorted(found["missing_keys"])
+    module._fpconv_unloaded = sorted(found["unexpected_keys"])
     loaded: nn.Module = module
     return loaded
 
@@ -72,6 +73,11 @@ def narrow_as_stored(module: nn.Module, dtype: torch.dtype) -> None:
 def missing_weights(module: nn.Module) -> list[str]:
     """The parameters that the files lacked, and that the loader made up."""
     return list(vars(module).get("_fpconv_missing", ()))
+
+
+def unloaded_weights(module: nn.Module) -> list[str]:
+    """The tensors in its files that the loader had no place for."""
+    return list(vars(module).get("_fpconv_unloaded", ()))
 
 
 def tensor_names(module: nn.Module, stored: Iterable[str]) -> dict[str, list[str]]:

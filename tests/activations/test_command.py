@@ -259,6 +259,17 @@ def test_a_scaled_source_earns_a_dense_output_no_slack(run):
     run("cast", "scaled", "--to", "fp16", "--check").refused("is off by", code=3)
 
 
+def test_weights_that_no_loader_runs_are_called_unchecked(run):
+    Path("llama/2_Dense").mkdir()
+    save_file({"linear.weight": torch.ones(4, 4)}, "llama/2_Dense/model.safetensors")
+    tensors = {k: v.clone() for k, v in load_file("llama/model.safetensors").items()}
+    save_file(tensors | {"value_head.weight": torch.ones(4, 4)}, "llama/model.safetensors")
+    for command in (("check", "llama"), ("cast", "llama", "--to", "fp16", "--check")):
+        warned = [line for line in run(*command).err.splitlines() if "unchecked" in line]
+        assert ["value_head.weight" in line for line in warned] == [True, False]
+        assert "2_Dense/model.safetensors" in warned[1]
+
+
 def test_an_offset_in_the_logits_does_not_hide_other_predictions(run):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
     model = zoo.build("PhiForCausalLM", **sizes, initializer_range=0.2)

@@ -9,7 +9,7 @@ from fpconv.formats import FLOAT16
 from fpconv.jobs.cast.model import ModelCast
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.report import CheckReport
-from fpconv.jobs.check.sources import check_output, runnable_models
+from fpconv.jobs.check.sources import check_output, files_not_run, runnable_models
 from fpconv.jobs.rescale import find_shifts
 from fpconv.jobs.sources import command_line
 from fpconv.pipeline.cast import PlannedCast
@@ -61,6 +61,8 @@ class Running:
         target = self.job.request.options.target
         found = report.check = check_output(self.source, staged, target, self.options, labels)
         found.target = self.job.request.options.name
+        streamed = (weights for weights in self.job.model.sets if not weights.is_graph)
+        found.files_not_run = files_not_run(streamed, self.saved)  # a graph has its own check
         if found.command and target == FLOAT16:
             found.command = _with_rescale(self.job) or found.command
         report.warnings += found.warnings

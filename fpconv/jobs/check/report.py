@@ -7,7 +7,7 @@ from typing import Any
 
 from fpconv.activations.findings import ModelCheck
 from fpconv.displayed import Displayed
-from fpconv.errors import GateError, counted
+from fpconv.errors import GateError, counted, some_of
 from fpconv.pipeline.report import SCHEMA
 
 
@@ -23,6 +23,7 @@ class CheckReport(Displayed):
     models: list[ModelCheck]
     advice: list[str] = field(default_factory=list)
     command: str | None = None  # the one that the advice ends in
+    files_not_run: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -31,7 +32,9 @@ class CheckReport(Displayed):
     @property
     def warnings(self) -> list[str]:
         found = (_about(model, text) for model in self.models for text in model.warnings)
-        return list(dict.fromkeys(found))
+        files = some_of(self.files_not_run)
+        not_run = [f"unchecked, as they are no part of what was run: {files}"] if files else []
+        return [*dict.fromkeys(found), *not_run]
 
     @property
     def failure(self) -> str | None:

@@ -2,8 +2,9 @@
 
 import os
 import shlex
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fpconv.activations.findings import ModelCheck
@@ -14,7 +15,7 @@ from fpconv.jobs.check.advice import advise
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.report import CheckReport
 from fpconv.models.loaders import CONFIG
-from fpconv.models.model import Model
+from fpconv.models.model import Model, WeightSet
 
 RUNNABLE = (FLOAT16, BFLOAT16, FLOAT32)
 # The error and the KL divergence. Weights that lost their scales give an error over 0.7.
@@ -51,6 +52,7 @@ def check_sources(
         raise UsageError(
             f"{other.label}: only one of it and {source.label} is ONNX; name two alike"
         )
+    not_run = []
     if _is_onnx(source):
         from fpconv.jobs.check.graphs import check_graphs
 
@@ -61,11 +63,19 @@ def check_sources(
             tested = runnable_models(other.path, other.label)
             options = _allowing_for_scales(options, models + tested)
         checks = _check_saved(models, tested, target, options)
+        not_run = files_not_run((other or source).sets, tested)
     report = _report(source.label, other.label if other else None, target, options, checks)
+    report.files_not_run = not_run
     # A plain cast often comes first, and has taken the name that a repair would get.
     if report.command and source.name and Path(f"{source.name}-fp16").exists():
         report.command += f" -o {shlex.quote(f'{source.name}-fp16-rescaled')}"
     return report
+
+
+def files_not_run(sets: Iterable[WeightSet], models: list[SavedModel]) -> list[str]:
+    """Graphs, and weights that lie apart from every model, as a sentence embedder's last layer."""
+    folders = {PurePosixPath(model.name) for model in models}
+    return [str(s.name) for s in sets if s.is_graph or s.name.parent not in folders]
 
 
 def _is_onnx(model: Model) -> bool:

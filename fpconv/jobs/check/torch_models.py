@@ -14,7 +14,14 @@ from torch import nn
 
 from fpconv.activations.findings import ModelCheck
 from fpconv.activations.judge import Judge, Tolerance
-from fpconv.activations.loading import library_of, load, missing_weights, narrow_as_stored, quietly
+from fpconv.activations.loading import (
+    library_of,
+    load,
+    missing_weights,
+    narrow_as_stored,
+    quietly,
+    unloaded_weights,
+)
 from fpconv.activations.samples.built_in import built_in_sample
 from fpconv.activations.samples.sample import Sample
 from fpconv.activations.saved import OwnCodeError, SavedModel
@@ -85,6 +92,10 @@ def _check_pair(pair: Pair, options: CheckOptions) -> Iterator[ModelCheck]:
     for judge in judges:
         if read := some_of(filter(judge.reads, made_up)):
             judge.sample.warnings.append(f"its files lack {read}, which the loader made up")
+        if unloaded := some_of(unloaded_weights(module), 2):
+            judge.sample.warnings.append(
+                f"unchecked, as {type(module).__name__} does not load them: {unloaded}"
+            )
     if tested is not source:
         del module
         gc.collect()
