@@ -16,7 +16,11 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file
 
 import fpconv
-from fpconv.models.scaled.schemes import SCHEMES
+from fpconv.containers.base import DType, Tensor
+from fpconv.formats import BFLOAT16
+from fpconv.models.scaled.schemes import FP8_BLOCK, SCHEMES
+from fpconv.models.scaled.select import Selection
+from fpconv.models.scaled.write_limits import transformers_limits
 from tests.checkpoints import assert_equal, contents, saved, sharded, tensors_in, weights
 
 SIZES = {
@@ -166,6 +170,16 @@ def test_what_transformers_would_misload_is_said(tmp_path):
         folder = sharded(tmp_path / kind, [{Q: weights(32, 32)}], LLAMA | {"model_type": kind})
         (warning,) = fpconv.cast_file(folder, tmp_path / "out", "mxfp4", force=True).warnings
         assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("dinov2", ["fails to load"]), ("nomic_bert", ["regroups"]), ("t5", [])]
+)
+def test_some_limits_of_transformers_hold_for_the_deepseek_layout_too(kind, words):
+    tensors = [Tensor(Q, (128, 128), DType.of(BFLOAT16), None)]
+    chosen = Selection(tensors, {"model_type": kind}, FP8_BLOCK, "deepseek", lambda tensor: None)
+    for word, limit in zip(words, transformers_limits(chosen), strict=True):
+        assert word in limit
 
 
 def test_the_way_out_for_experts_in_two_schemes_is_named(tmp_path):

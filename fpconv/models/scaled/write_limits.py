@@ -1,4 +1,4 @@
-"""Where transformers falls short of loading a sound compressed-tensors checkpoint."""
+"""Where transformers falls short of loading a sound scaled checkpoint."""
 
 import json
 from collections.abc import Iterator
@@ -35,18 +35,22 @@ def changes_dtype(selection: Selection) -> bool:
 
 def transformers_limits(selection: Selection) -> Iterator[str]:
     config, scaled = selection.config, selection.scaled
-    if not (config and scaled):
+    if not (config and scaled) or selection.producer == "comfyui":
         return
     limits = json.loads(LIMITS_FILE.read_bytes())
     library, kind = f"transformers {limits['transformers']}", config.get("model_type")
     if kind in limits["unloadable"]:
-        yield f"{library} fails to load {kind} in the compressed-tensors layout; use --to bf16"
+        yield f"{library} fails to load {kind} with scaled weights; use --to bf16"
         return
-    if kind in limits["regrouped"] or (kind in limits["renamed"] and not selection.is_uniform):
+    is_deepseek = selection.producer == "deepseek"  # whose exemptions the loader renames too
+    is_renamed = kind in limits["renamed"] and not (selection.is_uniform or is_deepseek)
+    if kind in limits["regrouped"] or is_renamed:
         yield (
             f"{library} renames or regroups the layers of {kind} as it loads them, and may then "
             "mismatch weights and scales with no error; try --check"
         )
+    if is_deepseek:
+        return
     packed = any(scheme.per_byte > 1 for scheme in scaled.values())
     if packed and kind in limits["needs_weight"]:
         yield (
