@@ -71,15 +71,16 @@ def _shifts_of(model: Model, saved: SavedModel, target: Format, options: CheckOp
         try_out(result, trace, repair, judges, target, options)
 
     result.shifts = {t.name: shifts[t.local_name] for t in tensors if t.local_name in shifts}
+    full = {tensor.local_name: tensor.name for tensor in reversed(tensors)}
     loaded = {source for sources in names.sources.values() for source in sources}
-    passed_over = [t.name for t in tensors if t.local_name not in loaded and "weight" in t.name]
+    # Old files also hold masks and tables, which no loader reads.
+    passed_over = [name for name in full if name not in loaded and "weight" in name]
     if result.shifts and passed_over:
         result.warnings.append(
             f"{type(module).__name__} does not load {counted(len(passed_over), 'tensor')} "
             f"({some_of(passed_over, 2)}), so they were not shifted, and may no longer fit the "
             "rest; run the output only as that class"
         )
-    full = {tensor.local_name: tensor.name for tensor in reversed(tensors)}
     result.stuck = [
         value._replace(
             weights=tuple(full[s] for w in value.weights for s in names.sources.get(w, ()))
