@@ -142,6 +142,4 @@ def verdict(report: CheckReport) -> list[str]:
     within = f"Every output is within {report.tolerance:g}"
     if all(output.found.error <= report.tolerance for output in outputs):
         return [f"{within}."]
-    return [
-        f"{within}, or no worse than bfloat16 makes it. To hold it to a figure, give --tolerance."
-    ]
+    return [f"{within}, or about as close as in bfloat16. For a fixed limit, give --tolerance."]

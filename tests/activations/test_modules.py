@@ -89,6 +89,15 @@ def test_no_worse_than_bfloat16_passes_unless_a_tolerance_is_given(x):
     assert fpconv.check(cancelling, x, tolerance=0.5).ok
 
 
+def test_a_pass_does_not_claim_to_beat_bfloat16(x):
+    report = fpconv.check(
+        Of(lambda x: (x + 20) - 20), x, "bf16", other=Of(lambda x: 1.02 * ((x + 20) - 20))
+    )
+    (output,) = report.models[0].outputs
+    assert 0.01 < output.bfloat16.error < output.found.error
+    assert "about as close as in bfloat16" in str(report)
+
+
 def test_a_pass_that_is_far_off_gets_a_warning(x):
     report = fpconv.check(Of(lambda x: (x + 2000) - 2000), x)
     assert report.ok
