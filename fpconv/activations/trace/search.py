@@ -81,8 +81,8 @@ class Trace:
                 place, _, attribute = name.rpartition(".")
                 part = parts[place]
                 table = part._parameters if attribute in part._parameters else part._buffers
-                undo.callback(table.__setitem__, attribute, table[attribute])  # type: ignore[arg-type]
-                table[attribute] = copies[self.weights.first_names[name]]  # type: ignore[assignment]
+                undo.callback(table.__setitem__, attribute, table[attribute])
+                table[attribute] = copies[self.weights.first_names[name]]
             for epsilon, value in repair.epsilons.items():
                 undo.callback(epsilon.set, self.module, epsilon.value)
                 epsilon.set(self.module, value)
