@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -88,6 +89,15 @@ def test_no_worse_than_bfloat16_passes_unless_a_tolerance_is_given(x):
     assert fpconv.check(cancelling, x, tolerance=0.5).ok
 
 
+def test_a_pass_does_not_claim_to_beat_bfloat16(x):
+    report = fpconv.check(
+        Of(lambda x: (x + 20) - 20), x, "bf16", other=Of(lambda x: 1.02 * ((x + 20) - 20))
+    )
+    (output,) = report.models[0].outputs
+    assert 0.01 < output.bfloat16.error < output.found.error
+    assert "about as close as in bfloat16" in str(report)
+
+
 def test_a_pass_that_is_far_off_gets_a_warning(x):
     report = fpconv.check(Of(lambda x: (x + 2000) - 2000), x)
     assert report.ok
@@ -155,6 +165,14 @@ def test_any_module_really_runs_in_float16(x, make):
     module(x[None].to(next(module.parameters()).dtype))
 
 
+def test_a_compiled_module_is_checked_and_keeps_its_weights_and_its_mode(x):
+    module = scaled(1e5)
+    weight, compiled = module.weight, torch.compile(module, backend="eager")
+    assert fpconv.check(compiled, x).models[0].overflow.operator == "mm"
+    assert module.weight is weight
+    assert module.training
+
+
 def test_offloaded_weights_are_not_written_to(x):
     from compressed_tensors.offload.module import offload_module
 
@@ -171,6 +189,22 @@ def test_inputs_are_a_tensor_a_tuple_or_a_dict_and_outputs_are_named(x):
         (model,) = fpconv.check(module, inputs).models
         assert [output.name for output in model.outputs] == ["sum", "parts.0", "parts.1"]
         assert model.ok
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda y: SimpleNamespace(inner=SimpleNamespace(y=y)),
+        lambda y: torch.distributions.Normal(y, 1, validate_args=False),
+        lambda y: y.float().numpy(),
+        lambda y: y.max().item(),
+        torch.Tensor.to_sparse,
+    ],
+)
+def test_an_output_is_judged_whatever_holds_it(x, wrap):
+    assert not (x.half() * 300 * 300).isfinite().all()
+    assert "not finite" in fpconv.check(Of(lambda x: (x, wrap(x * 300 * 300))), x).failure
+    assert fpconv.check(Of(lambda x: (x, wrap(x * 300))), x).ok
 
 
 def test_code_that_cannot_run_in_float16_fails(x):

@@ -14,7 +14,7 @@ from fpconv.activations.samples.sample import Sample
 from fpconv.activations.saved import SavedModel
 from fpconv.activations.trace.epsilons import Epsilon
 from fpconv.activations.trace.stored import StoredNames
-from fpconv.errors import InputError, UsageError
+from fpconv.errors import InputError, UsageError, counted, some_of
 from fpconv.formats import Format
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.torch_models import given_sample
@@ -58,6 +58,11 @@ def _shifts_of(model: Model, saved: SavedModel, target: Format, options: CheckOp
         if not unstored:
             break
         trace.weights.fixed |= {trace.weights.first_names[name] for name in unstored}
+    if repair.shifts and not saved.class_name:  # a tied head would go unseen, and come out wrong
+        raise InputError(
+            f"{saved.label}: its config names no class, so its head cannot be traced; "
+            'name the class that you load it with, under "architectures"'
+        )
     repair.unused = [name for name in repair.unused if names.sources.get(name)]
     result = described(saved.name, samples, trace, repair, target)
     if repair.is_in_doubt(target):
@@ -67,6 +72,15 @@ def _shifts_of(model: Model, saved: SavedModel, target: Format, options: CheckOp
 
     result.shifts = {t.name: shifts[t.local_name] for t in tensors if t.local_name in shifts}
     full = {tensor.local_name: tensor.name for tensor in reversed(tensors)}
+    loaded = {source for sources in names.sources.values() for source in sources}
+    # Old files also hold masks and tables, which no loader reads.
+    passed_over = [name for name in full if name not in loaded and "weight" in name]
+    if result.shifts and passed_over:
+        result.warnings.append(
+            f"{type(module).__name__} does not load {counted(len(passed_over), 'tensor')} "
+            f"({some_of(passed_over, 2)}), so they were not shifted, and may no longer fit the "
+            "rest; run the output only as that class"
+        )
     result.stuck = [
         value._replace(
             weights=tuple(full[s] for w in value.weights for s in names.sources.get(w, ()))
