@@ -138,8 +138,6 @@ class ScaledPlan:
 
     def limits(self) -> list[str]:
         """Why transformers may not load the output."""
-        if self.options.layout != "compressed-tensors":
-            return []
         return [limit for s in self._selections.values() for limit in transformers_limits(s)]
 
     def warnings(self, writes_config: bool) -> Iterator[str]:

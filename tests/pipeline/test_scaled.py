@@ -16,11 +16,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file
 
 import fpconv
-from fpconv.containers.base import DType, Tensor
-from fpconv.formats import BFLOAT16
-from fpconv.models.scaled.schemes import FP8_BLOCK, SCHEMES
-from fpconv.models.scaled.select import Selection
-from fpconv.models.scaled.write_limits import transformers_limits
+from fpconv.models.scaled.schemes import SCHEMES
 from tests.checkpoints import assert_equal, contents, saved, sharded, tensors_in, weights
 
 SIZES = {
@@ -175,11 +171,11 @@ def test_what_transformers_would_misload_is_said(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "words"), [("dinov2", ["fails to load"]), ("nomic_bert", ["regroups"]), ("t5", [])]
 )
-def test_some_limits_of_transformers_hold_for_the_deepseek_layout_too(kind, words):
-    tensors = [Tensor(Q, (128, 128), DType.of(BFLOAT16), None)]
-    chosen = Selection(tensors, {"model_type": kind}, FP8_BLOCK, "deepseek", lambda tensor: None)
-    for word, limit in zip(words, transformers_limits(chosen), strict=True):
-        assert word in limit
+def test_some_limits_of_transformers_hold_for_the_deepseek_layout_too(here, kind, words):
+    folder = sharded(here / kind, [{Q: weights(128, 128)}], LLAMA | {"model_type": kind})
+    report = fpconv.cast_file(folder, "out", "fp8-block", layout="deepseek")
+    for word, warning in zip(words, report.warnings, strict=True):
+        assert word in warning
 
 
 def test_the_way_out_for_experts_in_two_schemes_is_named(tmp_path):
