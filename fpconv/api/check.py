@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
 from fpconv.api.shared import with_page
 from fpconv.errors import UsageError
@@ -13,7 +13,7 @@ from fpconv.formats import FLOAT16, get_format
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.report import CheckReport
 from fpconv.jobs.check.sources import RUNNABLE, check_module, check_sources
-from fpconv.models.source import open_source
+from fpconv.models.source import is_path, open_source
 
 
 def check(
@@ -54,7 +54,7 @@ def check(
             f"models do not compute in {target}; give --to fp16 or bf16, or cast the weights "
             "first and compare the two with `fpconv check SRC OTHER`"
         )
-    are_files = isinstance(inputs, list | tuple) and all(map(_is_path, inputs))
+    are_files = isinstance(inputs, list | tuple) and all(map(is_path, inputs))
     options = CheckOptions(
         inputs=tuple(inputs) if are_files else () if inputs is None else (inputs,),
         prompts=(prompt,) if isinstance(prompt, str) else tuple(prompt or ()),
@@ -62,10 +62,10 @@ def check(
         say=progress or (lambda stage: None),
     )
     models = [module] if other is None else [module, other]
-    files = filter(_is_path, options.inputs)
+    files = filter(is_path, options.inputs)
     with ExitStack() as stack:
         opened = []
-        if all(map(_is_path, models)):
+        if all(map(is_path, models)):
             opened = [stack.enter_context(open_source(path, side_files=True)) for path in models]
             second = opened[1] if opened[1:] else None
             job = partial(check_sources, opened[0], second, target, options)
@@ -83,10 +83,6 @@ def _page(report: CheckReport) -> str:
     from fpconv.render.html.check import check_page
 
     return check_page(report)
-
-
-def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(value, str | os.PathLike)
 
 
 def _is_module(value: object) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from fpconv.containers.base import ReadOptions
 from fpconv.errors import Error, GateError, InputError, UsageError, first_line
@@ -35,7 +35,7 @@ def open_source(
     """
     options = options or ReadOptions()
     with ExitStack() as stack:
-        if _is_path(given):
+        if is_path(given):
             model = stack.enter_context(_located(os.fspath(given), options, side_files))
             read_weights(model)
         else:
@@ -55,7 +55,7 @@ def open_sources(
     given: Source, options: ReadOptions, *, side_files: bool = False
 ) -> Iterator[list[Model]]:
     """One source, or a list of paths. Of several, each puts its path before its tensors' names."""
-    several = isinstance(given, list | tuple) and all(map(_is_path, given))
+    several = isinstance(given, list | tuple) and all(map(is_path, given))
     sources = list(dict.fromkeys(map(os.fspath, given))) if several else [given]
     if not sources:
         raise UsageError("there is no source; name a file or a folder")
@@ -69,7 +69,7 @@ def open_sources(
         yield models
 
 
-def _is_path(given: object) -> bool:
+def is_path(given: object) -> TypeGuard[StrPath]:
     return isinstance(given, str | os.PathLike)
 
 
