@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto, checker, shape_inference
 
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.errors import UsageError, first_line
+from fpconv.errors import UsageError, first_line, some_of
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.rules.requests import Requests
 from fpconv.onnx.graph.flatten import flatten
@@ -84,6 +84,7 @@ class Engine:
                 self.warnings.append(f"the result is not verified: {error}")
             yield judge
             self.graph.runs += runtime.runs
+        self._note_blank_outputs()
 
     def record(self, judge: Judge, errors: Errors) -> None:
         graph = self.graph
@@ -94,9 +95,20 @@ class Engine:
             {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
             for feed in judge.feeds
         ]
-        if all(error is None for error in errors.values()):
-            graph.unverified = "the source gives only NaN on these inputs"
-            self.warnings.append(f"the result is not verified: {graph.unverified}")
+
+    def _note_blank_outputs(self) -> None:
+        """A detector that finds nothing agrees with any conversion of it."""
+        graph = self.graph
+        blank = [name for name, error in graph.errors.items() if error is None]
+        cause = (
+            f"on these inputs the source gives nothing, or only 0, inf or NaN, for {some_of(blank)}"
+            "; give --inputs for which it gives more"
+        )
+        if blank and len(blank) == len(graph.errors):
+            graph.unverified = cause
+            self.warnings.append(f"the result is not verified: {cause}")
+        elif blank:
+            self.warnings.append(f"not every output is verified: {cause}")
 
     def measure(self, judge: Judge, flow: Flow, reduction: str = "ReduceMax") -> Measurement | None:
         """The source's float32 activations, and which of its branches ran."""

@@ -46,7 +46,7 @@ class GraphReport:
     inputs: str | None = None  # "given" or "made up"
     tolerance: float = 0.0
     runs: int = 0
-    # Infinite for NaN, infinity or another shape. None if the source's is all NaN.
+    # Infinite for NaN, infinity or another shape. None if there is nothing to compare.
     errors: dict[str, float | None] = field(default_factory=dict)
     loads_on_cpu: bool | None = None  # in onnxruntime; None if that was not tried
     input_shapes: list[dict[str, list[int]]] = field(default_factory=list)  # for each sample

@@ -129,9 +129,7 @@ def _errors(graph: GraphReport) -> list[str]:
     rows = [f"In true {graph.target} on {inputs} inputs, with a tolerance of {graph.tolerance:g}:"]
     ranked = sorted(graph.errors.items(), key=lambda item: -(inf if item[1] is None else item[1]))
     for name, error in ranked[:_MOST_OUTPUTS]:
-        verdict = (
-            "is all NaN in the source" if error is None else f"has an error of {figure(error)}"
-        )
+        verdict = "is unchecked" if error is None else f"has an error of {figure(error)}"
         if name in graph.as_logits:
             verdict += " before its Sigmoid; after that it is near zero on these inputs"
         rows.append(f"{shortened(name, 40)} {'breaks' if error == inf else verdict}")

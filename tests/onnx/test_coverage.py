@@ -128,6 +128,32 @@ def test_a_detector_that_finds_nothing_in_noise_is_compared_before_its_sigmoid()
     assert narrow_ops(result)["MatMul"] == 1
 
 
+@pytest.mark.parametrize("others", ["", ", int64[2] size"])
+@pytest.mark.parametrize(
+    "found",
+    [
+        "m = ReduceMax<keepdims=0>(x, one)  c = Greater(m, five)  k = Compress<axis=0>(x, c)",
+        "s = Sub(x, five)  k = Relu(s)",
+    ],
+)
+def test_an_output_that_the_sample_leaves_empty_or_zero_is_not_called_verified(found, others):
+    model = parsed(
+        f"""g (float[N,32] x) => (float[M,32] y{others}) {{
+            {found}  h = MatMul(k, w)  y = Mul(h, h)  size = Shape(x) }}""",
+        w=normal(32, 32, scale=200),
+        one=np.array([1]),
+        five=5,
+    )
+    feed = {"x": normal(4, 32, scale=4)}
+    result, report = cast_model(model, "fp16")
+    assert np.isinf(oracles.run_truly(result, feed)[0]).any()
+    graph = report.graphs[0]
+    assert (graph.verified, graph.errors["y"]) == (bool(others), None)
+    assert len(report.warnings) == 1 and "for y; give --inputs" in report.warnings[0]
+    result, report = cast_model(model, "fp16", inputs=feed)
+    assert not report.warnings and oracles.true_error(model, result, feed) < 0.01
+
+
 def durations(decoder):
     """As in a voice model: whole numbers made from data decide the output's length."""
     return parsed(

@@ -263,7 +263,9 @@ def test_made_up_inputs_suit_a_language_model():
         ([1e-9], [0.0], inf),
         ([1.0], [1.0, 1.0], inf),
         ([1, 2, 3, 900], [1, 2, 3, 4], 0.25),
-        ([], [], 0.0),
+        ([], [], None),
+        ([0.0, -inf], [0.0, -inf], None),
+        ([0, 0], [0, 0], 0.0),
     ],
 )
 def test_output_error(got, want, error):

@@ -16,7 +16,8 @@ def output_error(got: Any, want: Any) -> float | None:
     """The relative L2 error of floats, or the share of other values that differ.
 
     It is infinite if a shape differs, or if a number became NaN or infinite or the reverse.
-    Where the source gives NaN there is nothing to compare, and if that is everywhere, it is None.
+    The source's NaNs are passed over. It is None if that leaves no value, or only floats that
+    any format holds (zeros and infinities), as agreeing on those shows nothing.
     """
     gots, wants = list(_arrays(got)), list(_arrays(want))
     if [array.shape for array in gots] != [array.shape for array in wants]:
@@ -30,7 +31,6 @@ def output_error(got: Any, want: Any) -> float | None:
         for start in range(0, want_array.size, _BLOCK):
             a = got_array.ravel()[start : start + _BLOCK].astype(np.float64)
             b = want_array.ravel()[start : start + _BLOCK].astype(np.float64)
-            count += b.size - int(np.isnan(b).sum())
             if not (finite := np.isfinite(b)).all():
                 if (a != b)[np.isinf(b)].any():
                     return inf
@@ -39,10 +39,10 @@ def output_error(got: Any, want: Any) -> float | None:
                 return inf
             errors.append(norm_of(a - b))
             values.append(norm_of(b))
-    if not count:
-        return None if any(array.size for array in wants) else 0.0
     error, value = Norm.joined(errors), Norm.joined(values)
-    return inf if error.peak and not value.peak else max(error.over(value), differing / count)
+    if error.peak and not value.peak:
+        return inf
+    return max(error.over(value), differing / (count or 1)) if count or value.peak else None
 
 
 def is_all_nan(output: Any) -> bool:

@@ -21,7 +21,7 @@ from fpconv.onnx.verify.twin import twin_feed, twin_of, typed_feed
 _RELAYING = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
 _NEAR_ZERO = 0.1  # for the largest of an output's probabilities
 
-Errors = dict[str, float | None]  # by output; None for one that is NaN in the source
+Errors = dict[str, float | None]  # by output; None where there is nothing to compare
 
 
 class Unverifiable(Exception):
