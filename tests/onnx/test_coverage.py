@@ -105,6 +105,28 @@ def test_a_sum_over_a_free_axis_is_safe_at_any_length(kind, verify):
 
 
 @pytest.mark.parametrize(
+    ("divisor", "is_mean"),
+    [
+        ("d = Sqrt(half)", False),
+        ("n = Gather(size, zero)  f = Cast<to=1>(n)  d = Sqrt(f)", False),
+        ("n = Gather(size, one)  d = Cast<to=1>(n)", False),
+        ("n = Gather(size, zero)  d = Cast<to=1>(n)", True),
+    ],
+)
+def test_only_a_division_by_the_length_ends_a_sums_growth(divisor, is_mean):
+    model = parsed(
+        f"""g (float[N,4] x) => (float[N,4] y) {{ size = Shape(x)  {divisor}
+            a = Abs(x)  s = CumSum(a, zero)  q = Div(s, d)  y = MatMul(q, w) }}""",
+        zero=np.array(0),
+        one=np.array(1),
+        half=0.5,
+        w=np.full((4, 4), 64, np.float32),
+    )
+    result, _ = converted(model, {"x": normal(30_000, 4, scale=4)}, error=0.002, verify=True)
+    assert narrow_ops(result)["MatMul"] == is_mean
+
+
+@pytest.mark.parametrize(
     ("body", "wide"),
     [
         ("y = ReduceSum(x, one)", 0),

@@ -31,7 +31,8 @@ def find(
     small: set[str],
 ) -> Findings:
     """`small` are results that are known not to grow."""
-    sums = [unit for unit in _Finder(flow, weights, store).sums() if small.isdisjoint(unit.outputs)]
+    finder = _Finder(flow, weights, store)
+    sums = [unit for unit in finder.sums() if small.isdisjoint(unit.outputs)]
     if not limits.is_narrow:
         yield (unit for unit in sums if unit.op in (*_RUNNING, LINK, "Add")), reasons.GROWING
         return
@@ -41,7 +42,7 @@ def find(
 
     def grows(unit: Unit) -> bool:
         divisor = unit.operand(1) if unit.op == "Div" else None
-        is_count = divisor in flow.writer and divisor not in data
+        is_count = divisor and divisor not in data and finder.is_length(divisor)
         return unit.op not in BOUNDING and not (divisor in grown or is_count)
 
     yield sums + flow.after(values, grows), reasons.GROWING
@@ -61,6 +62,38 @@ class _Finder:
             elif self.has_free_inputs and self._sums_a_free_axis(unit):
                 found.append(unit)
         return found
+
+    def is_length(self, name: str) -> bool:
+        """Whether a float may grow as a free length does: not as its root, nor as a width."""
+
+        def keeps_size(unit: Unit) -> bool:
+            return unit.op in MOVING or unit.op in (
+                "Add",
+                "Sub",
+                "Mul",
+                "Max",
+                "Clip",
+                "ReduceProd",
+            )
+
+        def counts(unit: Unit) -> bool:
+            if unit.op != "Cast":
+                return unit.op == "Range"
+            value = self.flow.cast_from.get(unit.outputs[0], "")
+            return value not in self.weights and not self._is_width(value)
+
+        return any(map(counts, self.flow.before([name], keeps_size)))
+
+    def _is_width(self, name: str) -> bool:
+        """Whether an integer is picked from a shape, where that is fixed."""
+        pick = self.flow.maker.get(name)
+        if not (pick and pick.op_type == "Gather" and pick.input[1] in self.weights):
+            return False
+        shape = self.flow.maker.get(pick.input[0])
+        if not shape or shape.op_type != "Shape" or shape.attribute:
+            return False
+        axes = self.store.array(self.weights[pick.input[1]]).tolist()
+        return not self._is_free(shape.input[0], axes)
 
     def _is_free(self, name: str, axes: Sequence[int] | None) -> bool:
         """Whether any of these axes, or of all, is not known to be fixed."""
