@@ -86,6 +86,9 @@ SUMS = {
     "product": "t = Transpose(a)  s = MatMul(t, a)",
     "gemm": "s = Gemm<transA=1>(a, a)",
     "einsum": 's = Einsum<equation="ni,nj->ij">(a, a)',
+    "scores between channels": "t = Transpose(a)  m = MatMul(t, a)  s = Softmax(m)",
+    "fourier": "u = Unsqueeze(a, ends)  f = DFT(u)  r = ReduceMax(f)  s = Squeeze(r, ends)",
+    "pool": "t = Transpose(a)  u = Unsqueeze(t, zeros)  p = GlobalLpPool<p=1>(u)  s = Flatten(p)",
     "scan": "f = ReduceMax<keepdims=0>(a, zeros)  l, s = Scan<num_scan_inputs=1, body = "
     "b (float[4] v, float[4] r) => (float[4] n, float[4] o) { n = Add(v, r) o = Neg(n) }>(f, a)",
 }
@@ -98,10 +101,20 @@ def test_a_sum_over_a_free_axis_is_safe_at_any_length(kind, verify):
         f"g (float[N,4] x) => (float[A,B] y) {{ a = Abs(x)  {SUMS[kind]}  y = Mul(s, half) }}",
         zero=np.array(0),
         zeros=np.array([0]),
+        ends=np.array([0, 3]),
         half=0.5,
     )
-    result, report = converted(model, {"x": normal(30_000, 4, scale=4)}, error=0.002, verify=verify)
+    result, report = converted(model, {"x": normal(32_768, 4, scale=4)}, error=0.002, verify=verify)
     assert narrow_ops(result)["Abs"] == 1 and reasons.GROWING in kept(report).values()
+
+
+def test_a_length_that_an_input_gives_by_value_is_free():
+    model = parsed(
+        """g (float[1,4] x, int64[2] size) => (float[1,B] y) {
+            e = Expand(x, size)  y = ReduceSum(e, zeros) }""",
+        zeros=np.array([0]),
+    )
+    converted(model, {"x": normal(1, 4, scale=9), "size": np.array([100_000, 4])})
 
 
 @pytest.mark.parametrize(

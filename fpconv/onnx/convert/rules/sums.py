@@ -51,8 +51,21 @@ def find(
 class _Finder:
     def __init__(self, flow: Flow, weights: Mapping[str, Weight], store: Store) -> None:
         self.flow, self.weights, self.store = flow, weights, store
-        shapes = (flow.typed.shape(label.name) for label in flow.typed.model.graph.input)
-        self.has_free_inputs = any(shape is None or None in shape for shape in shapes)
+        inputs = [v.name for v in flow.typed.model.graph.input if v.name not in weights]
+        self.has_free_inputs = any(map(self._sets_a_length, inputs))
+        self.free_lengths = {length for name in inputs for length in self._symbols(name)} - {""}
+
+    def _sets_a_length(self, name: str) -> bool:
+        """By its shape, or by its values if it may be a count or a shape itself."""
+        shape = self.flow.typed.shape(name)
+        if shape is None or None in shape:
+            return True
+        return len(shape) < 2 and self.flow.types.get(name) in ("tensor(int32)", "tensor(int64)")
+
+    def _symbols(self, name: str) -> list[str]:
+        """The name of each of a value's lengths, or ""."""
+        label = self.flow.typed.labels.get(name)
+        return [dim.dim_param for dim in label.type.tensor_type.shape.dim] if label else []
 
     def sums(self) -> list[Unit]:
         found = []
@@ -114,12 +127,19 @@ class _Finder:
                 axes = self.store.array(given).tolist()
             is_idle = not (axes or node.input[1:]) and int_attribute(node, "noop_with_empty_axes")
             return not is_idle and self._is_free(node.input[0], axes)
+        if unit.op == "DFT":
+            axes = [int_attribute(node, "axis", 1 if self.flow.typed.opsets[""] < 20 else -2)]
+            if axis := "".join(node.input[2:]):
+                axes = self.store.array(self.weights[axis]).tolist() if axis in self.weights else []
+            return self._is_free(node.input[0], axes)
+        if unit.op == "GlobalLpPool":
+            return self._is_free(node.input[0], range(2, 8))
         if unit.op in ("ScatterND", "ScatterElements"):
             adds = any(attribute.s in (b"add", b"mul") for attribute in node.attribute)
             return adds and self._is_free(node.input[-1], None)
         summed = self._summed_axes(unit)
         is_free = any(all(self._is_free(name, [axis]) for name, axis in each) for each in summed)
-        return is_free and not self._is_attention(unit)
+        return is_free and not self._is_attention(unit, summed)
 
     def _summed_axes(self, unit: Unit) -> list[list[tuple[str, int]]]:
         """For each length that a product sums over, where its operands have it."""
@@ -140,15 +160,17 @@ class _Finder:
                 places.setdefault(letter, []).append((name, axis))
         return [found for letter, found in places.items() if letter not in result]
 
-    def _is_attention(self, unit: Unit) -> bool:
-        """Scores sum over a head, whose size is often lost to inference. Weights sum to one."""
+    def _is_attention(self, unit: Unit, summed: list[list[tuple[str, int]]]) -> bool:
+        """Weights sum to one. Scores sum over a head, whose size is often lost to inference,
+        unless they are seen to sum over an input's length, as those between channels do."""
 
         def scores(other: Unit) -> bool:
             return other.op in _SCORING
 
-        near = self.flow.after(unit.outputs, scores) + self.flow.before(
-            unit.inputs, lambda u: is_moving(u) or u.op == "Mul"
-        )
+        near = self.flow.before(unit.inputs, lambda u: is_moving(u) or u.op == "Mul")
+        lengths = (n for each in summed for name, at in each for n in self._symbols(name)[at:][:1])
+        if self.free_lengths.isdisjoint(lengths):
+            near += self.flow.after(unit.outputs, scores)
         return any(other.op == "Softmax" for other in near)
 
     def _carried_total(self, link: Unit) -> list[Unit]:
