@@ -69,16 +69,18 @@ class Engine:
         )
 
     @contextmanager
-    def judging(self, model: ModelProto, types: dict[str, str]) -> Iterator[Judge | None]:
-        """A judge with the answers of a flat model, or None once the report says why not."""
+    def judging(self, flow: Flow) -> Iterator[Judge | None]:
+        """A judge with the answers of a flow's model, or None once the report says why not."""
         if not self.onnx.verify:
             self.graph.unverified = NOT_ASKED
             yield None
             return
+        tensors = {name for name in flow.writer if flow.types[name] == flow.source_type}
+        watched, model = tensors - self.weights.keys(), flow.typed.model
         with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
             judge = None
             try:
-                judge = Judge(runtime, model, types, self.samples, self.label)
+                judge = Judge(runtime, model, flow.types, watched, self.samples, self.label)
             except Unverifiable as error:
                 self.graph.unverified = str(error)
                 self.warnings.append(f"the result is not verified: {error}")
@@ -110,11 +112,10 @@ class Engine:
         elif blank:
             self.warnings.append(f"not every output is verified: {cause}")
 
-    def measure(self, judge: Judge, flow: Flow, reduction: str = "ReduceMax") -> Measurement | None:
+    def measure(self, judge: Judge, reduction: str = "ReduceMax") -> Measurement | None:
         """The source's float32 activations, and which of its branches ran."""
-        tensors = {name for name in flow.writer if flow.types[name] == flow.source_type}
         try:
-            return judge.measure(tensors - self.weights.keys(), reduction)
+            return judge.measure(reduction)
         except RunError as error:
             self.warnings.append(f"activations and branches were not measured: {error}")
             return None
@@ -127,12 +128,10 @@ class Engine:
 
     def compare(self, other: ModelProto, store: Store, typed: Typed) -> RunError | None:
         """Judge a model that we did not make. Returns what keeps onnxruntime from using it."""
-        with self.judging(self.flat.model, self.typed.types) as judge:
+        with self.judging(Flow(self.typed, TensorProto.FLOAT, self.target)) as judge:
             if judge is None:
                 return None
-            self.record_measurement(
-                self.measure(judge, Flow(self.typed, TensorProto.FLOAT, self.target))
-            )
+            self.record_measurement(self.measure(judge))
             with runtime_for(store, self.scratch, self.options.threads) as runtime:
                 failure = judge.try_as_users_will(other, runtime)
                 self.graph.loads_on_cpu = failure is None

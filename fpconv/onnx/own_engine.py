@@ -97,7 +97,7 @@ class OwnEngine(Engine):
         is_widened = self._model is not self.flat.model
         if not (planner.has_choices or is_widened or planner.plan().does_anything):
             return planner.plan()
-        with self.judging(self._model, self._typed.types) as judge:
+        with self.judging(planner.flow) as judge:
             if judge is not None:
                 return self._verified(planner, judge)
         if not self.onnx.verify or self.target != TensorProto.FLOAT16:
@@ -106,7 +106,7 @@ class OwnEngine(Engine):
             return self._usable(lambda kept: (planner, planner.plan(kept)), runtime.try_defaults)
 
     def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
-        measured = self.measure(judge, planner.flow)
+        measured = self.measure(judge)
         if measured and not self.onnx.weights_only:
             peaks = finite_peaks(planner.flow, measured.peaks, planner.extents)
             measured = measured._replace(peaks=peaks)
@@ -157,7 +157,7 @@ class OwnEngine(Engine):
     ) -> tuple[GraphPlanner, Measurement]:
         from fpconv.onnx.convert.rescale import rescale
 
-        means = self.measure(judge, planner.flow, "ReduceMean") or Measurement({}, {})
+        means = self.measure(judge, "ReduceMean") or Measurement({}, {})
         flat = replace(self.flat, model=self._model)
         result = rescale(flat, planner, self.store, measured.peaks, means.peaks)
         self.graph.shifts = result.shifts

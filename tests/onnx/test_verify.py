@@ -36,6 +36,20 @@ def test_a_cpu_hides_the_overflow_that_calibration_finds():
     assert narrow_ops(result) == {"Tanh": 1}
 
 
+@pytest.mark.parametrize("probe_runs", [True, False])
+def test_one_run_of_the_source_gives_its_outputs_and_peaks(monkeypatch, probe_runs):
+    if not probe_runs:
+        monkeypatch.setattr("fpconv.onnx.verify.probe.Probe._constant", lambda *_: "missing")
+    model, feed = perceptron(), {"x": normal(4, 32)}
+    result, report = cast_model(model, "fp16", inputs=feed)
+    graph = report.graphs[0]
+    assert graph.errors["y"] == pytest.approx(oracles.true_error(model, result, feed), rel=1e-3)
+    if probe_runs:
+        assert (graph.runs, graph.peaks["y"]) == (2, np.abs(oracles.run(model, feed, False)).max())
+    else:
+        assert not graph.peaks and "were not measured" in report.warnings[0]
+
+
 def test_there_is_headroom_for_larger_inputs():
     converted(squaring(), full(280), verify=True, inputs=full(100))
 

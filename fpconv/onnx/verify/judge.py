@@ -10,7 +10,7 @@ from typing import Any
 from onnx import ModelProto, NodeProto
 
 from fpconv.errors import InputError
-from fpconv.onnx.graph.edit import copied, read_by
+from fpconv.onnx.graph.edit import copied, nodes_in, read_by
 from fpconv.onnx.graph.flow import Measurement
 from fpconv.onnx.verify.compare import is_all_nan, output_error
 from fpconv.onnx.verify.invent import invented_feeds, next_step, variations
@@ -29,13 +29,17 @@ class Unverifiable(Exception):
 
 
 class Judge:
-    """The source runs as its own twin, so that only what a conversion changes is measured."""
+    """The source runs as its own twin, so that only what a conversion changes is measured.
+
+    `watched` are the values whose sizes `measure` gives.
+    """
 
     def __init__(
         self,
         runtime: Runtime,
         source: ModelProto,
         types: dict[str, str],
+        watched: Collection[str],
         samples: Sequence[tuple[str, Feed]],
         label: str,
     ) -> None:
@@ -44,6 +48,7 @@ class Judge:
         self._fed = {name for feed in self.feeds for name in feed}
         self._outputs = [label.name for label in source.graph.output]
         self._twin = twin_of(source, types, runtime.store, self._fed)
+        self._probe = Probe(self._twin, watched, "ReduceMax")
         self.as_logits: list[str] = []  # outputs that are compared before their Sigmoid
         start = monotonic()
         try:
@@ -61,9 +66,21 @@ class Judge:
     def _run(self, twin: ModelProto, feeds: Sequence[Feed], limit: float | None) -> list[list[Any]]:
         return self.runtime.run(twin, [twin_feed(self.source, feed) for feed in feeds], limit)
 
+    def _answers(self, feeds: Sequence[Feed], limit: float | None) -> list[list[Any]]:
+        """The source's outputs, with the probe's figures after them if one run can give both."""
+        # In a loop that never ends, the probe's figures would fill the memory.
+        if all(node.op_type != "Loop" for node in nodes_in(self.source.graph)):
+            try:
+                return self._run(self._probe.model, feeds, limit)
+            except TooSlowError:
+                raise
+            except RunError:
+                pass  # it may be the probe's fault
+        return self._run(self._twin, feeds, limit)
+
     def _run_given(self, samples: Sequence[tuple[str, Feed]], label: str) -> list[list[Any]]:
         try:
-            return self._run(self._twin, self.feeds, None)
+            return self._answers(self.feeds, None)
         except LoadError:
             raise
         except RunError as error:
@@ -80,7 +97,7 @@ class Judge:
         for feed in invented_feeds(self.source):
             self.feeds = [feed]
             try:
-                outputs = self._run(self._twin, self.feeds, None)
+                outputs = self._answers(self.feeds, None)
             except LoadError:
                 raise
             except RunError as error:
@@ -88,7 +105,7 @@ class Judge:
                 if isinstance(error, TooSlowError):
                     break
                 continue
-            if _has_numbers(outputs[0]):
+            if self._has_numbers(outputs[0]):
                 return outputs
             causes.append("it gives only NaN")
         cause = (
@@ -98,25 +115,32 @@ class Judge:
         )
         raise Unverifiable(f"{cause}; to verify it, give real ones with --inputs sample.npz")
 
+    def _has_numbers(self, outputs: list[Any]) -> bool:
+        return not all(map(is_all_nan, outputs[: len(self._outputs)]))
+
     def _fill_cache(self) -> None:
-        outputs = dict(zip(self._outputs, self._wanted[0], strict=True))
+        outputs = dict(zip(self._outputs, self._wanted[0], strict=False))
         if feed := next_step(self.feeds[0], outputs):
             with suppress(RunError):  # the report then says that the cache was empty
-                self._wanted += self._run(self._twin, [feed], self._limit)
+                self._wanted += self._answers([feed], self._limit)
                 self.feeds.append(feed)
 
     def _look_behind_sigmoids(self) -> None:
         """A detector finds nothing in noise, and the relative error of its zeros means nothing."""
-        values = dict(zip(self._outputs, self._wanted[0], strict=True))
+        values = dict(zip(self._outputs, self._wanted[0], strict=False))
         ends = _sigmoid_outputs(self.source)
         self.as_logits = [name for name in ends if values[name].max(initial=0) < _NEAR_ZERO]
         if self.as_logits:
             self._wanted = self._run(self._compared(self._twin), self.feeds, None)
 
-    def measure(self, values: Collection[str], reduction: str = "ReduceMax") -> Measurement:
+    def measure(self, reduction: str) -> Measurement:
         """On made-up inputs, this adds variations that reach more branches. Raises RunError."""
-        probe = Probe(self._twin, values, reduction)
-        found = probe.read(self._run(probe.model, self.feeds, self._limit))
+        probe, runs = self._probe, self._wanted
+        if reduction != probe.reduction:
+            probe, runs = Probe(self._twin, probe.values, reduction), []
+        if not runs or any(len(run) == len(self._outputs) for run in runs):
+            runs = self._run(probe.model, self.feeds, self._limit)
+        found = probe.read(runs)
         for feed in variations(self.source, self.feeds[0]) if self.made_up else ():
             if all(found.branches.values()):
                 break
@@ -125,7 +149,7 @@ class Judge:
             except RunError:
                 continue
             more = found.joined(probe.read([outputs]))
-            if more.branches != found.branches and _has_numbers(outputs[: len(self._outputs)]):
+            if more.branches != found.branches and self._has_numbers(outputs):
                 found = more
                 self.feeds.append(feed)
                 self._wanted += self._run(self._compared(self._twin), [feed], self._limit)
@@ -165,10 +189,6 @@ class Judge:
             if name in self.as_logits:
                 sigmoid.op_type = "Identity"
         return twin
-
-
-def _has_numbers(outputs: list[Any]) -> bool:
-    return not all(map(is_all_nan, outputs))
 
 
 def _sigmoid_outputs(model: ModelProto) -> dict[str, NodeProto]:
