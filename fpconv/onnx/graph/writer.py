@@ -59,16 +59,15 @@ class DataFile:
 
 def in_place(skeleton: ModelProto, store: Store) -> tuple[ModelProto, Path] | None:
     """The model with its large tensors left in the source's one file, and the folder of that."""
-    model = copied(skeleton)
-    large = [(t, location) for t in tensors_in(model) if (location := location_of(t))]
-    places = [store.place_in_source(location) for _, location in large]
-    files = {place and place[0] for place in places}
-    if len(files) != 1 or not (file := files.pop()):
-        return None
-    file = file.resolve()
-    for (tensor, location), (_, offset) in zip(large, filter(None, places), strict=True):
-        refer(tensor, file.name, offset=offset, length=store.size_of(location))
-    return model, file.parent
+    model, home, file = copied(skeleton), None, None
+    for tensor in tensors_in(model):
+        if location := location_of(tensor):
+            place = store.place_in_source(location)
+            if not place or place[0] != (home := home or place[0]):
+                return None
+            file = file or home.resolve()
+            refer(tensor, file.name, offset=place[1], length=store.size_of(location))
+    return (model, file.parent) if file else None
 
 
 def in_memory(skeleton: ModelProto, store: Store) -> ModelProto:
