@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from heapq import nlargest
+from importlib.util import find_spec
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto, checker, shape_inference
 
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.errors import UsageError, first_line, some_of
+from fpconv.errors import UsageError, first_line, needs_extra, some_of
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.rules.requests import Requests
 from fpconv.onnx.graph.flatten import flatten
@@ -50,6 +51,9 @@ class Engine:
             )
         self.target = TARGETS[options.target]
         if onnx.verify:
+            with needs_extra("onnx", f"{self.label}: verifying it"):
+                if not find_spec("onnxruntime"):  # which only the children import
+                    raise ImportError("No module named 'onnxruntime'")
             start_children(children_for(source.size, options.threads))
         self.flat = flatten(source.model, self.label)
         self.samples = [

@@ -107,6 +107,20 @@ def test_a_child_that_dies_is_a_finding_and_leaves_nothing(tmp_path, monkeypatch
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_open")
+@pytest.mark.parametrize(("op", "verify"), [("Relu", True), ("com.microsoft.Gelu", False)])
+def test_a_missing_onnxruntime_is_named_with_its_extra(tmp_path, op, verify):
+    text = f"g (float[4] x) => (float[4] y) {{ y = {op}(x) }}"
+    onnx.save(parsed(text, imports=', "com.microsoft": 1'), tmp_path / "model.onnx")
+    script = "import runpy, sys; sys.modules['onnxruntime'] = None; "
+    script += "runpy.run_module('fpconv', run_name='__main__')"
+    arguments = ["cast", tmp_path / "model.onnx", "--to", "fp16", *["--no-verify"] * (not verify)]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
+    )
+    assert done.returncode and done.stderr.count("\n") == 1
+    assert "pip install 'fpconv[onnx]'" in done.stderr
+
+
 def test_the_child_ends_with_a_parent_that_is_killed(tmp_path):
     onnx.save(parsed(ENDLESS, on=np.array(True)), tmp_path / "model.onnx")
     script = """

@@ -7,6 +7,8 @@ from typing import Any
 
 from onnx import TensorProto, defs
 
+from fpconv.errors import needs_extra
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -72,7 +74,8 @@ def signature_of(domain: str, operator: str, opset: int) -> Signature | None:
 
 @cache
 def _runtime_schemas() -> dict[tuple[str, str], list[Any]]:
-    from onnxruntime.capi import _pybind_state
+    with needs_extra("onnx", "an operator from outside the standard"):
+        from onnxruntime.capi import _pybind_state
 
     schemas: dict[tuple[str, str], list[Any]] = {}
     for schema in _pybind_state.get_all_operator_schema():
