@@ -6,6 +6,7 @@ import pytest
 
 from fpconv.onnx import cast_model
 from tests.onnx import oracles
+from tests.onnx.graphs import normal
 from tests.onnx.real_models import (
     DINOV2,
     FLAN_T5,
@@ -97,6 +98,11 @@ def test_an_int8_model(verify):
 
 @pytest.mark.parametrize("verify", [False, True])
 def test_a_speech_model(verify):
-    result, report = cast_model(downloaded(KOKORO), "fp16", verify=verify)
-    assert report.graphs[0].nodes_converted > 200
+    # Blame takes some 60 runs, and a made-up sample is four seconds of speech.
+    ids, style = np.array([[0, 50, 83, 0]]), normal(1, 256, scale=0.1)
+    feed = {"input_ids": ids, "style": style, "speed": np.float32([2])}
+    result, report = cast_model(
+        downloaded(KOKORO), "fp16", verify=verify, inputs=feed if verify else ()
+    )
+    assert report.graphs[0].nodes_converted > 200 and report.graphs[0].verified == verify
     assert [output.name for output in oracles.session(result).get_outputs()] == ["waveform"]
