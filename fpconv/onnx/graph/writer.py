@@ -65,7 +65,7 @@ def in_place(skeleton: ModelProto, store: Store) -> tuple[ModelProto, Path] | No
             place = store.place_in_source(location)
             if not place or place[0] != (home := home or place[0]):
                 return None
-            file = file or home.resolve()
+            file = file or place[0].resolve()
             refer(tensor, file.name, offset=place[1], length=store.size_of(location))
     return (model, file.parent) if file else None
 
