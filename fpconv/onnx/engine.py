@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from heapq import nlargest
+from importlib.util import find_spec
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto, checker, shape_inference
 
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.errors import UsageError, first_line
+from fpconv.errors import UsageError, first_line, needs_extra, some_of
 from fpconv.onnx import reasons
 from fpconv.onnx.convert.rules.requests import Requests
 from fpconv.onnx.graph.flatten import flatten
@@ -50,6 +51,9 @@ class Engine:
             )
         self.target = TARGETS[options.target]
         if onnx.verify:
+            with needs_extra("onnx", f"{self.label}: verifying it"):
+                if not find_spec("onnxruntime"):  # which only the children import
+                    raise ImportError("No module named 'onnxruntime'")
             start_children(children_for(source.size, options.threads))
         self.flat = flatten(source.model, self.label)
         self.samples = [
@@ -69,21 +73,24 @@ class Engine:
         )
 
     @contextmanager
-    def judging(self, model: ModelProto, types: dict[str, str]) -> Iterator[Judge | None]:
-        """A judge with the answers of a flat model, or None once the report says why not."""
+    def judging(self, flow: Flow) -> Iterator[Judge | None]:
+        """A judge with the answers of a flow's model, or None once the report says why not."""
         if not self.onnx.verify:
             self.graph.unverified = NOT_ASKED
             yield None
             return
+        tensors = {name for name in flow.writer if flow.types[name] == flow.source_type}
+        watched, model = tensors - self.weights.keys(), flow.typed.model
         with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
             judge = None
             try:
-                judge = Judge(runtime, model, types, self.samples, self.label)
+                judge = Judge(runtime, model, flow.types, watched, self.samples, self.label)
             except Unverifiable as error:
                 self.graph.unverified = str(error)
                 self.warnings.append(f"the result is not verified: {error}")
             yield judge
             self.graph.runs += runtime.runs
+        self._note_blank_outputs()
 
     def record(self, judge: Judge, errors: Errors) -> None:
         graph = self.graph
@@ -94,15 +101,25 @@ class Engine:
             {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
             for feed in judge.feeds
         ]
-        if all(error is None for error in errors.values()):
-            graph.unverified = "the source gives only NaN on these inputs"
-            self.warnings.append(f"the result is not verified: {graph.unverified}")
 
-    def measure(self, judge: Judge, flow: Flow, reduction: str = "ReduceMax") -> Measurement | None:
+    def _note_blank_outputs(self) -> None:
+        """A detector that finds nothing agrees with any conversion of it."""
+        graph = self.graph
+        blank = [name for name, error in graph.errors.items() if error is None]
+        cause = (
+            f"on these inputs the source gives nothing, or only 0, inf or NaN, for {some_of(blank)}"
+            "; give --inputs for which it gives more"
+        )
+        if blank and len(blank) == len(graph.errors):
+            graph.unverified = cause
+            self.warnings.append(f"the result is not verified: {cause}")
+        elif blank:
+            self.warnings.append(f"not every output is verified: {cause}")
+
+    def measure(self, judge: Judge, reduction: str = "ReduceMax") -> Measurement | None:
         """The source's float32 activations, and which of its branches ran."""
-        tensors = {name for name in flow.writer if flow.types[name] == flow.source_type}
         try:
-            return judge.measure(tensors - self.weights.keys(), reduction)
+            return judge.measure(reduction)
         except RunError as error:
             self.warnings.append(f"activations and branches were not measured: {error}")
             return None
@@ -115,12 +132,10 @@ class Engine:
 
     def compare(self, other: ModelProto, store: Store, typed: Typed) -> RunError | None:
         """Judge a model that we did not make. Returns what keeps onnxruntime from using it."""
-        with self.judging(self.flat.model, self.typed.types) as judge:
+        with self.judging(Flow(self.typed, TensorProto.FLOAT, self.target)) as judge:
             if judge is None:
                 return None
-            self.record_measurement(
-                self.measure(judge, Flow(self.typed, TensorProto.FLOAT, self.target))
-            )
+            self.record_measurement(self.measure(judge))
             with runtime_for(store, self.scratch, self.options.threads) as runtime:
                 failure = judge.try_as_users_will(other, runtime)
                 self.graph.loads_on_cpu = failure is None

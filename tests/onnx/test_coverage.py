@@ -86,6 +86,9 @@ SUMS = {
     "product": "t = Transpose(a)  s = MatMul(t, a)",
     "gemm": "s = Gemm<transA=1>(a, a)",
     "einsum": 's = Einsum<equation="ni,nj->ij">(a, a)',
+    "scores between channels": "t = Transpose(a)  m = MatMul(t, a)  s = Softmax(m)",
+    "fourier": "u = Unsqueeze(a, ends)  f = DFT(u)  r = ReduceMax(f)  s = Squeeze(r, ends)",
+    "pool": "t = Transpose(a)  u = Unsqueeze(t, zeros)  p = GlobalLpPool<p=1>(u)  s = Flatten(p)",
     "scan": "f = ReduceMax<keepdims=0>(a, zeros)  l, s = Scan<num_scan_inputs=1, body = "
     "b (float[4] v, float[4] r) => (float[4] n, float[4] o) { n = Add(v, r) o = Neg(n) }>(f, a)",
 }
@@ -98,10 +101,42 @@ def test_a_sum_over_a_free_axis_is_safe_at_any_length(kind, verify):
         f"g (float[N,4] x) => (float[A,B] y) {{ a = Abs(x)  {SUMS[kind]}  y = Mul(s, half) }}",
         zero=np.array(0),
         zeros=np.array([0]),
+        ends=np.array([0, 3]),
         half=0.5,
     )
-    result, report = converted(model, {"x": normal(30_000, 4, scale=4)}, error=0.002, verify=verify)
+    result, report = converted(model, {"x": normal(32_768, 4, scale=4)}, error=0.002, verify=verify)
     assert narrow_ops(result)["Abs"] == 1 and reasons.GROWING in kept(report).values()
+
+
+def test_a_length_that_an_input_gives_by_value_is_free():
+    model = parsed(
+        """g (float[1,4] x, int64[2] size) => (float[1,B] y) {
+            e = Expand(x, size)  y = ReduceSum(e, zeros) }""",
+        zeros=np.array([0]),
+    )
+    converted(model, {"x": normal(1, 4, scale=9), "size": np.array([100_000, 4])})
+
+
+@pytest.mark.parametrize(
+    ("divisor", "is_mean"),
+    [
+        ("d = Sqrt(half)", False),
+        ("n = Gather(size, zero)  f = Cast<to=1>(n)  d = Sqrt(f)", False),
+        ("n = Gather(size, one)  d = Cast<to=1>(n)", False),
+        ("n = Gather(size, zero)  d = Cast<to=1>(n)", True),
+    ],
+)
+def test_only_a_division_by_the_length_ends_a_sums_growth(divisor, is_mean):
+    model = parsed(
+        f"""g (float[N,4] x) => (float[N,4] y) {{ size = Shape(x)  {divisor}
+            a = Abs(x)  s = CumSum(a, zero)  q = Div(s, d)  y = MatMul(q, w) }}""",
+        zero=np.array(0),
+        one=np.array(1),
+        half=0.5,
+        w=np.full((4, 4), 64, np.float32),
+    )
+    result, _ = converted(model, {"x": normal(30_000, 4, scale=4)}, error=0.002, verify=True)
+    assert narrow_ops(result)["MatMul"] == is_mean
 
 
 @pytest.mark.parametrize(
@@ -126,6 +161,32 @@ def test_a_detector_that_finds_nothing_in_noise_is_compared_before_its_sigmoid()
     graph = report.graphs[0]
     assert (graph.verified, graph.as_logits) == (True, ["y"]) and 0 < graph.errors["y"] < 1e-3
     assert narrow_ops(result)["MatMul"] == 1
+
+
+@pytest.mark.parametrize("others", ["", ", int64[2] size"])
+@pytest.mark.parametrize(
+    "found",
+    [
+        "m = ReduceMax<keepdims=0>(x, one)  c = Greater(m, five)  k = Compress<axis=0>(x, c)",
+        "s = Sub(x, five)  k = Relu(s)",
+    ],
+)
+def test_an_output_that_the_sample_leaves_empty_or_zero_is_not_called_verified(found, others):
+    model = parsed(
+        f"""g (float[N,32] x) => (float[M,32] y{others}) {{
+            {found}  h = MatMul(k, w)  y = Mul(h, h)  size = Shape(x) }}""",
+        w=normal(32, 32, scale=200),
+        one=np.array([1]),
+        five=5,
+    )
+    feed = {"x": normal(4, 32, scale=4)}
+    result, report = cast_model(model, "fp16")
+    assert np.isinf(oracles.run_truly(result, feed)[0]).any()
+    graph = report.graphs[0]
+    assert (graph.verified, graph.errors["y"]) == (bool(others), None)
+    assert len(report.warnings) == 1 and "for y; give --inputs" in report.warnings[0]
+    result, report = cast_model(model, "fp16", inputs=feed)
+    assert not report.warnings and oracles.true_error(model, result, feed) < 0.01
 
 
 def durations(decoder):

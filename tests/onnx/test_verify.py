@@ -36,6 +36,20 @@ def test_a_cpu_hides_the_overflow_that_calibration_finds():
     assert narrow_ops(result) == {"Tanh": 1}
 
 
+@pytest.mark.parametrize("probe_runs", [True, False])
+def test_one_run_of_the_source_gives_its_outputs_and_peaks(monkeypatch, probe_runs):
+    if not probe_runs:
+        monkeypatch.setattr("fpconv.onnx.verify.probe.Probe._constant", lambda *_: "missing")
+    model, feed = perceptron(), {"x": normal(4, 32)}
+    result, report = cast_model(model, "fp16", inputs=feed)
+    graph = report.graphs[0]
+    assert graph.errors["y"] == pytest.approx(oracles.true_error(model, result, feed), rel=1e-3)
+    if probe_runs:
+        assert (graph.runs, graph.peaks["y"]) == (2, np.abs(oracles.run(model, feed, False)).max())
+    else:
+        assert not graph.peaks and "were not measured" in report.warnings[0]
+
+
 def test_there_is_headroom_for_larger_inputs():
     converted(squaring(), full(280), verify=True, inputs=full(100))
 
@@ -263,7 +277,9 @@ def test_made_up_inputs_suit_a_language_model():
         ([1e-9], [0.0], inf),
         ([1.0], [1.0, 1.0], inf),
         ([1, 2, 3, 900], [1, 2, 3, 4], 0.25),
-        ([], [], 0.0),
+        ([], [], None),
+        ([0.0, -inf], [0.0, -inf], None),
+        ([0, 0], [0, 0], 0.0),
     ],
 )
 def test_output_error(got, want, error):

@@ -31,7 +31,8 @@ def find(
     small: set[str],
 ) -> Findings:
     """`small` are results that are known not to grow."""
-    sums = [unit for unit in _Finder(flow, weights, store).sums() if small.isdisjoint(unit.outputs)]
+    finder = _Finder(flow, weights, store)
+    sums = [unit for unit in finder.sums() if small.isdisjoint(unit.outputs)]
     if not limits.is_narrow:
         yield (unit for unit in sums if unit.op in (*_RUNNING, LINK, "Add")), reasons.GROWING
         return
@@ -41,7 +42,7 @@ def find(
 
     def grows(unit: Unit) -> bool:
         divisor = unit.operand(1) if unit.op == "Div" else None
-        is_count = divisor in flow.writer and divisor not in data
+        is_count = divisor and divisor not in data and finder.is_length(divisor)
         return unit.op not in BOUNDING and not (divisor in grown or is_count)
 
     yield sums + flow.after(values, grows), reasons.GROWING
@@ -50,8 +51,21 @@ def find(
 class _Finder:
     def __init__(self, flow: Flow, weights: Mapping[str, Weight], store: Store) -> None:
         self.flow, self.weights, self.store = flow, weights, store
-        shapes = (flow.typed.shape(label.name) for label in flow.typed.model.graph.input)
-        self.has_free_inputs = any(shape is None or None in shape for shape in shapes)
+        inputs = [v.name for v in flow.typed.model.graph.input if v.name not in weights]
+        self.has_free_inputs = any(map(self._sets_a_length, inputs))
+        self.free_lengths = {length for name in inputs for length in self._symbols(name)} - {""}
+
+    def _sets_a_length(self, name: str) -> bool:
+        """By its shape, or by its values if it may be a count or a shape itself."""
+        shape = self.flow.typed.shape(name)
+        if shape is None or None in shape:
+            return True
+        return len(shape) < 2 and self.flow.types.get(name) in ("tensor(int32)", "tensor(int64)")
+
+    def _symbols(self, name: str) -> list[str]:
+        """The name of each of a value's lengths, or ""."""
+        label = self.flow.typed.labels.get(name)
+        return [dim.dim_param for dim in label.type.tensor_type.shape.dim] if label else []
 
     def sums(self) -> list[Unit]:
         found = []
@@ -61,6 +75,38 @@ class _Finder:
             elif self.has_free_inputs and self._sums_a_free_axis(unit):
                 found.append(unit)
         return found
+
+    def is_length(self, name: str) -> bool:
+        """Whether a float may grow as a free length does: not as its root, nor as a width."""
+
+        def keeps_size(unit: Unit) -> bool:
+            return unit.op in MOVING or unit.op in (
+                "Add",
+                "Sub",
+                "Mul",
+                "Max",
+                "Clip",
+                "ReduceProd",
+            )
+
+        def counts(unit: Unit) -> bool:
+            if unit.op != "Cast":
+                return unit.op == "Range"
+            value = self.flow.cast_from.get(unit.outputs[0], "")
+            return value not in self.weights and not self._is_width(value)
+
+        return any(map(counts, self.flow.before([name], keeps_size)))
+
+    def _is_width(self, name: str) -> bool:
+        """Whether an integer is picked from a shape, where that is fixed."""
+        pick = self.flow.maker.get(name)
+        if not (pick and pick.op_type == "Gather" and pick.input[1] in self.weights):
+            return False
+        shape = self.flow.maker.get(pick.input[0])
+        if not shape or shape.op_type != "Shape" or shape.attribute:
+            return False
+        axes = self.store.array(self.weights[pick.input[1]]).tolist()
+        return not self._is_free(shape.input[0], axes)
 
     def _is_free(self, name: str, axes: Sequence[int] | None) -> bool:
         """Whether any of these axes, or of all, is not known to be fixed."""
@@ -81,12 +127,19 @@ class _Finder:
                 axes = self.store.array(given).tolist()
             is_idle = not (axes or node.input[1:]) and int_attribute(node, "noop_with_empty_axes")
             return not is_idle and self._is_free(node.input[0], axes)
+        if unit.op == "DFT":
+            axes = [int_attribute(node, "axis", 1 if self.flow.typed.opsets[""] < 20 else -2)]
+            if axis := "".join(node.input[2:]):
+                axes = self.store.array(self.weights[axis]).tolist() if axis in self.weights else []
+            return self._is_free(node.input[0], axes)
+        if unit.op == "GlobalLpPool":
+            return self._is_free(node.input[0], range(2, 8))
         if unit.op in ("ScatterND", "ScatterElements"):
             adds = any(attribute.s in (b"add", b"mul") for attribute in node.attribute)
             return adds and self._is_free(node.input[-1], None)
         summed = self._summed_axes(unit)
         is_free = any(all(self._is_free(name, [axis]) for name, axis in each) for each in summed)
-        return is_free and not self._is_attention(unit)
+        return is_free and not self._is_attention(unit, summed)
 
     def _summed_axes(self, unit: Unit) -> list[list[tuple[str, int]]]:
         """For each length that a product sums over, where its operands have it."""
@@ -107,15 +160,17 @@ class _Finder:
                 places.setdefault(letter, []).append((name, axis))
         return [found for letter, found in places.items() if letter not in result]
 
-    def _is_attention(self, unit: Unit) -> bool:
-        """Scores sum over a head, whose size is often lost to inference. Weights sum to one."""
+    def _is_attention(self, unit: Unit, summed: list[list[tuple[str, int]]]) -> bool:
+        """Weights sum to one. Scores sum over a head, whose size is often lost to inference,
+        unless they are seen to sum over an input's length, as those between channels do."""
 
         def scores(other: Unit) -> bool:
             return other.op in _SCORING
 
-        near = self.flow.after(unit.outputs, scores) + self.flow.before(
-            unit.inputs, lambda u: is_moving(u) or u.op == "Mul"
-        )
+        near = self.flow.before(unit.inputs, lambda u: is_moving(u) or u.op == "Mul")
+        lengths = (n for each in summed for name, at in each for n in self._symbols(name)[at:][:1])
+        if self.free_lengths.isdisjoint(lengths):
+            near += self.flow.after(unit.outputs, scores)
         return any(other.op == "Softmax" for other in near)
 
     def _carried_total(self, link: Unit) -> list[Unit]:
