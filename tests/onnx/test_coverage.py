@@ -244,3 +244,21 @@ def test_check_in_a_format_and_against_a_saved_model(here):
     onnx.save(parsed(text.replace("y", "z")), "other.onnx")
     with pytest.raises(fpconv.InputError, match="the output y, the output z"):
         check_onnx(source, here / "other.onnx", options)
+
+
+def test_check_does_not_pass_a_model_that_gives_only_zeros(here):
+    text = "g (float[N,32] x) => (float[N,32] y) { h = MatMul(x, w)  s = Sub(h, c)  y = Relu(s) }"
+    onnx.save(parsed(text, w=normal(32, 32), c=500), "m.onnx")
+    report = fpconv.check("m.onnx", to="fp16")
+    assert not report.ok and "not checked" in report.failure
+    assert len(report.advice) == 1 and "--inputs" in report.advice[0]
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_underflow_that_a_run_showed_to_be_harmless_needs_no_remedy(here, verify):
+    w = normal(32, 32)
+    w[:2] = 1e-9
+    text = "g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }"
+    onnx.save(parsed(text, w=w), "m.onnx")
+    report = fpconv.cast_file("m.onnx", "out.onnx", "fp16", verify=verify)
+    assert report.totals.underflow == 64 and bool(report.tips) != verify

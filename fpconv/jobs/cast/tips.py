@@ -39,6 +39,9 @@ def _remedies(
     verdicts = zip(options.fail_on, report.gates, strict=False)
     failed = [gate for gate, verdict in verdicts if not verdict.passed]
     met = [gate for gate in (OVERFLOW, MUCH_UNDERFLOW) if any(gate.is_met(t.stats) for t in cast)]
+    only_graphs = all(weights.is_graph for job in casts for weights in job.model.sets)
+    if only_graphs and report.graphs and all(graph.verified for graph in report.graphs):
+        met = [gate for gate in met if gate is OVERFLOW]  # it was run, and underflow did no harm
     if options.scaling or not (met or failed) or any(gate.is_about_source for gate in failed):
         return
     by_range = all(gate.event in ("overflow", "underflow") for gate in failed)

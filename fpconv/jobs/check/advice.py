@@ -54,7 +54,7 @@ def _other_ways(model: ModelCheck, is_same_model: bool) -> list[str]:
     if blames_format and worst and worst.bfloat16 and worst.bfloat16.error < worst.found.error:
         error = f"{worst.bfloat16.error:.2e}"
         points.append(f"In bfloat16 {it} is off by {error}: use that if your hardware has it.")
-    if model.problem and model.format and not model.outputs and model.layers:
+    if model.problem and model.format and model.layers and not (model.outputs or model.graph):
         code = f"The code of {model.name}" if model.name else "Its code"
         points.append(f"{code} must change before every tensor can be {model.format}.")
     return points

@@ -65,7 +65,7 @@ def _as_check(name: str, graph: GraphReport) -> ModelCheck:
         graph=graph.to_dict(),
     )
     if graph.unverified or not errors:
-        check.problem = f"not checked: {graph.unverified or 'the source gives only NaN'}"
+        check.problem = f"not checked: {graph.unverified or 'it has no output to compare'}"
     elif unjudged := some_of(output for output in graph.errors if output not in errors):
-        check.warnings.append(f"the source gives only NaN for {unjudged}, which is unchecked")
+        check.warnings.append(f"unchecked, as it is empty or only 0, inf or NaN here: {unjudged}")
     return check
