@@ -4,7 +4,6 @@ Name parts to run only those: sizes, modes, avx2.
 """
 
 import os
-import platform
 import subprocess
 import sys
 from functools import partial
@@ -91,10 +90,11 @@ if __name__ == "__main__":
     wanted = sys.argv[1:] or ["sizes", "modes", "avx2"]
     parts = [part for part in (sizes, modes) if part.__name__ in wanted]
     torch.set_num_threads(1)
-    print(f"\n== {torch.backends.cpu.get_cpu_capability()} ==")
+    capability = torch.backends.cpu.get_cpu_capability()
+    print(f"\n== {capability} ==")
     for part in parts:
         part()
-    if "avx2" in wanted and platform.machine() in ("x86_64", "AMD64"):
+    if "avx2" in wanted and capability == "AVX512":
         names = [part.__name__ for part in parts or (sizes, modes)]
         sys.stdout.flush()
         subprocess.run([sys.executable, __file__, *names], env=os.environ | AVX2_ONLY, check=True)

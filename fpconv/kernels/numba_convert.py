@@ -91,7 +91,8 @@ class _Builder:
             step: Any = np.where(far, (_BLOCK + lanes) // 4, lanes)
             ahead = start + np.where(far, _BLOCK, _BLOCK // 4)
         self.words.prefetch(ahead + (loop.carry(0, step, lambda at: at + step) & _BLOCK - 1))
-        self.out.prefetch(loop.index + _BLOCK // 4)  # a line is read before it can be written
+        if self.function.target.prefetches_output:
+            self.out.prefetch(loop.index + _BLOCK // 4)
 
     def _draws(self, loop: Loop, start: Any, lanes: int) -> Any:
         if self.conversion.rounding.mode is not Mode.STOCHASTIC:

@@ -19,6 +19,11 @@ class Target(NamedTuple):
     def converts_float16(self) -> bool:
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def prefetches_output(self) -> bool:
+        """A line is read before it is written. Asking early helps Ice Lake, and slows Zen."""
+        return not self.cpu.startswith("znver")
+
     def machine(self) -> Any:
         import llvmlite.binding as llvm
 
