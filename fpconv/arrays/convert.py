@@ -13,6 +13,7 @@ from fpconv.kernels.backends import check_backend
 from fpconv.kernels.conversion import Conversion, Words, nan_refusal
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.noise import Noise
+from fpconv.kernels.numba_calls import address_of
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Stats
 from fpconv.kernels.threads import map_on_threads
@@ -108,7 +109,7 @@ def convert_array(
     if out is None:
         out = np.empty(x.shape, dtype)
         if kernel.loop and is_plain(x):
-            addresses = x.ctypes.data, out.ctypes.data
+            addresses = address_of(x), address_of(out)
             return out, convert_memory(kernel, *addresses, x.size, seed, name, threads)
     else:
         _check_out(out, x.shape, kernel.conversion.stored)

@@ -23,7 +23,8 @@ def as_words(array: NDArray[Any]) -> Words:
 
 def is_plain(array: NDArray[Any]) -> bool:
     """Whether a kernel can work on the array's own memory."""
-    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
 
 
 def read_range(array: Words, start: int, buffer: Words) -> Words:

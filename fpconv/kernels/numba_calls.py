@@ -35,10 +35,9 @@ _ProfileFigures = ctypes.c_double * len(ProfileFigure)
 
 
 def address_of(words: Words) -> int:
-    """Of a contiguous array that is not empty. `words.ctypes` takes three times as long."""
-    if words.flags.writeable:
-        return ctypes.addressof(ctypes.c_char.from_buffer(words.data))
-    return words.ctypes.data
+    """The first field of an array in NumPy's C ABI. `words.ctypes.data` takes four times as long."""
+    assert isinstance(words, np.ndarray) and words.flags.c_contiguous
+    return ctypes.c_size_t.from_address(id(words) + object.__basicsize__).value
 
 
 def convert(loop: Loop, words: int, out: int, count: int, noise: Noise | None) -> None:

@@ -17,6 +17,7 @@ from fpconv.kernels import backends, numba_cache, numba_compiler, numba_loader, 
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.kernel import Kernel
 from fpconv.kernels.numba_cache import LoopSpec
+from fpconv.kernels.numba_calls import address_of
 from fpconv.kernels.numba_target import Target
 
 CAST = """
@@ -106,6 +107,12 @@ def test_the_key_covers_every_file_that_a_builder_can_import():
     }
     files = {root / f"{name.replace('.', '/')}.py" for name in modules - {"fpconv.kernels"}}
     assert files - keyed == {root / "fpconv/errors.py"}
+
+
+def test_an_arrays_address_is_the_one_that_numpy_gives():
+    whole = np.arange(12, dtype=np.float32)
+    for array in (whole, whole[5:], whole[:0], np.frombuffer(bytes(8)), np.ma.array(whole[1:])):
+        assert address_of(array) == array.ctypes.data
 
 
 @pytest.mark.parametrize("measure", [False, True])
