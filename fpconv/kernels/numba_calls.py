@@ -35,7 +35,7 @@ _ProfileFigures = ctypes.c_double * len(ProfileFigure)
 
 
 def address_of(words: Words) -> int:
-    """The first field of an array in NumPy's C ABI. `words.ctypes.data` takes four times as long."""
+    """The first field of an array in NumPy's C ABI. `words.ctypes.data` is four times slower."""
     assert isinstance(words, np.ndarray) and words.flags.c_contiguous
     return ctypes.c_size_t.from_address(id(words) + object.__basicsize__).value
 
