@@ -17,8 +17,7 @@ import fpconv
 AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
-    "NUMBA_CPU_NAME": "haswell",
-    "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma",
+    "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma,-avx512f",
 }
 MODES = [
     ("float16", "nearest-even"),

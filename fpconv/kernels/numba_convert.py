@@ -62,7 +62,7 @@ class _Builder:
         """Gives whether these values need the careful pass."""
         function, carrier = self.function, self.conversion.carrier
         with function.loop(start, stop, lanes) as loop:
-            if lanes > 1:
+            if lanes > 1 and function.target.prefetches:
                 self._prefetch(loop, start, lanes)
             words, draws = self.words.load(loop.index, lanes), self._draws(loop, start, lanes)
             if quick:

@@ -20,6 +20,11 @@ class Target(NamedTuple):
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def prefetches(self) -> bool:
+        """Zen 4 is a quarter faster from memory when left to its own prefetcher."""
+        return self.cpu != "znver4"
+
+    @property
     def prefetches_output(self) -> bool:
         """A line is read before it is written. Asking early helps Ice Lake, and slows Zen."""
         return not self.cpu.startswith("znver")
