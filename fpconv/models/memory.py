@@ -18,7 +18,7 @@ from fpconv.formats import BY_NAME
 from fpconv.kernels.conversion import Words
 from fpconv.models.loaders import Loader
 from fpconv.models.model import Model, WeightSet
-from fpconv.models.reading import apply_drop
+from fpconv.models.weight_sets import apply_drop
 
 LABEL = "the tensors in memory"
 PATH = Path(LABEL)
