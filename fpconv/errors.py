@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from math import inf
+from numbers import Real
 from typing import Any
 
 
@@ -55,6 +57,13 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
             f"{purpose} needs the '{extra}' extra ({first_line(error)}): "
             f"run pip install 'fpconv[{extra}]'"
         ) from error
+
+
+def check_tolerance(tolerance: object) -> None:
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < inf):
+        raise UsageError(
+            f"the tolerance {tolerance!r} is not a relative error; give a number such as 0.01"
+        )
 
 
 def first_line(error: BaseException) -> str:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fpconv.api.shared import reading, with_page
+from fpconv.errors import check_tolerance
 from fpconv.models.source import Source, StrPath, open_source, open_sources
-from fpconv.pipeline.gates import check_tolerance
 from fpconv.pipeline.options import Progress, Strings
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from fpconv.errors import UsageError, did_you_mean
+from fpconv.errors import UsageError, check_tolerance, did_you_mean
 
 TOLERANCE = 0.01
 ENGINES = ("fpconv", "onnxconverter-common")
@@ -27,8 +27,6 @@ class OnnxOptions:
     rescale: bool = False
 
     def __post_init__(self) -> None:
-        from fpconv.pipeline.gates import check_tolerance  # which imports NumPy
-
         object.__setattr__(self, "keep_op", _names(self.keep_op))
         if not isinstance(self.convert_io, bool):
             given: Any = self.convert_io

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from glob import escape
 from math import inf
-from numbers import Real
 from typing import Any, NamedTuple
 
 from fpconv.containers.base import Unread
@@ -109,13 +108,6 @@ def unread_cause(unread: Sequence[Unread]) -> str | None:
         f"{some_of(item.name for item in unread)} {were} not read ({unread[0].reason}); "
         f"to go on without {them}, add {drops}{' and so on' * (len(unread) > 3)}"
     )
-
-
-def check_tolerance(tolerance: object) -> None:
-    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < inf):
-        raise UsageError(
-            f"the tolerance {tolerance!r} is not a relative error; give a number such as 0.01"
-        )
 
 
 def within(tolerance: float, named: Named) -> Verdict:

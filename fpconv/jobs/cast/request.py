@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fpconv.containers.registry import container_by_extension, container_named
-from fpconv.errors import UsageError
+from fpconv.errors import UsageError, check_tolerance
 from fpconv.models.source import STREAM
 from fpconv.onnx.options import OnnxOptions
 from fpconv.pipeline.arrange import Arrangement, parse_size
-from fpconv.pipeline.gates import check_tolerance
 from fpconv.pipeline.options import CastOptions, Flags, Progress, as_tuple
 from fpconv.rounding import Mode
 

@@ -9,6 +9,7 @@ from fpconv.errors import counted, some_of
 from fpconv.formats import FLOAT16
 from fpconv.jobs.check.options import CheckOptions
 from fpconv.jobs.check.report import CheckReport
+from fpconv.models.source import is_path
 
 _HEADROOM = 2  # a peak within this factor of the limit may pass it on other inputs
 
@@ -76,7 +77,7 @@ def _rescale_command(source: str, options: CheckOptions) -> str:
     if options.tolerance is not None:
         words += ["--tolerance", str(options.tolerance)]
     for given in options.inputs:
-        if isinstance(given, str | os.PathLike):
+        if is_path(given):
             words += ["--inputs", os.fspath(given)]
     for prompt in options.prompts:
         words += ["--prompt", prompt] if prompt.isprintable() else []  # or it would not paste

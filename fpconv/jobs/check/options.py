@@ -6,8 +6,7 @@ from os import PathLike
 from typing import Any
 
 from fpconv.activations.findings import TOLERANCE
-from fpconv.errors import UsageError
-from fpconv.pipeline.gates import check_tolerance
+from fpconv.errors import UsageError, check_tolerance
 
 Inputs = str | PathLike[str] | Mapping[str, Any] | Any  # a file, or what `forward` takes
 

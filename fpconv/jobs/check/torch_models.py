@@ -30,7 +30,7 @@ from fpconv.errors import InputError, UsageError, counted, did_you_mean, some_of
 from fpconv.formats import Format
 from fpconv.jobs.check.options import CheckOptions, Inputs
 from fpconv.jobs.load import load as load_arrays
-from fpconv.models.source import open_source
+from fpconv.models.source import is_path, open_source
 
 
 @dataclass(frozen=True)
@@ -179,9 +179,7 @@ def tolerance_of(options: CheckOptions) -> Tolerance:
 
 
 def given_sample(inputs: Inputs, module: nn.Module) -> Sample:
-    return (
-        read_sample(inputs, module) if isinstance(inputs, str | os.PathLike) else Sample.of(inputs)
-    )
+    return read_sample(inputs, module) if is_path(inputs) else Sample.of(inputs)
 
 
 def read_sample(path: str | os.PathLike[str], module: nn.Module) -> Sample:

@@ -19,6 +19,7 @@ from fpconv.onnx.graph.store import Store
 
 _REDUCTIONS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceProd")
 _RUNNING = ("CumSum", "CumProd")
+_KEEPING_SIZE = MOVING | {"Add", "Sub", "Mul", "Max", "Clip", "ReduceProd"}
 _SCORING = MOVING | {"Add", "Sub", "Mul", "Div", "Dropout", "Tanh", "Max"}
 
 
@@ -79,23 +80,13 @@ class _Finder:
     def is_length(self, name: str) -> bool:
         """Whether a float may grow as a free length does: not as its root, nor as a width."""
 
-        def keeps_size(unit: Unit) -> bool:
-            return unit.op in MOVING or unit.op in (
-                "Add",
-                "Sub",
-                "Mul",
-                "Max",
-                "Clip",
-                "ReduceProd",
-            )
-
         def counts(unit: Unit) -> bool:
             if unit.op != "Cast":
                 return unit.op == "Range"
             value = self.flow.cast_from.get(unit.outputs[0], "")
             return value not in self.weights and not self._is_width(value)
 
-        return any(map(counts, self.flow.before([name], keeps_size)))
+        return any(map(counts, self.flow.before([name], lambda unit: unit.op in _KEEPING_SIZE)))
 
     def _is_width(self, name: str) -> bool:
         """Whether an integer is picked from a shape, where that is fixed."""
