@@ -7,25 +7,32 @@ on first use, so that `import fpconv` costs nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fpconv.errors import Error, GateError, InputError, MissingExtraError, OutputError, UsageError
+from fpconv.core.errors import (
+    Error,
+    GateError,
+    InputError,
+    MissingExtraError,
+    OutputError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from ml_dtypes import bfloat16
 
-    from fpconv.api.arrays import cast, cast_with_stats
-    from fpconv.api.cast_file import cast_file, save
-    from fpconv.api.check import check
-    from fpconv.api.reading import diff, load, stats
-    from fpconv.api.rescale import rescale
     from fpconv.arrays.bridge import numpy_support, to_numpy, to_torch
-    from fpconv.formats import Format, get_format
-    from fpconv.jobs.check.report import CheckReport
-    from fpconv.jobs.diff.report import DiffReport
-    from fpconv.jobs.stats.report import StatsReport
+    from fpconv.casting.api import cast_file, save
+    from fpconv.casting.array_api import cast, cast_with_stats
+    from fpconv.casting.report import Report, TensorReport
+    from fpconv.checking.api import check
+    from fpconv.checking.report import CheckReport
+    from fpconv.compare.report import DiffReport
+    from fpconv.core.formats import Format, get_format
     from fpconv.kernels.stats import Stats
-    from fpconv.pipeline.report import Report, TensorReport
+    from fpconv.rescaling.api import rescale
     from fpconv.scalar.describe import Inspection, inspect
     from fpconv.shifts.report import RescaleReport
+    from fpconv.survey.api import diff, load, stats
+    from fpconv.survey.report import StatsReport
 
 __version__ = "0.2.0"
 
@@ -64,29 +71,29 @@ __all__ = [
 
 _HOMES = {
     "bfloat16": "ml_dtypes",
-    "Format": "fpconv.formats",
-    "get_format": "fpconv.formats",
+    "Format": "fpconv.core.formats",
+    "get_format": "fpconv.core.formats",
     "Inspection": "fpconv.scalar.describe",
     "inspect": "fpconv.scalar.describe",
     "Stats": "fpconv.kernels.stats",
-    "cast": "fpconv.api.arrays",
-    "cast_with_stats": "fpconv.api.arrays",
+    "cast": "fpconv.casting.array_api",
+    "cast_with_stats": "fpconv.casting.array_api",
     "numpy_support": "fpconv.arrays.bridge",
     "to_numpy": "fpconv.arrays.bridge",
     "to_torch": "fpconv.arrays.bridge",
-    "Report": "fpconv.pipeline.report",
-    "TensorReport": "fpconv.pipeline.report",
-    "StatsReport": "fpconv.jobs.stats.report",
-    "DiffReport": "fpconv.jobs.diff.report",
-    "check": "fpconv.api.check",
-    "rescale": "fpconv.api.rescale",
-    "CheckReport": "fpconv.jobs.check.report",
+    "Report": "fpconv.casting.report",
+    "TensorReport": "fpconv.casting.report",
+    "StatsReport": "fpconv.survey.report",
+    "DiffReport": "fpconv.compare.report",
+    "check": "fpconv.checking.api",
+    "rescale": "fpconv.rescaling.api",
+    "CheckReport": "fpconv.checking.report",
     "RescaleReport": "fpconv.shifts.report",
-    "cast_file": "fpconv.api.cast_file",
-    "save": "fpconv.api.cast_file",
-    "diff": "fpconv.api.reading",
-    "load": "fpconv.api.reading",
-    "stats": "fpconv.api.reading",
+    "cast_file": "fpconv.casting.api",
+    "save": "fpconv.casting.api",
+    "diff": "fpconv.survey.api",
+    "load": "fpconv.survey.api",
+    "stats": "fpconv.survey.api",
 }
 
 

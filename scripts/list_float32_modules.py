@@ -1,4 +1,4 @@
-"""Rewrite fpconv/models/float32_modules.json from the installed transformers and diffusers.
+"""Rewrite fpconv/source/float32_modules.json from the installed transformers and diffusers.
 
 It lists what each architecture's `_keep_in_fp32_modules`, and the strict form of that, name.
 """
@@ -15,7 +15,7 @@ from transformers.models.auto.configuration_auto import (
     model_type_to_module_name,
 )
 
-TABLE = Path(__file__).parents[1] / "fpconv/models/float32_modules.json"
+TABLE = Path(__file__).parents[1] / "fpconv/source/float32_modules.json"
 KINDS = {"_keep_in_fp32_modules": "float16", "_keep_in_fp32_modules_strict": "always"}
 
 

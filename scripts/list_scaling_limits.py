@@ -1,4 +1,4 @@
-"""Write fpconv/models/scaled/write_limits.json from the installed transformers. It takes minutes.
+"""Write fpconv/quant/write_limits.json from the installed transformers. It takes minutes.
 
 Each architecture is built without weights. fpconv's choice of layers, made from the names that a
 checkpoint would have, is then compared with the modules that its config selects in the model.
@@ -19,13 +19,13 @@ from transformers.models.auto import configuration_auto, modeling_auto
 from transformers.quantizers import AutoHfQuantizer
 
 from fpconv.containers.base import DType, Tensor
-from fpconv.errors import InputError
-from fpconv.formats import BFLOAT16
-from fpconv.models.scaled.schemes import FP8_CHANNEL
-from fpconv.models.scaled.select import Selection, module_of
-from fpconv.models.scaled.select_layers import EXPERT
-from fpconv.models.scaled.write_config import compressed_tensors_settings
-from fpconv.models.scaled.write_limits import LIMITS_FILE
+from fpconv.core.errors import InputError
+from fpconv.core.formats import BFLOAT16
+from fpconv.core.schemes import FP8_CHANNEL
+from fpconv.quant.select import Selection, module_of
+from fpconv.quant.select_layers import EXPERT
+from fpconv.quant.write_config import compressed_tensors_settings
+from fpconv.quant.write_limits import LIMITS_FILE
 
 TASKS = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
 SIZES = {"num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"}

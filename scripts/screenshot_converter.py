@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from fpconv.rounding import Rounding
+from fpconv.core.rounding import Rounding
 from fpconv.scalar.parse import USUAL_FORMATS
 from fpconv.tui.app import ConverterApp
 from fpconv.tui.state import Converter

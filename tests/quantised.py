@@ -12,7 +12,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 import fpconv
 from fpconv.containers import safetensors
 from fpconv.containers.base import ReadOptions
-from fpconv.models.scaled.pairing import pair_scales
+from fpconv.quant.pairing import pair_scales
 from tests.checkpoints import sharded, tensors_in
 
 E4M3 = torch.float8_e4m3fn

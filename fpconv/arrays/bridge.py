@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from fpconv.arrays.casting import cast_array
 from fpconv.arrays.dtypes import format_of, numpy_dtype
-from fpconv.errors import UsageError, needs_extra
-from fpconv.formats import BY_NAME, get_format
-from fpconv.rounding import Rounding
+from fpconv.core.errors import UsageError, needs_extra
+from fpconv.core.formats import BY_NAME, get_format
+from fpconv.core.rounding import Rounding
 
 if TYPE_CHECKING:
     import torch

@@ -9,11 +9,11 @@ import numpy as np
 from fpconv.arrays.convert import Caster, convert_array
 from fpconv.arrays.dtypes import is_float
 from fpconv.arrays.trees import NUMPY_TYPES, identity, is_array, map_tree, tensors
-from fpconv.errors import UsageError
-from fpconv.formats import Format, get_format
+from fpconv.core.errors import UsageError
+from fpconv.core.formats import Format, get_format
+from fpconv.core.rounding import Rounding
 from fpconv.kernels.stats import Stats
 from fpconv.kernels.threads import thread_count
-from fpconv.rounding import Rounding
 
 
 def cast_array(

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from fpconv.arrays.dtypes import format_of, numpy_dtype, stored_as
 from fpconv.arrays.strided import as_words, is_plain, read_range, write_range
-from fpconv.errors import UsageError
-from fpconv.formats import Format
+from fpconv.core.errors import UsageError
+from fpconv.core.formats import Format
+from fpconv.core.rounding import Rounding
 from fpconv.kernels.backends import check_backend
 from fpconv.kernels.conversion import Conversion, Words, nan_refusal
 from fpconv.kernels.kernel import CHUNK, Kernel
@@ -17,7 +18,6 @@ from fpconv.kernels.numba_calls import address_of
 from fpconv.kernels.scratch import scratch
 from fpconv.kernels.stats import Stats
 from fpconv.kernels.threads import map_on_threads
-from fpconv.rounding import Rounding
 
 _SPAN = 8 * CHUNK  # a thread's share at a time: threads that share a huge page wait for each other
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fpconv.formats import BY_NAME, CATALOGUE, Format
+from fpconv.core.formats import BY_NAME, CATALOGUE, Format
 from fpconv.kernels.conversion import carrier_of
 
 _WITHOUT_DTYPE = ("tfloat32", "float16_arm")

@@ -11,8 +11,8 @@ import torch
 from fpconv.arrays.convert import Caster, Route, convert_memory, convert_words
 from fpconv.arrays.dtypes import has_dtype
 from fpconv.arrays.strided import as_words
-from fpconv.errors import UsageError, first_line
-from fpconv.formats import BY_NAME
+from fpconv.core.errors import UsageError, first_line
+from fpconv.core.formats import BY_NAME
 from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.stats import Stats
 

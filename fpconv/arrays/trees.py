@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fpconv.errors import UsageError
+from fpconv.core.errors import UsageError
 
 MAX_DEPTH = 100
 NUMPY_TYPES = (np.ndarray, np.generic)

@@ -14,7 +14,7 @@ from typing import NoReturn
 import click
 
 from fpconv import __version__
-from fpconv.errors import Error, did_you_mean, first_line
+from fpconv.core.errors import Error, did_you_mean, first_line
 from fpconv.render.text import printable
 
 COMMANDS = ("cast", "check", "stats", "diff", "inspect", "formats")

@@ -10,8 +10,8 @@ from fpconv.cli import options
 from fpconv.cli.help import GroupedCommand, group
 from fpconv.cli.reporting import run_and_report
 from fpconv.containers.registry import WRITABLE
-from fpconv.models.scaled.layouts import WRITTEN_PRODUCERS
-from fpconv.rounding import Mode
+from fpconv.core.rounding import Mode
+from fpconv.quant.layouts import WRITTEN_PRODUCERS
 
 
 class _Cast(GroupedCommand):
@@ -197,7 +197,7 @@ def command(
       fpconv cast last.ckpt --to bf16 -o weights.safetensors --fail-on nan
       fpconv cast *.npy --to fp16 -o small/
     """
-    from fpconv.api.cast_file import cast_file
+    from fpconv.casting.api import cast_file
 
     def lines(report: Any, width: int) -> Any:
         from fpconv.render.cast import cast_lines
@@ -215,7 +215,7 @@ def command(
     )
     if quiet and (names := [tensor.name for tensor in report.tensors if tensor.stats.overflow]):
         from fpconv.cli.reporting import warn
-        from fpconv.errors import counted, some_of
+        from fpconv.core.errors import counted, some_of
 
         count = counted(report.totals.overflow, "value")
         warn(f"{count} overflowed in {some_of(names)}; --keep-on overflow spares such tensors")

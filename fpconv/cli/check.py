@@ -47,7 +47,7 @@ def command(src: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -
       fpconv check my-model/ --to fp16 --prompt 'Dear Sir,' --html check.html
       fpconv check my-model/ my-model-fp16/ --tolerance 0.005
     """
-    from fpconv.api.check import check
+    from fpconv.checking.api import check
     from fpconv.render.check import check_lines
 
     def job(progress: object) -> Any:

@@ -36,8 +36,8 @@ def command(as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
       fpconv diff model.safetensors model.bf16.safetensors
       fpconv diff last.ckpt my-model-bf16/ --tolerance 0.005
     """
-    from fpconv.api.reading import diff
     from fpconv.render.diff import diff_lines
+    from fpconv.survey.api import diff
 
     lines = partial(diff_lines, verbose=verbose)
     run_and_report("Comparing", partial(diff, **flags), lines, as_json=as_json, quiet=quiet)

@@ -3,8 +3,8 @@
 import click
 
 from fpconv.cli.options import completing, json_option
-from fpconv.formats import BY_NAME, CATALOGUE, get_format
-from fpconv.models.scaled.schemes import SCHEMES
+from fpconv.core.formats import BY_NAME, CATALOGUE, get_format
+from fpconv.core.schemes import SCHEMES
 
 
 @click.command("formats", short_help="List the float formats and their limits.")

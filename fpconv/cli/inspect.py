@@ -9,13 +9,13 @@ from dataclasses import replace
 import click
 
 from fpconv.cli.options import format_option, json_option, rounding_options
-from fpconv.errors import Error, UsageError
-from fpconv.formats import get_format
-from fpconv.models.scaled.schemes import SCHEMES
+from fpconv.core.errors import Error, UsageError
+from fpconv.core.formats import get_format
+from fpconv.core.rounding import Rounding
+from fpconv.core.schemes import SCHEMES
 from fpconv.render.json import print_json
 from fpconv.render.notes import Note, other_readings, refusal
 from fpconv.render.text import printable
-from fpconv.rounding import Rounding
 from fpconv.scalar.describe import MODES, Inspector, Result, deterministic_rounding
 from fpconv.scalar.digits import hex_bits
 from fpconv.scalar.dumps import Source, find_bytes, get_source
@@ -159,7 +159,7 @@ def _stats(path: str, names: list[str], from_: str | None, rules: Rounding, as_j
 
 
 def _elements(values: Sequence[str], inspector: Inspector) -> list[list[Result]]:
-    from fpconv.jobs.element import read_elements
+    from fpconv.source.element import read_elements
 
     raw_format = inspector.source.format if inspector.source else None
     elements = read_elements(values[0], values[1:] or [""], raw_format)

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
-from fpconv.formats import BY_NAME
+from fpconv.core.formats import BY_NAME
+from fpconv.core.rounding import MODE_NAMES
+from fpconv.core.schemes import SCHEMES
 from fpconv.kernels.stats import EVENTS
-from fpconv.models.scaled.schemes import SCHEMES
-from fpconv.rounding import MODE_NAMES
 
 PATH = click.Path(readable=False)  # for completion only: our own errors say more
 

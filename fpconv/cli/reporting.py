@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from fpconv.errors import GateError
+from fpconv.core.errors import GateError
 from fpconv.render.json import print_json
 from fpconv.render.progress import progress_bar
 from fpconv.render.text import printable

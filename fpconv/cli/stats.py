@@ -7,7 +7,7 @@ import click
 
 from fpconv.cli import options
 from fpconv.cli.reporting import run_and_report
-from fpconv.jobs.stats.columns import SORT_COLUMNS
+from fpconv.survey.columns import SORT_COLUMNS
 
 
 @click.command("stats", short_help="Show what a model holds, and what a cast would cost.")
@@ -48,8 +48,8 @@ def command(
       fpconv stats last.ckpt --fail-on nan,inf --quiet
       fpconv stats model.onnx --select '*attention*' --sort max_abs
     """
-    from fpconv.api.reading import stats
     from fpconv.render.stats import stats_lines
+    from fpconv.survey.api import stats
 
     lines = partial(stats_lines, top=None if verbose else top, sort=flags["sort"])
     job = partial(stats, to=",".join(to), **flags)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpconv.errors import UsageError
-from fpconv.formats import Format
-from fpconv.globs import Glob
+from fpconv.core.errors import UsageError
+from fpconv.core.formats import Format
+from fpconv.core.globs import Glob
 from fpconv.kernels.conversion import Words
 
 

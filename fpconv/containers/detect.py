@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from fpconv.containers.registry import CONTAINERS, container_by_extension
-from fpconv.errors import InputError, first_line
+from fpconv.core.errors import InputError, first_line
 
 _RESAVE = "load it with its own library and save the weights as safetensors"
 _UNPACK = "unpack it first"

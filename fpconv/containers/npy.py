@@ -17,8 +17,8 @@ from fpconv.containers.base import (
     Writer,
 )
 from fpconv.containers.npy_header import Header
-from fpconv.containers.positional import OutputFile, Reader
 from fpconv.kernels.conversion import Words
+from fpconv.storage.positional import OutputFile, Reader
 
 
 def read(path: Path, options: ReadOptions) -> Checkpoint:

@@ -16,8 +16,8 @@ from numpy.lib import format as npy_format
 
 from fpconv.arrays.dtypes import format_of, has_dtype
 from fpconv.containers.base import DType, Entry
-from fpconv.errors import InputError, UsageError
-from fpconv.formats import BFLOAT16, BY_NAME, Format
+from fpconv.core.errors import InputError, UsageError
+from fpconv.core.formats import BFLOAT16, BY_NAME, Format
 from fpconv.kernels.conversion import word_type
 
 MAX_HEADER_BYTES = 100_000

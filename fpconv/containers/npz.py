@@ -18,7 +18,7 @@ import numpy as np
 
 from fpconv.containers import npy, npy_header
 from fpconv.containers.base import Checkpoint, Entry, ReadOptions, Tensor, Unread, Write, Writer
-from fpconv.errors import Error, InputError, first_line, some_of
+from fpconv.core.errors import Error, InputError, first_line, some_of
 from fpconv.kernels.conversion import Words
 
 _MAX_NAME_BYTES = 65_535  # zip's own

@@ -36,10 +36,10 @@ from fpconv.containers.onnx_wire import (
     parse_without_data,
     refer,
 )
-from fpconv.containers.positional import Reader, unpack
-from fpconv.errors import InputError, first_line
-from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from fpconv.core.errors import InputError, first_line
+from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from fpconv.kernels.conversion import Words
+from fpconv.storage.positional import Reader, unpack
 
 FORMATS: dict[int, Format] = {
     TensorProto.DOUBLE: FLOAT64,

@@ -20,7 +20,7 @@ from fpconv.containers.onnx_model import (
     type_name,
 )
 from fpconv.containers.onnx_wire import LARGE
-from fpconv.formats import BY_NAME
+from fpconv.core.formats import BY_NAME
 
 SMALL_CONSTANT = "a constant of the graph"
 _FEW = 64  # values: for fewer, a cast takes more room than narrow storage saves

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fpconv.containers.base import Checkpoint, DType, Entry, ReadOptions, Tensor, Write, Writer
-from fpconv.containers.positional import OutputFile, Reader
-from fpconv.errors import InputError
-from fpconv.formats import BY_NAME
+from fpconv.core.errors import InputError
+from fpconv.core.formats import BY_NAME
 from fpconv.kernels.conversion import carrier_of
+from fpconv.storage.positional import OutputFile, Reader
 
 
 def read(path: Path, options: ReadOptions) -> Checkpoint:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from fpconv.errors import InputError, UsageError, did_you_mean, first_line, needs_extra
+from fpconv.core.errors import InputError, UsageError, did_you_mean, first_line, needs_extra
 
 if TYPE_CHECKING:
     from fpconv.containers.base import Checkpoint, ReadOptions, Writer

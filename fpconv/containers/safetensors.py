@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fpconv.containers.base import Checkpoint, DType, Entry, ReadOptions, Tensor, Write, Writer
-from fpconv.containers.positional import OutputFile, Reader
-from fpconv.errors import InputError, OutputError, first_line
-from fpconv.formats import get_format
+from fpconv.core.errors import InputError, OutputError, first_line
+from fpconv.core.formats import get_format
+from fpconv.storage.positional import OutputFile, Reader
 
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 MAX_DIMENSIONS = 1000

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fpconv.errors import Error, UsageError, did_you_mean
+from fpconv.core.errors import Error, UsageError, did_you_mean
 from fpconv.kernels import numba_cache, numba_loader
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_loader import Loop

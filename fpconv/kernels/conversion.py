@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpconv.errors import InputError, UsageError
-from fpconv.formats import FLOAT32, FLOAT64, Format
-from fpconv.rounding import Rounding
+from fpconv.core.errors import InputError, UsageError
+from fpconv.core.formats import FLOAT32, FLOAT64, Format
+from fpconv.core.rounding import Rounding
 
 # Kernels see bit patterns as unsigned integers, one value to a word, and never a float dtype.
 Words = NDArray[Any]

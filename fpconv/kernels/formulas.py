@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpconv.formats import Format, Specials
+from fpconv.core.formats import Format, Specials
+from fpconv.core.rounding import Mode
 from fpconv.kernels.conversion import Conversion, carrier_of, word_type
-from fpconv.rounding import Mode
 
 DRAW_BITS = 31
 DRAW_FACTORS = (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9)

@@ -58,7 +58,10 @@ def _digest(*parts: object) -> str:
 def source_files() -> list[Path]:
     """Every file of ours that a builder may import."""
     here = Path(__file__).parent
-    return [*sorted(here.glob("*.py")), here.with_name("formats.py"), here.with_name("rounding.py")]
+    return [
+        *sorted(here.glob("*.py")),
+        *(here.parent / "core" / name for name in ("formats.py", "rounding.py")),
+    ]
 
 
 @cache

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fpconv.formats import FLOAT16, FLOAT32
+from fpconv.core.formats import FLOAT16, FLOAT32
+from fpconv.core.rounding import Mode
 from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, word_type
 from fpconv.kernels.formulas import as_float, as_word
 from fpconv.kernels.numba_calls import Figure
 from fpconv.kernels.numba_ir import Function, Loop
-from fpconv.rounding import Mode
 
 # Sums run in the carrier's precision for one block, which is short enough to keep them accurate.
 _BLOCK = 4096

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 
-from fpconv.errors import Error, first_line, needs_extra
+from fpconv.core.errors import Error, first_line, needs_extra
 from fpconv.kernels import numba_cache, numba_target
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_compiler import ENTRY, compile_object

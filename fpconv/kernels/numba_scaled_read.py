@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fpconv.formats import FLOAT32, Format
+from fpconv.core.formats import FLOAT32, Format
 from fpconv.kernels import formulas
 from fpconv.kernels.numba_ir import Function
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fpconv.formats import FLOAT32, Format
+from fpconv.core.formats import FLOAT32, Format
 from fpconv.kernels.conversion import word_type
 from fpconv.kernels.formulas import as_float, as_word, widen
 from fpconv.kernels.numba_ir import Function

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, Words, word_type
 from fpconv.kernels.noise import Noise

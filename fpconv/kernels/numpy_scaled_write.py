@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fpconv.formats import FLOAT32, Format
+from fpconv.core.formats import FLOAT32, Format
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.numpy_convert import norm_of, widened
 from fpconv.kernels.scaled_search import CANDIDATES, QUOTIENT_SHIFT, QUOTIENTS, STRIP, place_offset

@@ -7,7 +7,7 @@ from math import isfinite, sqrt
 
 import numpy as np
 
-from fpconv.formats import FLOAT32, FLOAT64, Format
+from fpconv.core.formats import FLOAT32, FLOAT64, Format
 from fpconv.kernels import numba_calls
 from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Words, carrier_of

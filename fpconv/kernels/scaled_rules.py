@@ -9,12 +9,12 @@ from functools import cache
 
 import numpy as np
 
-from fpconv.formats import FLOAT32, Format
+from fpconv.core.formats import FLOAT32, Format
+from fpconv.core.rounding import Rounding
 from fpconv.kernels.conversion import Conversion, Words, word_type
 from fpconv.kernels.kernel import Kernel
 from fpconv.kernels.numpy_convert import widened
 from fpconv.kernels.scaled_search import CANDIDATES, Ratios
-from fpconv.rounding import Rounding
 
 
 def _codes(values: Words, fmt: Format) -> Words:

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.scratch import scratch
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.formulas import as_float

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from fpconv.errors import UsageError
+from fpconv.core.errors import UsageError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from fpconv.casting.options import Rules, Strings
+    from fpconv.casting.report import Report
     from fpconv.onnx.options import Sample
-    from fpconv.pipeline.options import Rules, Strings
-    from fpconv.pipeline.report import Report
 
 __all__ = ["cast_model"]
 
@@ -50,9 +50,9 @@ def cast_model(
     """
     from pathlib import Path
 
+    from fpconv.casting.options import CastOptions, as_tuple
     from fpconv.onnx.files import cast_in_memory
     from fpconv.onnx.options import OnnxOptions, as_samples
-    from fpconv.pipeline.options import CastOptions, as_tuple
 
     options = CastOptions.parse(locals())
     onnx_options = OnnxOptions(

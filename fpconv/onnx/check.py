@@ -2,21 +2,21 @@
 
 from pathlib import Path
 
-from fpconv.errors import InputError, needs_extra, some_of
-from fpconv.formats import FLOAT16, Format
+from fpconv.casting.options import CastOptions
+from fpconv.core.errors import InputError, needs_extra, some_of
+from fpconv.core.formats import FLOAT16, Format
 from fpconv.onnx.options import OnnxOptions
 from fpconv.onnx.summary import GraphReport
-from fpconv.pipeline.options import CastOptions
 
 with needs_extra("onnx", "checking an ONNX model"):
     from onnx import TensorProto
 
     from fpconv.containers.onnx_model import FORMATS, Skeleton, read_skeleton
+    from fpconv.graph.flatten import flatten
+    from fpconv.graph.inference import infer
     from fpconv.onnx.engine import Engine
     from fpconv.onnx.files import convert
-    from fpconv.onnx.graph.flatten import flatten
-    from fpconv.onnx.graph.inference import infer
-    from fpconv.onnx.graph.store import Store
+    from fpconv.onnx.store import Store
     from fpconv.onnx.verify.samples import inputs_of
 
 

@@ -8,23 +8,23 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto, checker, shape_inference
 
+from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.errors import UsageError, first_line, needs_extra, some_of
-from fpconv.onnx import reasons
+from fpconv.core.errors import UsageError, first_line, needs_extra, some_of
+from fpconv.graph import reasons
+from fpconv.graph.flatten import flatten
+from fpconv.graph.flow import Flow, Measurement
+from fpconv.graph.inference import Typed, infer
 from fpconv.onnx.convert.rules.requests import Requests
-from fpconv.onnx.graph.flatten import flatten
-from fpconv.onnx.graph.flow import Flow, Measurement
-from fpconv.onnx.graph.inference import Typed, infer
-from fpconv.onnx.graph.store import Store
 from fpconv.onnx.options import TOLERANCE, OnnxOptions
 from fpconv.onnx.result import Result, Storage
+from fpconv.onnx.store import Store
 from fpconv.onnx.summary import NOT_ASKED, GraphReport
 from fpconv.onnx.verify.child import start_children
 from fpconv.onnx.verify.judge import Errors, Judge, Unverifiable
 from fpconv.onnx.verify.runtime import RunError, children_for, runtime_for
 from fpconv.onnx.verify.samples import name_of, read_sample
-from fpconv.pipeline.options import CastOptions
 
 _MOST_PEAKS = 10
 _MASKS_FROM = 1e30

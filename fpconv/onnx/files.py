@@ -3,25 +3,25 @@
 from pathlib import Path
 from time import perf_counter
 
-from fpconv.errors import UsageError, needs_extra
+from fpconv.casting.options import CastOptions, Progress
+from fpconv.casting.report import Report
+from fpconv.core.errors import UsageError, needs_extra
 from fpconv.onnx.options import OnnxOptions
-from fpconv.pipeline.options import CastOptions, Progress
-from fpconv.pipeline.report import Report
 
 with needs_extra("onnx", "converting an ONNX model"):
     from onnx import ModelProto
 
     from fpconv.containers.onnx_model import Skeleton, read_skeleton, skeleton_of
-    from fpconv.onnx.graph.writer import (
+    from fpconv.onnx.own_engine import OwnEngine
+    from fpconv.onnx.peer_engine import PeerEngine
+    from fpconv.onnx.result import Result
+    from fpconv.onnx.writer import (
         PROTOBUF_LIMIT,
         DataFile,
         in_memory,
         size_in_one_file,
         write_one_file,
     )
-    from fpconv.onnx.own_engine import OwnEngine
-    from fpconv.onnx.peer_engine import PeerEngine
-    from fpconv.onnx.result import Result
 
 
 def cast_onnx_file(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from fpconv.errors import UsageError, check_tolerance, did_you_mean
+from fpconv.core.errors import UsageError, check_tolerance, did_you_mean
 
 TOLERANCE = 0.01
 ENGINES = ("fpconv", "onnxconverter-common")

@@ -13,16 +13,16 @@ from onnx import ModelProto, TensorProto, TypeProto
 from fpconv.containers.base import DType
 from fpconv.containers.onnx_model import FORMATS, can_cast
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.errors import Error, InputError, UsageError, some_of
+from fpconv.core.errors import Error, InputError, UsageError, some_of
+from fpconv.graph import reasons
+from fpconv.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
+from fpconv.graph.inference import infer
+from fpconv.graph.outline import outline
 from fpconv.kernels.stats import Stats
-from fpconv.onnx import reasons
 from fpconv.onnx.convert.plan import GraphPlanner, Plan
 from fpconv.onnx.convert.rewrite import rewrite
 from fpconv.onnx.convert.rules.measured import finite_peaks
 from fpconv.onnx.engine import Engine
-from fpconv.onnx.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
-from fpconv.onnx.graph.inference import infer
-from fpconv.onnx.graph.outline import outline
 from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, KeptNode
 from fpconv.onnx.verify.judge import Judge, worst

@@ -14,21 +14,21 @@ from onnx import ModelProto, TensorProto
 from fpconv.containers.base import DType
 from fpconv.containers.onnx_model import skeleton_of
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.errors import InputError, UsageError, counted, first_line, needs_extra, some_of
-from fpconv.formats import FLOAT16, FLOAT32
+from fpconv.core.errors import InputError, UsageError, counted, first_line, needs_extra, some_of
+from fpconv.core.formats import FLOAT16, FLOAT32
+from fpconv.core.rounding import Mode
+from fpconv.graph import reasons
+from fpconv.graph.edit import nodes_in
+from fpconv.graph.flatten import flatten
+from fpconv.graph.flow import Flow
+from fpconv.graph.inference import infer
 from fpconv.kernels.stats import Stats
-from fpconv.onnx import reasons
 from fpconv.onnx.engine import Engine
-from fpconv.onnx.graph.edit import nodes_in
-from fpconv.onnx.graph.flatten import flatten
-from fpconv.onnx.graph.flow import Flow
-from fpconv.onnx.graph.inference import infer
-from fpconv.onnx.graph.store import Store
-from fpconv.onnx.graph.writer import PROTOBUF_LIMIT, in_memory
 from fpconv.onnx.result import Result, Storage
+from fpconv.onnx.store import Store
 from fpconv.onnx.summary import KeptNode
 from fpconv.onnx.verify.compare import norm_of
-from fpconv.rounding import Mode
+from fpconv.onnx.writer import PROTOBUF_LIMIT, in_memory
 
 _CLAMPS = (1e-7, 1e4)
 

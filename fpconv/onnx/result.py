@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
+from fpconv.casting.report import Report, TensorReport
 from fpconv.containers.base import DType
 from fpconv.containers.onnx_weights import SMALL_CONSTANT
-from fpconv.errors import GateError
-from fpconv.formats import FLOAT32, FLOAT64
+from fpconv.core.errors import GateError
+from fpconv.core.formats import FLOAT32, FLOAT64
+from fpconv.graph import reasons
 from fpconv.kernels.stats import Norm, Stats
-from fpconv.onnx import reasons
-from fpconv.onnx.graph.store import Payload, Store
+from fpconv.onnx.store import Payload, Store
 from fpconv.onnx.summary import GraphReport
-from fpconv.pipeline.report import Report, TensorReport
 
 _LITTLE = 0.9  # of the source's size
 _SIZEABLE = 1 << 14  # bytes of weights

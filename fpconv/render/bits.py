@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 from fpconv.render.columns import GAP, LABEL
 
 COLOURS = {"sign": "bright_blue", "exponent": "green", "mantissa": "yellow"}

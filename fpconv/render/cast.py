@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 
 from rich.text import Text
 
-from fpconv.errors import counted, some_of
-from fpconv.formats import BY_NAME
+from fpconv.casting.report import Report, TensorReport
+from fpconv.core.errors import counted, some_of
+from fpconv.core.formats import BY_NAME
+from fpconv.core.schemes import SCHEMES
 from fpconv.kernels.stats import Stats
-from fpconv.models.scaled.schemes import SCHEMES
-from fpconv.pipeline.report import Report, TensorReport
 from fpconv.render.findings import findings_lines
 from fpconv.render.sections import INDENT, UNWRAPPED, and_more, named_table, section
 from fpconv.render.text import figure, printable, share, shortened, size

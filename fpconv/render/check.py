@@ -4,10 +4,10 @@ from math import inf
 
 from rich.text import Text
 
-from fpconv.activations.findings import Difference, Layer, ModelCheck
-from fpconv.errors import counted, some_of
-from fpconv.formats import FLOAT16
-from fpconv.jobs.check.report import CheckReport, cause_of
+from fpconv.checking.report import CheckReport, cause_of
+from fpconv.core.errors import counted, some_of
+from fpconv.core.formats import FLOAT16
+from fpconv.inference.findings import Difference, Layer, ModelCheck
 from fpconv.render.sections import INDENT, and_more, named_table, section
 from fpconv.render.text import printable, share
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from rich.text import Text
 
-from fpconv.errors import counted, some_of
-from fpconv.jobs.diff.report import DiffReport, TensorDiff
+from fpconv.compare.report import DiffReport, TensorDiff
+from fpconv.core.errors import counted, some_of
 from fpconv.render.findings import findings_lines
 from fpconv.render.sections import and_more, named_table, section
 from fpconv.render.text import figure, share

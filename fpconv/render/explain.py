@@ -3,8 +3,8 @@
 from decimal import Decimal
 from fractions import Fraction
 
-from fpconv.formats import Format, Specials
-from fpconv.rounding import Mode, Rounding
+from fpconv.core.formats import Format, Specials
+from fpconv.core.rounding import Mode, Rounding
 from fpconv.scalar.digits import all_digits, hex_bits, to_digits
 from fpconv.scalar.encode import floor_log2
 from fpconv.scalar.inspection import Inspection, format_of, neighbour, ulp_exponent

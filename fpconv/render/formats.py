@@ -5,9 +5,9 @@ from fractions import Fraction
 
 from rich.text import Text
 
-from fpconv.formats import CATALOGUE, FLOAT32, Format
-from fpconv.models.scaled.layouts import WRITTEN_PRODUCERS, written_layout
-from fpconv.models.scaled.schemes import Scheme
+from fpconv.core.formats import CATALOGUE, FLOAT32, Format
+from fpconv.core.schemes import Scheme
+from fpconv.quant.layouts import WRITTEN_PRODUCERS, written_layout
 from fpconv.render.columns import LABEL, folded, labelled, table
 from fpconv.scalar.digits import all_digits, to_digits
 from fpconv.scalar.limits import decimal_digits, exact_integers, named_values

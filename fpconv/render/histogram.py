@@ -5,7 +5,7 @@ from math import ceil, log1p
 
 from rich.text import Text
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 from fpconv.render.columns import LABEL
 from fpconv.render.ranges import columns, zone
 from fpconv.render.sections import INDENT

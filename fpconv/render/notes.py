@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fpconv.errors import Error
-from fpconv.formats import CATALOGUE
-from fpconv.rounding import Mode
+from fpconv.core.errors import Error
+from fpconv.core.formats import CATALOGUE
+from fpconv.core.rounding import Mode
 from fpconv.scalar.describe import Inspector, Result
 from fpconv.scalar.dumps import read_words
 from fpconv.scalar.hints import LONGEST_HINTED, as_bits, stepwise

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 from rich.text import Text
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 from fpconv.render.columns import LABEL
 from fpconv.render.explain import abridged
 from fpconv.scalar.digits import decimal_context

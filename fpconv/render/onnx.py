@@ -4,7 +4,7 @@ from math import inf
 
 from rich.text import Text
 
-from fpconv.errors import counted, some_of
+from fpconv.core.errors import counted, some_of
 from fpconv.onnx.summary import EXACT, NOT_ASKED, NOTHING_CHANGED, GraphReport
 from fpconv.render.sections import INDENT, section
 from fpconv.render.text import figure, printable, share, shortened

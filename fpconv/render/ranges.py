@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 
 ZONES = ("underflow", "subnormal", "normal", "overflow")
 

@@ -2,10 +2,9 @@
 
 import shutil
 
-from fpconv.jobs.check.report import CheckReport
-from fpconv.jobs.diff.report import DiffReport
-from fpconv.jobs.stats.report import StatsReport
-from fpconv.pipeline.report import Report
+from fpconv.casting.report import Report
+from fpconv.checking.report import CheckReport
+from fpconv.compare.report import DiffReport
 from fpconv.render.cast import cast_lines
 from fpconv.render.check import check_lines
 from fpconv.render.diff import diff_lines
@@ -13,6 +12,7 @@ from fpconv.render.rescale import rescale_lines
 from fpconv.render.stats import TOP, stats_lines
 from fpconv.render.text import printable
 from fpconv.shifts.report import RescaleReport
+from fpconv.survey.report import StatsReport
 
 
 def text_of(report: Report | StatsReport | DiffReport | CheckReport | RescaleReport) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from rich.text import Text
 
-from fpconv.errors import counted, some_of
+from fpconv.core.errors import counted, some_of
 from fpconv.render.sections import section
 from fpconv.render.text import share
 from fpconv.shifts.report import Rescaled, RescaleReport, why_stuck

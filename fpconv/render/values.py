@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 from fpconv.render.bits import fields
 from fpconv.render.columns import table
 from fpconv.render.explain import abridged, class_name, outcome

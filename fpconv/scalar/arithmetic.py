@@ -9,7 +9,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cache
 
-from fpconv.errors import UsageError
+from fpconv.core.errors import UsageError
 from fpconv.scalar.digits import Real, decimal_context, to_decimal
 
 MAX_DECIMAL_EXPONENT = 6000  # no format reaches this power of ten, or its reciprocal

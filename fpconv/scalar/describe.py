@@ -8,9 +8,9 @@ from numbers import Rational
 from struct import pack
 from typing import Any, SupportsFloat
 
-from fpconv.errors import UsageError, counted
-from fpconv.formats import FLOAT64, Format, get_format
-from fpconv.rounding import Mode, Rounding, get_mode
+from fpconv.core.errors import UsageError, counted
+from fpconv.core.formats import FLOAT64, Format, get_format
+from fpconv.core.rounding import Mode, Rounding, get_mode
 from fpconv.scalar.digits import all_digits, exact, hex_bits
 from fpconv.scalar.dumps import Source, get_source, read_words
 from fpconv.scalar.inspection import (

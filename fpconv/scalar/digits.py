@@ -4,8 +4,8 @@ from bisect import bisect_left
 from decimal import MAX_EMAX, MIN_EMIN, ROUND_DOWN, ROUND_HALF_EVEN, ROUND_UP, Context, Decimal
 from fractions import Fraction
 
-from fpconv.formats import Format
-from fpconv.rounding import Rounding
+from fpconv.core.formats import Format
+from fpconv.core.rounding import Rounding
 from fpconv.scalar.encode import encode, floor_log2
 from fpconv.scalar.value import Kind, Value, decode
 

@@ -4,8 +4,8 @@ import re
 from ast import literal_eval
 from typing import NamedTuple
 
-from fpconv.errors import UsageError, counted
-from fpconv.formats import Format, get_format
+from fpconv.core.errors import UsageError, counted
+from fpconv.core.formats import Format, get_format
 from fpconv.scalar.parse import find_pattern, is_number
 from fpconv.scalar.pasted import normalise
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import floor
 
-from fpconv.errors import InputError
-from fpconv.formats import Format
-from fpconv.rounding import Mode, Rounding
+from fpconv.core.errors import InputError
+from fpconv.core.formats import Format
+from fpconv.core.rounding import Mode, Rounding
 from fpconv.scalar.value import QUIET, Kind, Value
 
 

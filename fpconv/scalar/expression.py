@@ -7,8 +7,8 @@ from decimal import Decimal, DecimalException
 from fractions import Fraction
 from typing import NamedTuple
 
-from fpconv.errors import UsageError, did_you_mean
-from fpconv.formats import Format
+from fpconv.core.errors import UsageError, did_you_mean
+from fpconv.core.formats import Format
 from fpconv.scalar.arithmetic import TOO_LONG, euler, pi, plus, power, times
 from fpconv.scalar.digits import Real
 from fpconv.scalar.limits import named_values

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from fpconv.errors import Error
-from fpconv.formats import Format, get_format
-from fpconv.rounding import Rounding
+from fpconv.core.errors import Error
+from fpconv.core.formats import Format, get_format
+from fpconv.core.rounding import Rounding
 from fpconv.scalar.dumps import Source, Word, find_bytes, read_words
 from fpconv.scalar.expression import Operation
 from fpconv.scalar.inspection import Inspection, format_of, inspect_bits

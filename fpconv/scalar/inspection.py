@@ -5,9 +5,9 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from fpconv.errors import UsageError
-from fpconv.formats import Format
-from fpconv.rounding import Rounding
+from fpconv.core.errors import UsageError
+from fpconv.core.formats import Format
+from fpconv.core.rounding import Rounding
 from fpconv.scalar.digits import (
     ROUNDED_DIGITS,
     all_digits,

@@ -3,8 +3,8 @@
 from fractions import Fraction
 from typing import Any
 
-from fpconv.formats import FLOAT64, Format
-from fpconv.rounding import Rounding
+from fpconv.core.formats import FLOAT64, Format
+from fpconv.core.rounding import Rounding
 from fpconv.scalar.digits import all_digits
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Value

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
-from fpconv.errors import Error, UsageError
-from fpconv.formats import CATALOGUE, Format, get_format
+from fpconv.core.errors import Error, UsageError
+from fpconv.core.formats import CATALOGUE, Format, get_format
 from fpconv.scalar.arithmetic import MAX_DECIMAL_EXPONENT, ZERO, is_negative
 from fpconv.scalar.digits import Real
 from fpconv.scalar.expression import Expression, evaluate, is_irrational, parse_expression

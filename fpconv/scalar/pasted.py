@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from fpconv.errors import UsageError
+from fpconv.core.errors import UsageError
 
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "×": "*", "⋅": "*", "÷": "/", "∞": "inf", "π": "pi", "ε": "eps"}

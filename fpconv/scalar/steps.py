@@ -5,9 +5,9 @@ import operator
 from dataclasses import replace
 from fractions import Fraction
 
-from fpconv.errors import UsageError
-from fpconv.formats import Format
-from fpconv.rounding import Mode, Rounding
+from fpconv.core.errors import UsageError
+from fpconv.core.formats import Format
+from fpconv.core.rounding import Mode, Rounding
 from fpconv.scalar.digits import ROUNDED_DIGITS, all_digits, exact, to_digits
 from fpconv.scalar.encode import Encoded
 from fpconv.scalar.expression import Expression, Negation, Operand, Operation, evaluate

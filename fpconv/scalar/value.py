@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
 
-from fpconv.formats import Format, Specials
+from fpconv.core.formats import Format, Specials
 
 
 class Kind(StrEnum):

@@ -13,7 +13,7 @@ from math import isfinite
 from typing import Any
 
 from fpconv.containers.base import Checkpoint
-from fpconv.errors import InputError
+from fpconv.core.errors import InputError
 from fpconv.shifts.tensors import Shift, shifted_all
 
 KEY = "fpconv.shifts"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from fpconv.errors import needs_extra
+from fpconv.core.errors import needs_extra
 from fpconv.shifts.degree import Degree
 
 # For each degree, the most that it should be. Each bit beyond that costs 1.

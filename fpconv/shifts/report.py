@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import Any
 
+from fpconv.core.errors import counted, some_of
 from fpconv.displayed import Displayed
-from fpconv.errors import counted, some_of
 from fpconv.shifts.constraints import Site
 from fpconv.shifts.solve import Stuck
 from fpconv.shifts.tensors import Shift

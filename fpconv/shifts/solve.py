@@ -16,7 +16,7 @@ from functools import cache
 from math import floor, inf, log2
 from typing import NamedTuple
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 from fpconv.shifts.constraints import Constraints, Norm, Site, Value
 from fpconv.shifts.degree import Degree, Equations
 from fpconv.shifts.program import Goal, Program

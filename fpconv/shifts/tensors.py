@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpconv.containers.base import DType, Tensor
-from fpconv.errors import InputError
-from fpconv.formats import BFLOAT16
+from fpconv.core.errors import InputError
+from fpconv.core.formats import BFLOAT16
 from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.numpy_convert import widened
 from fpconv.kernels.scratch import scratch

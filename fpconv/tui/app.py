@@ -8,8 +8,8 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Footer, Input
 
-from fpconv.errors import Error
-from fpconv.formats import Format
+from fpconv.core.errors import Error
+from fpconv.core.formats import Format
 from fpconv.render.text import shortened
 from fpconv.tui.dialogs import CopyDialog, FormatsDialog, ValuesDialog
 from fpconv.tui.panels import BitsPanel, DetailsPanel

@@ -10,8 +10,8 @@ from textual.containers import Vertical
 from textual.screen import ModalScreen
 from textual.widgets import Footer, Input, OptionList, SelectionList, Static
 
-from fpconv.errors import Error
-from fpconv.formats import CATALOGUE, Format, get_format
+from fpconv.core.errors import Error
+from fpconv.core.formats import CATALOGUE, Format, get_format
 from fpconv.render.bits import binary
 from fpconv.render.text import printable, shortened
 from fpconv.render.values import value_table

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fpconv.errors import Error, UsageError
-from fpconv.formats import Format
-from fpconv.rounding import Rounding
+from fpconv.core.errors import Error, UsageError
+from fpconv.core.formats import Format
+from fpconv.core.rounding import Rounding
 from fpconv.scalar.describe import MODES, Inspector
 from fpconv.scalar.digits import hex_bits
 from fpconv.scalar.dumps import Source

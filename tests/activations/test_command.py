@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fpconv
-from fpconv.formats import FLOAT16
-from fpconv.jobs.check.options import CheckOptions
-from fpconv.jobs.check.sources import can_check, check_output
+from fpconv.checking.options import CheckOptions
+from fpconv.checking.sources import can_check, check_output
+from fpconv.core.formats import FLOAT16
 from tests.activations import zoo
 from tests.browser import browser, open_page  # noqa: F401
 
@@ -184,7 +184,7 @@ def test_what_cannot_be_run_is_refused_before_torch_is_imported():
     shutil.copy("llama/model.safetensors", "empty")
     script = """
 import sys, pathlib, fpconv
-from fpconv.jobs.check.sources import can_check
+from fpconv.checking.sources import can_check
 assert can_check(pathlib.Path("llama")) and can_check(pathlib.Path("pipeline"))
 for name in ("empty", "none", "llama/model.safetensors"):
     assert not can_check(pathlib.Path(name))

@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from fpconv.activations import arithmetic
-from fpconv.activations.lazy import LazyWeight, lazy
-from fpconv.activations.loading import load, tensor_names
-from fpconv.activations.outputs import compare, difference
-from fpconv.activations.running import run, tensors_in
-from fpconv.activations.samples.built_in import built_in_sample
-from fpconv.activations.samples.sample import Sample
-from fpconv.activations.saved import find_models
+from fpconv.inference import arithmetic
+from fpconv.inference.lazy import LazyWeight, lazy
+from fpconv.inference.loading import load, tensor_names
+from fpconv.inference.outputs import compare, difference
+from fpconv.inference.running import run, tensors_in
+from fpconv.inference.samples.built_in import built_in_sample
+from fpconv.inference.samples.sample import Sample
+from fpconv.inference.saved import find_models
 from tests.activations import zoo
 
 

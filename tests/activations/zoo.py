@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from fpconv.activations.samples.texts import CAPTIONS, TEXTS
+from fpconv.inference.samples.texts import CAPTIONS, TEXTS
 
 TEXT = {
     "vocab_size": 300,

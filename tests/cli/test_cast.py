@@ -180,7 +180,7 @@ def test_threads_and_the_lack_of_pread_change_nothing(model, here, monkeypatch):
     one = fpconv.cast_file(
         model, "1.safetensors", threads=1, backend="numpy", progress=lambda *p: progress.append(p)
     )
-    monkeypatch.setattr("fpconv.containers.positional._POSITIONAL", False)
+    monkeypatch.setattr("fpconv.storage.positional._POSITIONAL", False)
     many = fpconv.cast_file(model, "5.safetensors", threads=5, backend="numpy")
     assert (here / "1.safetensors").read_bytes() == (here / "5.safetensors").read_bytes()
     assert one.tensors == many.tensors

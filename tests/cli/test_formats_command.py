@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fpconv.formats import CATALOGUE
+from fpconv.core.formats import CATALOGUE
 
 DTYPES = {
     fmt.name: dtype

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import fpconv
-from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32
+from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32
 from fpconv.kernels import backends, numba_cache, numba_compiler, numba_loader, numba_target
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.kernel import Kernel

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import fpconv
-from fpconv.formats import FLOAT16, FLOAT32, FLOAT64, Format, Specials
+from fpconv.core.formats import FLOAT16, FLOAT32, FLOAT64, Format, Specials
+from fpconv.core.rounding import Mode, Rounding
 from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, carrier_of, word_type
 from fpconv.kernels.kernel import Kernel
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.numpy_convert import convert_drawn
-from fpconv.rounding import Mode, Rounding
 
 
 def any_conversion(rng):

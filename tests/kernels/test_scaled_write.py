@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fpconv.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from fpconv.core.schemes import E8M0, FP8_BLOCK, FP8_CHANNEL, MXFP4, MXFP8, NVFP4, extents
 from fpconv.kernels import scaled_write
 from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, TwoLevelScale
 from fpconv.kernels.scaled_write import ScalingKernel, UnscalableError, peak_of
-from fpconv.models.scaled.schemes import E8M0, FP8_BLOCK, FP8_CHANNEL, MXFP4, MXFP8, NVFP4, extents
 
 SCHEMES = (FP8_CHANNEL, FP8_BLOCK, MXFP8, MXFP4, NVFP4)
 DTYPES = {BFLOAT16: ml_dtypes.bfloat16, FLOAT16: "f2", FLOAT32: "f4", FLOAT64: "f8"}

@@ -8,8 +8,9 @@ import onnx
 import pytest
 
 import fpconv
-from fpconv.formats import FLOAT16
-from fpconv.onnx import cast_model, reasons
+from fpconv.core.formats import FLOAT16
+from fpconv.graph import reasons
+from fpconv.onnx import cast_model
 from fpconv.onnx.check import check_onnx
 from fpconv.onnx.options import OnnxOptions
 from tests.onnx import oracles

@@ -11,12 +11,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 import fpconv
+from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx import read
-from fpconv.formats import FLOAT16, FLOAT32
+from fpconv.core.formats import FLOAT16, FLOAT32
 from fpconv.onnx import cast_model
 from fpconv.onnx.files import cast_onnx_file
 from fpconv.onnx.options import OnnxOptions
-from fpconv.pipeline.options import CastOptions
 from tests.onnx import oracles
 from tests.onnx.graphs import normal, parsed, perceptron, weight
 

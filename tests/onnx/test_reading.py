@@ -11,11 +11,11 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 import fpconv
+from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx import read
-from fpconv.formats import BFLOAT16, FLOAT16
+from fpconv.core.formats import BFLOAT16, FLOAT16
 from fpconv.onnx.files import cast_onnx_file
 from fpconv.onnx.options import OnnxOptions
-from fpconv.pipeline.options import CastOptions
 from tests.onnx.graphs import normal, parsed, perceptron
 
 NAMES = ["offset", "w", "w#2", "Scale/gain"]

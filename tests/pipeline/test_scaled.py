@@ -16,7 +16,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file
 
 import fpconv
-from fpconv.models.scaled.schemes import SCHEMES
+from fpconv.core.schemes import SCHEMES
 from tests.checkpoints import assert_equal, contents, saved, sharded, tensors_in, weights
 
 SIZES = {

@@ -4,12 +4,12 @@ import re
 import pytest
 
 from fpconv import get_format, inspect
-from fpconv.formats import CATALOGUE
+from fpconv.core.formats import CATALOGUE
+from fpconv.core.rounding import Rounding
 from fpconv.render.bits import binary
 from fpconv.render.explain import facts
 from fpconv.render.inspection import report
 from fpconv.render.number_line import number_line
-from fpconv.rounding import Rounding
 from fpconv.scalar.describe import deterministic_rounding
 
 FORMATS = [*CATALOGUE, *map(get_format, ("e6m9", "e2m70", "e15m112", "e15m1"))]

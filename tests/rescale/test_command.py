@@ -8,8 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from fpconv.activations.samples.built_in import built_in_sample
-from fpconv.activations.saved import find_models
+from fpconv.inference.samples.built_in import built_in_sample
+from fpconv.inference.saved import find_models
 from tests.activations.zoo import edit_config
 from tests.rescale.planted import PLANTED, error, language_model, output, planted, scale, tokens
 

@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from fpconv.activations.running import run
-from fpconv.activations.samples.built_in import built_in_sample
-from fpconv.activations.samples.sample import Sample
-from fpconv.activations.saved import find_models
-from fpconv.activations.trace.constrain import Reader
-from fpconv.activations.trace.search import Repair, Trace
+from fpconv.inference.running import run
+from fpconv.inference.samples.built_in import built_in_sample
+from fpconv.inference.samples.sample import Sample
+from fpconv.inference.saved import find_models
+from fpconv.rescaling.trace.constrain import Reader
+from fpconv.rescaling.trace.search import Repair, Trace
 from fpconv.shifts.degree import Degree
 from fpconv.shifts.program import Program
 from fpconv.shifts.solve import Solution

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import fpconv
 from fpconv import inspect
-from fpconv.formats import CATALOGUE
+from fpconv.core.formats import CATALOGUE
 
 SMALL = [fmt for fmt in CATALOGUE if fmt.bits <= 8]
 MPFR_MODES = {

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fpconv
-from fpconv.formats import CATALOGUE
+from fpconv.core.formats import CATALOGUE
 from fpconv.scalar.describe import Inspector
 from fpconv.scalar.dumps import get_source
 from fpconv.scalar.hints import as_bits

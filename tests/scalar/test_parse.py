@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fpconv
-from fpconv.formats import BFLOAT16, CATALOGUE, FLOAT16
+from fpconv.core.formats import BFLOAT16, CATALOGUE, FLOAT16
 from fpconv.scalar.parse import MAX_LENGTH, ambiguity, formats_for, parse
 
 SPELLINGS = {

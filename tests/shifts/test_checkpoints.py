@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from fpconv.containers.base import Checkpoint, DType, Tensor
-from fpconv.errors import InputError
-from fpconv.formats import get_format
+from fpconv.core.errors import InputError
+from fpconv.core.formats import get_format
 from fpconv.shifts.checkpoints import KEY, between, recorded, with_shifts
 from fpconv.shifts.tensors import Shift, shifted, shifted_all
 

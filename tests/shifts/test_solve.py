@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from fpconv.formats import get_format
+from fpconv.core.formats import get_format
 from fpconv.shifts.constraints import Constraints, Site
 from fpconv.shifts.degree import ZERO, Degree, Equations
 from fpconv.shifts.solve import solve

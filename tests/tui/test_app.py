@@ -5,8 +5,8 @@ import random
 from textual import events
 
 from fpconv import get_format
-from fpconv.formats import BFLOAT16, CATALOGUE, FLOAT16, FLOAT32
-from fpconv.rounding import Rounding
+from fpconv.core.formats import BFLOAT16, CATALOGUE, FLOAT16, FLOAT32
+from fpconv.core.rounding import Rounding
 from fpconv.scalar.dumps import get_source
 from fpconv.scalar.parse import USUAL_FORMATS
 from fpconv.tui.app import ConverterApp

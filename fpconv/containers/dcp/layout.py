@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
-from fpconv.errors import InputError
+from fpconv.core.errors import InputError
 
 METADATA = ".metadata"
 

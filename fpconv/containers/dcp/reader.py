@@ -8,7 +8,6 @@ from fpconv.containers.base import Checkpoint, ReadOptions
 from fpconv.containers.dcp.layout import METADATA
 from fpconv.containers.dcp.metadata import Item, items_of
 from fpconv.containers.dcp.shards import Assembled, Shards
-from fpconv.containers.positional import Reader
 from fpconv.containers.torch.leaves import Leaf, Opaque
 from fpconv.containers.torch.limits import (
     MAX_DEPTH,
@@ -22,6 +21,7 @@ from fpconv.containers.torch.parser import parse
 from fpconv.containers.torch.pickles import DICT, Node
 from fpconv.containers.torch.records import Source, Window
 from fpconv.containers.torch.tree import Tree
+from fpconv.storage.positional import Reader
 
 
 def read(folder: Path, options: ReadOptions) -> Checkpoint:

@@ -10,14 +10,14 @@ import numpy as np
 from fpconv.arrays.strided import Strided, boxes
 from fpconv.containers.base import Read
 from fpconv.containers.dcp.metadata import Extent, Item
-from fpconv.containers.positional import Reader
 from fpconv.containers.torch.archive import Archive, load
 from fpconv.containers.torch.leaves import Leaf, as_tensor
 from fpconv.containers.torch.limits import damaged, explained
 from fpconv.containers.torch.records import Source
-from fpconv.errors import InputError, some_of
+from fpconv.core.errors import InputError, some_of
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.scratch import scratch
+from fpconv.storage.positional import Reader
 
 _MAX_OPEN = 32
 

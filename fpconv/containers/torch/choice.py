@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fpconv.containers.torch.pickles import DICT, Node, is_dict
 from fpconv.containers.torch.tree import Branch, Edge, Keys, Place, Tree, is_module
-from fpconv.errors import UsageError, some_of
+from fpconv.core.errors import UsageError, some_of
 
 WHOLE_TREE = "."
 

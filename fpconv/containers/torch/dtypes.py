@@ -2,7 +2,7 @@
 
 from fpconv.containers.base import DType
 from fpconv.containers.torch.pickles import Global
-from fpconv.formats import BY_NAME
+from fpconv.core.formats import BY_NAME
 
 _WITH_STORAGE_CLASS = {
     "Double": ("float64", 64),

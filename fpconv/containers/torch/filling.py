@@ -11,12 +11,12 @@ import numpy as np
 
 from fpconv.arrays.strided import Strided, scatter
 from fpconv.containers.base import DType, Write
-from fpconv.containers.positional import OutputFile
 from fpconv.containers.torch.checksum import BLOCK, Checksum
 from fpconv.containers.torch.dtypes import part_size
 from fpconv.containers.torch.records import Record
 from fpconv.containers.torch.views import BAND
 from fpconv.kernels.conversion import Words
+from fpconv.storage.positional import OutputFile
 
 
 @dataclass(slots=True, eq=False)

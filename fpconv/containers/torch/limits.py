@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fpconv.errors import Error, InputError, first_line
+from fpconv.core.errors import Error, InputError, first_line
 
 MAX_PICKLE_BYTES = 1_000_000_000  # also the most that it may ask a loader to allocate
 MAX_INFLATION = 50  # of a compressed pickle, past its first megabyte

@@ -24,7 +24,7 @@ from fpconv.containers.torch.pickles import is_dict
 from fpconv.containers.torch.quantised import fixed_by_quantisation
 from fpconv.containers.torch.tree import Found, Keys, Place, Role, Tree, flattened
 from fpconv.containers.torch.views import Bands
-from fpconv.errors import UsageError, some_of
+from fpconv.core.errors import UsageError, some_of
 
 _RUNS_IN_FLOAT32 = "DenseReluDense.wo.weight"  # T5 casts this layer's input to suit it
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fpconv.containers.base import Checkpoint, ReadOptions, Unread
-from fpconv.containers.positional import Reader
 from fpconv.containers.torch.archive import Archive, load, storages_in
 from fpconv.containers.torch.choice import WHOLE_TREE
 from fpconv.containers.torch.leaves import may_hold_floats
@@ -15,7 +14,8 @@ from fpconv.containers.torch.pickles import DICT, Node, sequence
 from fpconv.containers.torch.records import Source
 from fpconv.containers.torch.script import state_names
 from fpconv.containers.torch.tree import Tree
-from fpconv.errors import some_of
+from fpconv.core.errors import some_of
+from fpconv.storage.positional import Reader
 
 
 class Origin(NamedTuple):

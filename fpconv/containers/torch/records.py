@@ -13,7 +13,7 @@ from zlib_ng import zlib_ng
 
 from fpconv.containers.torch.checksum import BLOCK, Checksum
 from fpconv.containers.torch.limits import damaged
-from fpconv.errors import InputError, first_line
+from fpconv.core.errors import InputError, first_line
 from fpconv.kernels.conversion import Words
 
 

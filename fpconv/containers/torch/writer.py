@@ -11,7 +11,6 @@ from zlib_ng.zlib_ng import crc32
 
 from fpconv.arrays.strided import Strided
 from fpconv.containers.base import Checkpoint, DType, Entry, Read, Tensor, Write, Writer
-from fpconv.containers.positional import OutputFile
 from fpconv.containers.torch.archive import Storage
 from fpconv.containers.torch.dtypes import DTYPES, STORAGE_CLASSES, UNTYPED_STORAGE, element_of
 from fpconv.containers.torch.filling import Filler, NewStorage
@@ -22,7 +21,8 @@ from fpconv.containers.torch.reader import Origin
 from fpconv.containers.torch.records import Record
 from fpconv.containers.torch.splice import Splicer
 from fpconv.containers.torch.zip_layout import ZipLayout
-from fpconv.errors import InputError, UsageError, some_of
+from fpconv.core.errors import InputError, UsageError, some_of
+from fpconv.storage.positional import OutputFile
 
 # What `torch.load` accepts with weights_only=True.
 _PLAIN = re.compile(

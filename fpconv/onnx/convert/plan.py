@@ -11,9 +11,11 @@ from functools import cached_property
 
 from onnx import TensorProto
 
+from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx_model import FORMATS
 from fpconv.containers.onnx_weights import Weight
-from fpconv.onnx import reasons
+from fpconv.graph import reasons
+from fpconv.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
 from fpconv.onnx.convert.rules import (
     Findings,
     borders,
@@ -26,11 +28,9 @@ from fpconv.onnx.convert.rules import (
 )
 from fpconv.onnx.convert.rules.relaxing import Prescale
 from fpconv.onnx.convert.rules.requests import Requests
-from fpconv.onnx.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
-from fpconv.onnx.graph.store import Extent, Store
 from fpconv.onnx.options import OnnxOptions
+from fpconv.onnx.store import Extent, Store
 from fpconv.onnx.summary import StandIn
-from fpconv.pipeline.options import CastOptions
 
 _MEASURABLE = (
     *FORMATS,

@@ -12,14 +12,14 @@ from onnx import ModelProto, helper
 
 from fpconv.containers.onnx_model import FORMATS
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.onnx import reasons
+from fpconv.graph import reasons
+from fpconv.graph.edit import copied, nodes_in
+from fpconv.graph.flatten import Flat
+from fpconv.graph.flow import LINK, Unit
 from fpconv.onnx.convert.plan import GraphPlanner
 from fpconv.onnx.convert.rules.extremes import HEADROOM
 from fpconv.onnx.convert.rules.operators import MOVING, POWERS, SCALING
-from fpconv.onnx.graph.edit import copied, nodes_in
-from fpconv.onnx.graph.flatten import Flat
-from fpconv.onnx.graph.flow import LINK, Unit
-from fpconv.onnx.graph.store import Store
+from fpconv.onnx.store import Store
 from fpconv.shifts.constraints import Constraints, Site
 from fpconv.shifts.degree import ZERO, Degree
 from fpconv.shifts.solve import HEALTHY_HEADROOM, Stuck, solve

@@ -13,10 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from fpconv.containers.onnx_model import FORMATS, scopes_in, subgraphs_of
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.onnx import reasons
-from fpconv.onnx.convert.plan import Plan
-from fpconv.onnx.convert.rules.requests import KEPT_NOTE
-from fpconv.onnx.graph.edit import (
+from fpconv.graph import reasons
+from fpconv.graph.edit import (
     Names,
     cast_node,
     change_type,
@@ -32,11 +30,13 @@ from fpconv.onnx.graph.edit import (
     spell_out_cast,
     tensor_type_in,
 )
-from fpconv.onnx.graph.flatten import CALL_NOTE
-from fpconv.onnx.graph.flow import SHAPE_READERS
-from fpconv.onnx.graph.links import Port
-from fpconv.onnx.graph.schemas import tensor_of
-from fpconv.onnx.graph.store import Store
+from fpconv.graph.flatten import CALL_NOTE
+from fpconv.graph.flow import SHAPE_READERS
+from fpconv.graph.links import Port
+from fpconv.graph.schemas import tensor_of
+from fpconv.onnx.convert.plan import Plan
+from fpconv.onnx.convert.rules.requests import KEPT_NOTE
+from fpconv.onnx.store import Store
 
 _ELEMENTS = {tensor_of(element): element for element in TensorProto.DataType.values()}
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.onnx.graph.edit import nodes_in
+from fpconv.graph.edit import nodes_in
 from fpconv.onnx.verify.runtime import Feed
 from fpconv.onnx.verify.samples import Input, inputs_of
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from onnx import ModelProto, NodeProto
 
-from fpconv.errors import InputError
-from fpconv.onnx.graph.edit import copied, nodes_in, read_by
-from fpconv.onnx.graph.flow import Measurement
+from fpconv.core.errors import InputError
+from fpconv.graph.edit import copied, nodes_in, read_by
+from fpconv.graph.flow import Measurement
 from fpconv.onnx.verify.compare import is_all_nan, output_error
 from fpconv.onnx.verify.invent import invented_feeds, next_step, variations
 from fpconv.onnx.verify.probe import Probe

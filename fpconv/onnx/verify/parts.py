@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, shape_inference
 
-from fpconv.onnx.graph.edit import initializers_of, labels_of, read_by
+from fpconv.graph.edit import initializers_of, labels_of, read_by
 
 MOST_WHOLE = 4096  # weights
 PER_PART = 512

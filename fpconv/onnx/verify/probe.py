@@ -12,9 +12,9 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from fpconv.containers.onnx_model import subgraphs_of
-from fpconv.onnx.graph.edit import Names, copied, opsets_of, replace
-from fpconv.onnx.graph.flow import Measurement
-from fpconv.onnx.graph.links import body_name, is_control_flow
+from fpconv.graph.edit import Names, copied, opsets_of, replace
+from fpconv.graph.flow import Measurement
+from fpconv.graph.links import body_name, is_control_flow
 
 _MOST_VECTORS = 512  # in one Concat
 

@@ -11,13 +11,13 @@ from zlib import crc32
 
 from onnx import ModelProto, helper
 
-from fpconv.errors import first_line
-from fpconv.onnx.graph.edit import copied, domain_of, nodes_in, opsets_of
-from fpconv.onnx.graph.schemas import signature_of
-from fpconv.onnx.graph.store import Store
-from fpconv.onnx.graph.writer import DataFile, in_place
+from fpconv.core.errors import first_line
+from fpconv.graph.edit import copied, domain_of, nodes_in, opsets_of
+from fpconv.graph.schemas import signature_of
+from fpconv.onnx.store import Store
 from fpconv.onnx.verify.child import Child, borrowed_child
 from fpconv.onnx.verify.parts import parts_of
+from fpconv.onnx.writer import DataFile, in_place
 
 Feed = dict[str, Any]
 

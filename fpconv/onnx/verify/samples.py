@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from fpconv.errors import InputError, did_you_mean, first_line, some_of
-from fpconv.onnx.graph.edit import initializers_of, tensor_type_in
+from fpconv.core.errors import InputError, did_you_mean, first_line, some_of
+from fpconv.graph.edit import initializers_of, tensor_type_in
 from fpconv.onnx.options import Sample
 from fpconv.onnx.verify.runtime import Feed
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from math import inf
 
-from fpconv.onnx import reasons
+from fpconv.graph import reasons
+from fpconv.graph.flow import Unit
 from fpconv.onnx.convert.plan import GraphPlanner, Plan
 from fpconv.onnx.convert.rewrite import Rewritten
 from fpconv.onnx.convert.rules.counting import before_rounding
-from fpconv.onnx.graph.flow import Unit
 from fpconv.onnx.verify import blame
 from fpconv.onnx.verify.judge import Errors, Judge, worst
 from fpconv.onnx.verify.runtime import RunError

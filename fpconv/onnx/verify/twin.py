@@ -12,7 +12,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from fpconv.containers.onnx_weights import weights_in
-from fpconv.onnx.graph.edit import (
+from fpconv.graph.edit import (
     Names,
     cast_node,
     change_type,
@@ -25,8 +25,8 @@ from fpconv.onnx.graph.edit import (
     spell_out_cast,
     tensor_type_in,
 )
-from fpconv.onnx.graph.schemas import tensor_of
-from fpconv.onnx.graph.store import Store
+from fpconv.graph.schemas import tensor_of
+from fpconv.onnx.store import Store
 from fpconv.onnx.verify.runtime import Feed
 
 NARROW: dict[str, int] = {

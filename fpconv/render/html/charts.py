@@ -6,7 +6,7 @@ from itertools import groupby
 from math import ceil, floor, inf, isfinite, log10
 from typing import NamedTuple
 
-from fpconv.formats import Format
+from fpconv.core.formats import Format
 from fpconv.render.html.frame import note, text
 from fpconv.render.ranges import ZONES, columns, zone
 from fpconv.render.text import figure, shortened_apart

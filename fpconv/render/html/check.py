@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from fpconv.activations.findings import ModelCheck
-from fpconv.formats import FLOAT16
-from fpconv.jobs.check.report import CheckReport
+from fpconv.checking.report import CheckReport
+from fpconv.core.formats import FLOAT16
+from fpconv.inference.findings import ModelCheck
 from fpconv.render.check import NOT_MODELLED, output_table, peak_table, summary, verdict
 from fpconv.render.html import frame, tables
 from fpconv.render.html.charts import by_layer

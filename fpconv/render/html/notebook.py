@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from fpconv.jobs.diff.report import DiffReport
-from fpconv.jobs.stats.report import StatsReport, worst_first
-from fpconv.pipeline.report import Report
+from fpconv.casting.report import Report
+from fpconv.compare.report import DiffReport
 from fpconv.render import cast, diff, stats
 from fpconv.render.html import tables
 from fpconv.render.html.frame import text
@@ -12,6 +11,7 @@ from fpconv.render.html.tables import scientific
 from fpconv.render.html.verdict import notices
 from fpconv.render.sections import UNWRAPPED, labelled_in
 from fpconv.render.text import share
+from fpconv.survey.report import StatsReport, worst_first
 
 _MOST_TENSORS = 10
 _MOST_LINES = 6

@@ -5,11 +5,10 @@ from contextlib import suppress
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
-from fpconv.errors import UsageError, some_of
-from fpconv.formats import Format, get_format
-from fpconv.jobs.stats.report import StatsReport, worst_first
+from fpconv.casting.report import Report
+from fpconv.core.errors import UsageError, some_of
+from fpconv.core.formats import Format, get_format
 from fpconv.kernels.stats import Stats
-from fpconv.pipeline.report import Report
 from fpconv.render import cast, stats
 from fpconv.render.html import frame, tables
 from fpconv.render.html.charts import histogram
@@ -17,9 +16,10 @@ from fpconv.render.html.layers import error_by_layer
 from fpconv.render.html.tables import Cell, Column
 from fpconv.render.html.verdict import notices
 from fpconv.render.sections import UNWRAPPED, labelled_in
+from fpconv.survey.report import StatsReport, worst_first
 
 if TYPE_CHECKING:
-    from fpconv.jobs.check.report import CheckReport
+    from fpconv.checking.report import CheckReport
     from fpconv.onnx.summary import GraphReport
     from fpconv.shifts.report import RescaleReport
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fpconv.errors import counted, some_of
-from fpconv.jobs.diff.report import DiffReport
-from fpconv.jobs.stats.report import StatsReport
-from fpconv.pipeline.report import Report
+from fpconv.casting.report import Report
+from fpconv.compare.report import DiffReport
+from fpconv.core.errors import counted, some_of
 from fpconv.render.html.frame import Tone
+from fpconv.survey.report import StatsReport
 
 _MOST_LINES = 20
 

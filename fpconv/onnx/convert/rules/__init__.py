@@ -2,6 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from fpconv.onnx.graph.flow import Unit
+from fpconv.graph.flow import Unit
 
 Findings = Iterator[tuple[Iterable[Unit], str]]

@@ -10,10 +10,10 @@
 from collections.abc import Mapping
 
 from fpconv.containers.onnx_weights import Weight
-from fpconv.onnx import reasons
+from fpconv.graph import reasons
+from fpconv.graph.flow import Flow, Unit
 from fpconv.onnx.convert.rules import Findings
 from fpconv.onnx.convert.rules.operators import MOVING
-from fpconv.onnx.graph.flow import Flow, Unit
 
 
 def find_containers(flow: Flow, kept: Mapping[Unit, str]) -> Findings:

@@ -12,11 +12,11 @@
 from collections.abc import Container
 
 from fpconv.containers.onnx_weights import Weight
-from fpconv.onnx import reasons
+from fpconv.graph import reasons
+from fpconv.graph.edit import TYPE_ATTRIBUTES
+from fpconv.graph.flow import INPUT, LINK, Flow, Unit
 from fpconv.onnx.convert.rules import Findings
 from fpconv.onnx.convert.rules.operators import ARITHMETIC, BOUNDING, HEAVY, MOVING
-from fpconv.onnx.graph.edit import TYPE_ATTRIBUTES
-from fpconv.onnx.graph.flow import INPUT, LINK, Flow, Unit
 
 _COUNT_TYPES = {f"tensor({sign}int{bits})" for sign in ("", "u") for bits in (16, 32, 64)}
 _SCALE_MAKER = "DynamicQuantizeLinear"

@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fpconv.containers.onnx_weights import Weight
-from fpconv.formats import Format
-from fpconv.onnx import reasons
+from fpconv.core.formats import Format
+from fpconv.graph import reasons
+from fpconv.graph.flow import INPUT, Flow, Test, Unit
 from fpconv.onnx.convert.rules import Findings
 from fpconv.onnx.convert.rules.operators import (
     ATTENTION,
@@ -23,8 +24,7 @@ from fpconv.onnx.convert.rules.operators import (
     SENSITIVE_TO_ZERO,
     is_moving,
 )
-from fpconv.onnx.graph.flow import INPUT, Flow, Test, Unit
-from fpconv.onnx.graph.store import Extent
+from fpconv.onnx.store import Extent
 
 HEADROOM = 8  # other inputs may give activations this many times those that were measured
 

@@ -13,14 +13,14 @@ from math import inf
 
 from fpconv.containers.onnx_model import subgraphs_of
 from fpconv.containers.onnx_weights import Weight
-from fpconv.onnx import reasons
+from fpconv.graph import reasons
+from fpconv.graph.edit import nodes_in
+from fpconv.graph.flow import Flow, Unit
+from fpconv.graph.links import body_name
 from fpconv.onnx.convert.rules import Findings
 from fpconv.onnx.convert.rules.extremes import Limits
 from fpconv.onnx.convert.rules.operators import BOUNDING, MOVING
-from fpconv.onnx.graph.edit import nodes_in
-from fpconv.onnx.graph.flow import Flow, Unit
-from fpconv.onnx.graph.links import body_name
-from fpconv.onnx.graph.store import Extent
+from fpconv.onnx.store import Extent
 
 _NEVER_GROWING = MOVING | {"Neg", "Abs", "Relu"}
 

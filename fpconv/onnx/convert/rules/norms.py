@@ -8,9 +8,9 @@ scaling is kept, the centring included. The learned gain after it is not part of
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from fpconv.graph.flow import LINK, Flow, Unit
+from fpconv.graph.links import Port
 from fpconv.onnx.convert.rules.operators import MOVING, POWERS, SCALING
-from fpconv.onnx.graph.flow import LINK, Flow, Unit
-from fpconv.onnx.graph.links import Port
 
 _MEANS = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
 _SQUARING_MEANS = ("ReduceSumSquare", "ReduceL2")

@@ -1,6 +1,6 @@
 """Operators by what they do to the size of a value. Which types they take is for schemas to say."""
 
-from fpconv.onnx.graph.flow import LINK, Unit
+from fpconv.graph.flow import LINK, Unit
 
 
 def _set(names: str, of_onnxruntime: str = "") -> frozenset[str]:

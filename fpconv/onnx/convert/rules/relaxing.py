@@ -16,6 +16,8 @@ from math import ceil, inf, log2
 from typing import NamedTuple
 
 from fpconv.containers.onnx_weights import Weight
+from fpconv.graph.flow import INPUT, LINK, Flow, Unit
+from fpconv.graph.links import Port
 from fpconv.onnx.convert.rules.extremes import HEADROOM, Limits, carries_mask, is_mask
 from fpconv.onnx.convert.rules.norms import scale_of
 from fpconv.onnx.convert.rules.operators import (
@@ -25,9 +27,7 @@ from fpconv.onnx.convert.rules.operators import (
     SENSITIVE_TO_ZERO,
     is_moving,
 )
-from fpconv.onnx.graph.flow import INPUT, LINK, Flow, Unit
-from fpconv.onnx.graph.links import Port
-from fpconv.onnx.graph.store import Extent
+from fpconv.onnx.store import Extent
 from fpconv.onnx.summary import StandIn
 from fpconv.shifts.checkpoints import KEY
 

@@ -7,17 +7,17 @@ over `keep`, as it does in a checkpoint.
 
 from collections.abc import Iterable
 
+from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx_model import FORMATS
-from fpconv.errors import UsageError, did_you_mean
-from fpconv.formats import FLOAT32
-from fpconv.globs import Glob
-from fpconv.onnx import reasons
+from fpconv.core.errors import UsageError, did_you_mean
+from fpconv.core.formats import FLOAT32
+from fpconv.core.globs import Glob
+from fpconv.graph import reasons
+from fpconv.graph.edit import domain_of, nodes_in, note_on
+from fpconv.graph.flatten import Flat
+from fpconv.graph.flow import Flow
 from fpconv.onnx.convert.rules import Findings
-from fpconv.onnx.graph.edit import domain_of, nodes_in, note_on
-from fpconv.onnx.graph.flatten import Flat
-from fpconv.onnx.graph.flow import Flow
 from fpconv.onnx.options import OnnxOptions
-from fpconv.pipeline.options import CastOptions
 
 KEPT_NOTE = "fpconv.kept"
 

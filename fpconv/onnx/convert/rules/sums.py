@@ -9,13 +9,13 @@
 from collections.abc import Mapping, Sequence
 
 from fpconv.containers.onnx_weights import Weight
-from fpconv.onnx import reasons
+from fpconv.graph import reasons
+from fpconv.graph.edit import int_attribute
+from fpconv.graph.flow import LINK, Flow, Unit
 from fpconv.onnx.convert.rules import Findings
 from fpconv.onnx.convert.rules.extremes import Limits
 from fpconv.onnx.convert.rules.operators import BOUNDING, MOVING, is_moving
-from fpconv.onnx.graph.edit import int_attribute
-from fpconv.onnx.graph.flow import LINK, Flow, Unit
-from fpconv.onnx.graph.store import Store
+from fpconv.onnx.store import Store
 
 _REDUCTIONS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceProd")
 _RUNNING = ("CumSum", "CumProd")

@@ -1,1 +1,0 @@
-"""The public functions. Their keywords are the flags of the commands."""

@@ -1,0 +1,83 @@
+"""`fpconv.cast` and `fpconv.cast_with_stats`"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from fpconv.arrays.casting import cast_data
+from fpconv.kernels.stats import Stats
+
+if TYPE_CHECKING:
+    from fpconv.casting.options import Rules, Strings
+
+
+def cast(
+    x: Any,
+    to: object,
+    out: Any = None,
+    *,
+    rule: Rules = (),
+    keep: Strings = (),
+    keep_on: Strings = (),
+    fail_on: Strings = (),
+    rounding: str = "nearest-even",
+    seed: int = 0,
+    saturate: bool | None = None,
+    flush_subnormals: bool = False,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Any:
+    """Round `x` to the format `to`, once and correctly. The result is of the same kind.
+
+    Args:
+        x: A NumPy array, a torch tensor, a number or a list of numbers, or dicts, lists and tuples
+            that hold arrays and tensors. Integer, bool and complex arrays are returned as they are.
+        out: Receives the result of a single array or tensor, as by `out.copy_()`.
+        rule, keep, keep_on, fail_on: As for files. Nested arrays go by their dotted names, and one
+            that is kept is returned itself.
+        rounding: The mode. `seed` fixes the draws of the stochastic one.
+        saturate: Clamp overflow. It is on by default where `to` has no infinity.
+        flush_subnormals: Make subnormal results zero.
+        backend: "auto", "numpy" or "numba". Like `threads`, it never changes the result.
+
+    Raises:
+        UsageError: An argument is wrong.
+        InputError: There is a NaN, which `to` cannot hold.
+        GateError: A gate of `fail_on` failed. Its `report` holds the evidence.
+        MissingExtraError: "numba" is asked for and not installed.
+    """
+    if rule or keep or keep_on or fail_on:
+        return _with_rules(locals())[0]
+    settings = (to, rounding, saturate, flush_subnormals, backend, False)
+    return cast_data(x, out, seed, threads, settings)[0]
+
+
+def cast_with_stats(
+    x: Any,
+    to: object,
+    out: Any = None,
+    *,
+    rule: Rules = (),
+    keep: Strings = (),
+    keep_on: Strings = (),
+    fail_on: Strings = (),
+    rounding: str = "nearest-even",
+    seed: int = 0,
+    saturate: bool | None = None,
+    flush_subnormals: bool = False,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> tuple[Any, Stats]:
+    """As `cast`, with its arguments and errors, and also what it cost, summed over all of `x`."""
+    if rule or keep or keep_on or fail_on:
+        return _with_rules(locals())
+    settings = (to, rounding, saturate, flush_subnormals, backend, True)
+    result, stats = cast_data(x, out, seed, threads, settings)
+    return result, stats or Stats()
+
+
+def _with_rules(flags: dict[str, Any]) -> tuple[Any, Stats]:
+    from fpconv.casting.memory import cast_in_memory
+    from fpconv.casting.options import CastOptions
+
+    return cast_in_memory(flags["x"], flags["out"], CastOptions.parse(flags | {"all": True}))

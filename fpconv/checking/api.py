@@ -1,0 +1,89 @@
+"""`fpconv.check`"""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from fpconv.checking.options import CheckOptions
+from fpconv.checking.report import CheckReport
+from fpconv.checking.sources import RUNNABLE, check_module, check_sources
+from fpconv.core.errors import UsageError
+from fpconv.core.formats import FLOAT16, get_format
+from fpconv.render.with_page import with_page
+from fpconv.source.source import is_path, open_source
+
+
+def check(
+    module: Any,
+    inputs: Any = None,
+    to: object = None,
+    *,
+    other: Any = None,
+    prompt: str | Sequence[str] = (),
+    tolerance: float | None = None,
+    html: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> CheckReport:
+    """Run a model on the CPU in float32 and in 16 bits. The report's `ok` is the verdict.
+
+    Args:
+        module: Any `torch.nn.Module`, which is left as it was; or what `fpconv check` takes.
+        inputs: What `forward` takes: a tensor, a tuple or a dict; or the paths of files that hold
+            it. A saved model needs none, as it has built-in samples.
+        to: "fp16", "bf16" or "fp32". Without `other`, the default is "fp16".
+        other: A second module, or saved model, to compare with the first.
+        prompt: Text for a saved model, in place of the built-in sample.
+        tolerance: The relative error that an output may have. By default that is 0.01, or the
+            error in bfloat16 if that is more.
+        html: Where to write the report as a page. `force` replaces one that exists.
+        progress: Called with a few words on each stage as it starts.
+
+    Raises:
+        UsageError: The arguments make no sense.
+        InputError: The model does not load, needs its own code, or does not take the inputs.
+        MissingExtraError: The `check` extra is not installed.
+        OutputError: The page cannot be written.
+    """
+    target = get_format(to) if to is not None else FLOAT16 if other is None else None
+    if target and target not in RUNNABLE:
+        raise UsageError(
+            f"models do not compute in {target}; give --to fp16 or bf16, or cast the weights "
+            "first and compare the two with `fpconv check SRC OTHER`"
+        )
+    are_files = isinstance(inputs, list | tuple) and all(map(is_path, inputs))
+    options = CheckOptions(
+        inputs=tuple(inputs) if are_files else () if inputs is None else (inputs,),
+        prompts=(prompt,) if isinstance(prompt, str) else tuple(prompt or ()),
+        tolerance=tolerance,
+        say=progress or (lambda stage: None),
+    )
+    models = [module] if other is None else [module, other]
+    files = filter(is_path, options.inputs)
+    with ExitStack() as stack:
+        opened = []
+        if all(map(is_path, models)):
+            opened = [stack.enter_context(open_source(path, side_files=True)) for path in models]
+            second = opened[1] if opened[1:] else None
+            job = partial(check_sources, opened[0], second, target, options)
+        elif not all(map(_is_module, models)):
+            kinds = " and ".join(type(model).__name__ for model in models)
+            raise UsageError(f"cannot check {kinds}; give torch modules, or paths of saved models")
+        elif not options.inputs:
+            raise UsageError("a module has no built-in sample; give the inputs that it takes")
+        else:
+            job = partial(check_module, module, other, target, options)
+        return with_page(html, force, job, opened, *files, render=_page)
+
+
+def _page(report: CheckReport) -> str:
+    from fpconv.render.html.check import check_page
+
+    return check_page(report)
+
+
+def _is_module(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)

@@ -1,0 +1,1 @@
+"""Plain data that every feature shares: errors, formats, schemes, rounding and gates."""

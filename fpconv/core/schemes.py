@@ -1,0 +1,70 @@
+"""The arithmetic of each way to scale a weight, for reading and for writing.
+
+A weight is a matrix [N, K], or a stack of them. How a file names its parts is in layouts.py.
+"""
+
+from dataclasses import dataclass
+
+from fpconv.core.formats import FLOAT32, Format, get_format
+
+Block = tuple[int | None, int | None]  # the rows and columns under one scale; None is all of them
+PER_TENSOR: Block = (None, None)
+PER_ROW: Block = (1, None)
+PER_COLUMN: Block = (None, 1)
+
+E4M3, E2M1, E8M0 = map(get_format, ("e4m3", "e2m1", "e8m0"))
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A value is an element times its block's scale, under one global scale if there is one."""
+
+    name: str
+    element: Format
+    block: Block
+    scale: Format  # float32 stands for any float of 16 bits or more
+    has_global_scale: bool = False  # one float32 for the whole weight
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def per_byte(self) -> int:
+        """Elements are packed along a row, the first in the lowest bits."""
+        return 8 // self.element.bits
+
+    @property
+    def bits(self) -> float:
+        """The cost of a value with its share of a scale, in a large matrix."""
+        rows, columns = self.block
+        return self.element.bits + (self.scale.bits / (rows * columns) if rows and columns else 0)
+
+    @property
+    def group(self) -> str:
+        """What shares a scale, in words."""
+        rows, columns = self.block
+        if columns is None:
+            return "a row" if rows else "the tensor"
+        return f"{columns} values" if rows == 1 else f"{rows}x{columns} values"
+
+
+def extents(block: Block, rows: int, columns: int) -> tuple[int, int]:
+    """The height and width of a whole block in a matrix of this size."""
+    rows, columns = max(rows, 1), max(columns, 1)
+    return min(block[0] or rows, rows), min(block[1] or columns, columns)
+
+
+def grid(block: Block, rows: int, columns: int) -> tuple[int, int]:
+    """The shape of a matrix's scales. The last block each way may be partial."""
+    height, width = extents(block, rows, columns)
+    return -(-rows // height), -(-columns // width)
+
+
+FP8_TENSOR = Scheme("fp8-tensor", E4M3, PER_TENSOR, FLOAT32)
+FP8_CHANNEL = Scheme("fp8-channel", E4M3, PER_ROW, FLOAT32)
+FP8_BLOCK = Scheme("fp8-block", E4M3, (128, 128), FLOAT32)
+MXFP8 = Scheme("mxfp8", E4M3, (1, 32), E8M0)
+MXFP4 = Scheme("mxfp4", E2M1, (1, 32), E8M0)
+NVFP4 = Scheme("nvfp4", E2M1, (1, 16), E4M3, has_global_scale=True)
+
+SCHEMES = {s.name: s for s in (FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, MXFP8, MXFP4, NVFP4)}

@@ -1,0 +1,147 @@
+"""Weights that are cast as they are used, so that a model is never held in a second format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fpconv.inference.experts import Stacked
+
+aten = torch.ops.aten
+_JOINS = (aten.cat.default, aten.stack.default)
+_GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
+
+
+@dataclass(eq=False)
+class _Stored:
+    """What a weight and its views share."""
+
+    values: Tensor
+    casts: tuple[torch.dtype, ...]
+    on_use: Callable[[], None]
+    is_copy: bool = False
+
+
+class LazyWeight(Tensor):
+    """To the model it has its new type. It holds the old values, and never writes to them."""
+
+    stored: _Stored
+    view_of: Callable[[Tensor], Tensor]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, stored: _Stored, view_of: Callable[[Tensor], Tensor]) -> "LazyWeight":
+        like = view_of(stored.values)
+        self = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=stored.casts[-1]
+        )
+        self.stored, self.view_of = stored, view_of
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyWeight({tuple(self.shape)}, {self.dtype})"
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.read().numpy(force=force)
+
+    def read(self, part: Callable[[Tensor], Tensor] = lambda whole: whole) -> Tensor:
+        self.stored.on_use()
+        values = part(self.view_of(self.stored.values)).cpu()
+        values = values.whole() if isinstance(values, Stacked) else values
+        for dtype in self.stored.casts:
+            values = values.to(dtype)
+        return values
+
+    def _detach_from_source(self) -> None:
+        stored = self.stored
+        if not stored.is_copy:
+            stored.values = LazyWeight(stored, lambda whole: whole).read().clone()
+            stored.casts, stored.is_copy = stored.casts[-1:], True
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        first, rest, kwargs = args[0], args[1:], kwargs or {}
+        if isinstance(first, LazyWeight):
+            if func.is_view and func is not aten.view.dtype:
+                return _view(first, lambda values: func(values, *rest, **kwargs))
+            if func is aten._to_copy.default and is_wide_float(kwargs.get("dtype")):
+                return lazy(first, kwargs["dtype"])
+            if func in _GATHERS and first.stored.values.is_cpu:
+                return first.read(lambda values: func(values, *rest, **kwargs))
+            if func is aten.clone.default:
+                first.stored.on_use()
+                return _holding(func(first.view_of(first.stored.values), **kwargs), first)
+            if func._schema.is_mutable:
+                first._detach_from_source()
+        if func in _JOINS and (joined := _joined(func, first, rest)) is not None:
+            return joined
+        return func(*read_all(args), **read_all(kwargs))
+
+
+def lazy(weight: Tensor, dtype: torch.dtype, on_use: Callable[[], None] | None = None) -> Tensor:
+    """`weight.to(dtype)`, put off. `on_use` is called whenever its values are read."""
+    if isinstance(weight, LazyWeight):
+        old = weight.stored
+        # A cast to the stored type, or to float32 from a narrower one, changes no value.
+        exact = (old.values.dtype, torch.promote_types(old.values.dtype, torch.float32))
+        casts = (*(cast for cast in old.casts if cast not in exact), dtype)
+        return LazyWeight(_Stored(old.values, casts, on_use or old.on_use), weight.view_of)
+    return LazyWeight(_Stored(weight.detach(), (dtype,), on_use or _nothing), lambda whole: whole)
+
+
+def stored_type(weight: Tensor) -> torch.dtype:
+    return weight.stored.values.dtype if isinstance(weight, LazyWeight) else weight.dtype
+
+
+def read_all(tree: Any) -> Any:
+    return tree_map_only(LazyWeight, LazyWeight.read, tree)
+
+
+def is_wide_float(dtype: torch.dtype | None) -> bool:
+    """A type that torch computes in, as it does not in float8."""
+    return dtype is not None and dtype.is_floating_point and dtype.itemsize >= 2
+
+
+def _nothing() -> None:
+    return
+
+
+def _view(weight: LazyWeight, step: Callable[[Tensor], Any]) -> Any:
+    stored, before = weight.stored, weight.view_of
+    values = before(stored.values)
+    result = step(values)
+    if isinstance(values, Stacked) and not isinstance(result, Stacked):  # made once, not per view
+        return tree_map_only(Tensor, lambda made: _holding(made, weight), result)
+    if isinstance(result, Tensor):
+        return LazyWeight(stored, lambda whole: step(before(whole)))
+
+    def piece(index: int) -> LazyWeight:
+        return LazyWeight(stored, lambda whole: step(before(whole))[index])
+
+    return [piece(index) for index in range(len(result))]
+
+
+def _joined(func: Any, parts: list[Tensor], rest: tuple[Any, ...]) -> Tensor | None:
+    """Loaders fuse weights. That is done in the stored type, which is the smaller."""
+    weights = [part for part in parts if isinstance(part, LazyWeight)]
+    kinds = {(weight.stored.values.dtype, weight.stored.casts) for weight in weights}
+    if len(weights) < len(parts) or len(kinds) > 1:
+        return None
+    for weight in weights:
+        weight.stored.on_use()
+    values = [weight.view_of(weight.stored.values) for weight in weights]
+    is_experts = func is aten.stack.default and not any(rest) and values[0].is_cpu
+    return _holding(Stacked.of(values) if is_experts else func(values, *rest), weights[0])
+
+
+def _holding(values: Tensor, like: LazyWeight) -> LazyWeight:
+    return LazyWeight(_Stored(values, like.stored.casts, like.stored.on_use), lambda whole: whole)

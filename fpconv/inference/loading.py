@@ -1,0 +1,245 @@
+"""Loading a saved model with its own library, which is never allowed to run the folder's code."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from importlib import import_module
+from io import StringIO
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fpconv.core.errors import Error, InputError, first_line, needs_extra, some_of
+from fpconv.inference.lazy import LazyWeight, aten, is_wide_float, lazy, stored_type
+from fpconv.inference.saved import PYTHON_CALL, OwnCodeError, SavedModel
+
+LOCAL = {"local_files_only": True, "trust_remote_code": False}
+_WEIGHT_FILES = ("model", "pytorch_model", "diffusion_pytorch_model")
+# What makes transformers decode each kind of scaled weights, in place of running a GPU's kernels.
+_DECODING = {
+    "compressed-tensors": {},
+    "fp8": {"dequantize": True},
+    "mxfp4": {"dequantize": True},
+}
+
+
+def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Module:
+    """The model as its loader gives it for `dtype`, or for the saved type if that is None.
+
+    Weights stay mapped from their files, and a cast that the loader asks for is put off until
+    they are used. Raises InputError if it does not load, or needs code of its own.
+    """
+    if saved.quantisation and (saved.quantisation not in _DECODING or saved.library == "diffusers"):
+        raise InputError(
+            f"{saved.label}: {saved.library} needs other kernels than torch's to run weights "
+            f"quantised by {saved.quantisation}; compare the weights with `fpconv diff`"
+        )
+    library = library_of(saved)
+    try:
+        with quietly(library), _casts_put_off(saved):
+            loader = _from_transformers if saved.library == "transformers" else _from_diffusers
+            module, found = loader(library, saved, dtype)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # a loader raises whatever its model's code does
+        raise InputError(
+            f"{saved.label}: {saved.library} cannot load it ({first_line(error)}); "
+            f"mend that, or {PYTHON_CALL}"
+        ) from error
+    module._fpconv_missing = sorted(found["missing_keys"])
+    module._fpconv_unloaded = sorted(found["unexpected_keys"])
+    loaded: nn.Module = module
+    return loaded
+
+
+def library_of(saved: SavedModel) -> Any:
+    with needs_extra("check", f"{saved.label}: running it"):
+        return import_module(saved.library)
+
+
+def narrow_as_stored(module: nn.Module, dtype: torch.dtype) -> None:
+    """Undo the loader's widening of 16-bit weights, which other runtimes do not make."""
+    for part in module.modules():
+        for name, value in part._parameters.items():
+            if value is not None and stored_type(value) == dtype != value.dtype:
+                part._parameters[name] = nn.Parameter(lazy(value, dtype))
+
+
+def missing_weights(module: nn.Module) -> list[str]:
+    """The parameters that the files lacked, and that the loader made up."""
+    return list(vars(module).get("_fpconv_missing", ()))
+
+
+def unloaded_weights(module: nn.Module) -> list[str]:
+    """The tensors in its files that the loader had no place for."""
+    return list(vars(module).get("_fpconv_unloaded", ()))
+
+
+def tensor_names(module: nn.Module, stored: Iterable[str]) -> dict[str, list[str]]:
+    """For each parameter and buffer of a loaded model, those of `stored` that it was made from.
+
+    `stored` are the names in its files. Tied parameters get the same list, and fused experts
+    several names. What the files do not hold gets an empty one.
+    """
+    state = module.state_dict(keep_vars=True)
+    sources: dict[int, list[str]] = {id(value): [] for value in state.values()}
+    for name, source in _renamed(module, stored, state):
+        if name in state:
+            sources[id(state[name])].append(source)
+    return {name: sources[id(value)] for name, value in state.items()}
+
+
+def _renamed(module: Any, stored: Iterable[str], state: dict[str, Any]) -> list[tuple[str, str]]:
+    if hasattr(module, "_fix_state_dict_keys_on_load"):  # diffusers
+        names = {name: name for name in stored}
+        module._fix_state_dict_keys_on_load(names)
+        return list(names.items())
+    from transformers.core_model_loading import WeightConverter, rename_source_key
+
+    steps = module._weight_conversions or []
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+    renamings = [step for step in steps if not isinstance(step, WeightConverter)]
+    prefix, pairs = module.base_model_prefix, []
+    for source in stored:
+        name, pattern = rename_source_key(source, renamings, converters, prefix, state)
+        # One stored tensor may be split among several parameters.
+        splits = (step.target_patterns for step in converters if pattern in step.source_patterns)
+        targets: list[str] = next(splits, [])
+        pairs += [(name.replace(targets[0], other), source) for other in targets[1:]]
+        pairs.append((name if name in state else source, source))
+    return pairs
+
+
+@contextmanager
+def quietly(library: Any) -> Iterator[None]:
+    """The report says what matters of a loader's logs and progress bars."""
+    with ExitStack() as stack:
+        stack.callback(library.logging.set_verbosity, library.logging.get_verbosity())
+        library.logging.set_verbosity(library.logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(redirect_stderr(StringIO()))
+        yield
+
+
+def _from_transformers(library: Any, saved: SavedModel, dtype: torch.dtype | None) -> Any:
+    model_class = _model_class(library, saved, library.PreTrainedModel)
+    if model_class is None:
+        # A class that has been renamed since, or none, leaves the choice to the model's type.
+        is_older = saved.class_name.endswith("LMHeadModel")
+        is_custom = "auto_map" in saved.config or saved.listed_in not in ("", saved.library)
+        if saved.class_name and (is_custom or not is_older):
+            raise _needs_own_code(saved)
+        seq2seq = saved.config.get("is_encoder_decoder")
+        with_head = library.AutoModelForSeq2SeqLM if seq2seq else library.AutoModelForCausalLM
+        model_class = with_head if is_older else library.AutoModel
+    if saved.config.get("model_type") not in library.CONFIG_MAPPING:
+        raise _needs_own_code(saved)
+    config = library.AutoConfig.from_pretrained(saved.folder, **LOCAL)
+    # A config may ask for a GPU's kernels, or for ones to be fetched from the hub and run.
+    config._attn_implementation = config._experts_implementation = None
+    if saved.quantisation:
+        config.quantization_config |= _DECODING[saved.quantisation]
+    module, found = model_class.from_pretrained(
+        saved.folder,
+        config=config,
+        dtype=dtype or "auto",
+        variant=_variant(saved),
+        weights_only=True,
+        use_kernels=False,
+        output_loading_info=True,
+        **LOCAL,
+    )
+    if saved.quantisation:  # compressed-tensors decodes in a hook, which must not be undone
+        for hook in list(module._forward_pre_hooks.values()):
+            hook(module, ())
+    return module, found
+
+
+def _from_diffusers(library: Any, saved: SavedModel, dtype: torch.dtype | None) -> Any:
+    model_class = _model_class(library, saved, library.ModelMixin)
+    if model_class is None:
+        raise _needs_own_code(saved)
+    module, found = model_class.from_pretrained(
+        saved.folder,
+        torch_dtype=dtype or torch.float32,
+        variant=_variant(saved),
+        output_loading_info=True,
+        local_files_only=True,
+    )
+    if dtype is None:  # its config names no type, so users pass that of the files
+        sizes: Counter[torch.dtype] = Counter()
+        for value in module.parameters():
+            sizes[stored_type(value)] += value.numel()
+        if (commonest := max(sizes, key=sizes.__getitem__)) != torch.float32:
+            return _from_diffusers(library, saved, commonest)
+    return module, found
+
+
+def _model_class(library: Any, saved: SavedModel, base: type) -> Any:
+    home = library
+    if saved.listed_in not in ("", saved.library):  # such as Stable Diffusion's safety checker
+        home = getattr(import_module("diffusers.pipelines"), saved.listed_in, None)
+    found = getattr(home, saved.class_name, None) if saved.class_name else None
+    return found if isinstance(found, type) and issubclass(found, base) else None
+
+
+def _needs_own_code(saved: SavedModel) -> OwnCodeError:
+    name = saved.class_name or saved.config.get("model_type")
+    if "auto_map" in saved.config or any(saved.folder.glob("*.py")):
+        cause = "needs code of its own, which fpconv never runs;"
+    else:
+        cause = f"is not in this version of {saved.library}; upgrade that, or"
+    return OwnCodeError(f"{saved.label}: {name} {cause} {PYTHON_CALL}")
+
+
+def _variant(saved: SavedModel) -> str | None:
+    """'fp16' if the only weights are named as in model.fp16.safetensors."""
+    variants = set()
+    for file in saved.folder.iterdir():
+        stem, *middle = file.stem.split(".")
+        if file.suffix in (".safetensors", ".bin") and stem.partition("-")[0] in _WEIGHT_FILES:
+            variants.add(middle[0].partition("-")[0] if middle else "")
+    if "" in variants or not variants:
+        return None
+    if len(variants) > 1:
+        raise InputError(
+            f"{saved.label}: it holds only variants ({some_of(sorted(variants))}); "
+            "put the one to check in a folder of its own"
+        )
+    return variants.pop()
+
+
+class _LazyCasts(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is aten._to_copy.default and is_wide_float(kwargs.get("dtype")):
+            if _is_mapped(args[0]):
+                return lazy(args[0], kwargs["dtype"])
+        elif func is aten.stack.default and all(map(_is_mapped, args[0])):
+            return func([lazy(part, part.dtype) for part in args[0]], *args[1:])
+        return func(*args, **kwargs)
+
+
+def _is_mapped(value: torch.Tensor) -> bool:
+    """Storage that is mapped from a file cannot be resized."""
+    plain = value.is_cpu and is_wide_float(value.dtype) and not isinstance(value, LazyWeight)
+    return plain and not value.untyped_storage().resizable()
+
+
+@contextmanager
+def _casts_put_off(saved: SavedModel) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(0)  # for weights that the files lack
+        if not saved.quantisation:
+            # A dispatch mode holds for one thread, so the loader must use no others.
+            stack.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+            stack.enter_context(_LazyCasts())  # type: ignore[no-untyped-call]
+        yield

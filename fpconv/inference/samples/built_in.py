@@ -1,0 +1,35 @@
+"""The built-in samples. Each model has two, so that a repair is judged on one it did not see."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from fpconv.core.errors import InputError, first_line
+from fpconv.inference.loading import library_of, quietly
+from fpconv.inference.samples.for_diffusers import diffusers_sample
+from fpconv.inference.samples.for_transformers import transformers_sample
+from fpconv.inference.samples.sample import Sample
+from fpconv.inference.saved import SavedModel
+
+
+def built_in_sample(
+    saved: SavedModel, module: nn.Module, which: int = 0, prompts: Sequence[str] = ()
+) -> Sample:
+    """`which` is 0 or 1, and `prompts` replace the built-in texts. Raises InputError."""
+    try:
+        with quietly(library_of(saved)):
+            if saved.library == "transformers":
+                sample = transformers_sample(saved, module, which, prompts)
+            else:
+                sample = diffusers_sample(module, which)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # tokenizers and processors raise all kinds
+        raise InputError(
+            f"{saved.label}: cannot make a sample for {type(module).__name__} "
+            f"({first_line(error)}); give its arguments with --inputs FILE.npz"
+        ) from error
+    reads_text = {"input_ids", "decoder_input_ids"} & sample.kwargs.keys()
+    if prompts and not (reads_text or saved.name):
+        sample.warnings.append("it takes no text, so the prompt was not used")
+    return sample

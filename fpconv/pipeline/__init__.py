@@ -1,1 +1,0 @@
-"""Plan, run and publish: the one way that tensors go through."""

@@ -1,0 +1,125 @@
+"""A module's weights, and the unknown exponents that they get."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from fpconv.inference.lazy import LazyWeight, is_wide_float
+from fpconv.rescaling.trace.tape import Magnitudes
+from fpconv.shifts.constraints import Constraints, Site
+from fpconv.shifts.degree import ZERO, Degree
+from fpconv.shifts.tensors import Shift
+
+_UNSTORED = Site("a weight that is not stored by itself", "")
+
+
+class Layout(NamedTuple):
+    """How a weight shifts: the fields of a `Shift`, without the exponents."""
+
+    edges: tuple[int, ...] = ()
+    axis: int = 0
+    offset: float = 0.0
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and the buffers that are saved with them, by each of their names."""
+    saved = module.state_dict().keys()
+    buffers = {n: b for n, b in module.named_buffers(remove_duplicate=False) if n in saved}
+    return {**dict(module.named_parameters(remove_duplicate=False)), **buffers}
+
+
+def bands_of(tensor: Tensor, layout: Layout | Shift) -> Sequence[Tensor]:
+    tensor = tensor.detach()
+    return tensor.tensor_split(layout.edges, layout.axis) if layout.edges else [tensor]
+
+
+class Weights:
+    """The float tensors of the state dict. One with several names goes by the first."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.first_names: dict[str, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.fixed: set[str] = set()
+        self._magnitudes: dict[tuple[str, Layout], list[Magnitudes]] = {}
+        seen: dict[object, str] = {}
+        for name, tensor in named_tensors(module).items():
+            if is_wide_float(tensor.dtype) and not tensor.is_sparse:
+                first = self.first_names[name] = seen.setdefault(_identity(tensor), name)
+                self.tensors.setdefault(first, tensor)
+        self.fixed |= _overlapping(self.tensors)
+
+    def magnitudes(self, name: str, layout: Layout) -> list[Magnitudes]:
+        """Of each band."""
+        if (name, layout) not in self._magnitudes:
+            bands = bands_of(self.tensors[name], layout)
+            self._magnitudes[name, layout] = [Magnitudes.of(b, layout.offset) for b in bands]
+        return self._magnitudes[name, layout]
+
+
+class Unknowns:
+    """A weight's first use gives it its layout. A use that needs another ties or pins it."""
+
+    def __init__(self, weights: Weights, constraints: Constraints) -> None:
+        self.weights, self._constraints = weights, constraints
+        self.layouts: dict[str, Layout] = {}
+        self._degrees: dict[str, list[Degree]] = {}
+
+    def degrees(self, site: Site, name: str, layout: Layout) -> list[Degree]:
+        """One for each band of `layout`."""
+        if name not in self.layouts:
+            self._declare(name, layout)
+        own, degrees = self.layouts[name], self._degrees[name]
+        if own == layout:
+            return degrees
+        whole = self._constraints.tie(site, *degrees, *[ZERO] * (own.offset != layout.offset))
+        return [whole] * (len(layout.edges) + 1)
+
+    def tie_to(self, name: str, others: Collection[str]) -> None:
+        """Make a weight shift just as others do."""
+        site, layout = Site("an expert that the sample did not reach", ""), None
+        for other in others:
+            layout = layout or self.layouts[other]
+            pairs = zip(*(self.degrees(site, n, layout) for n in (name, other)), strict=True)
+            for pair in pairs:
+                self._constraints.tie(site, *pair)
+
+    def shifts(self, exponents: Mapping[str, int]) -> dict[str, Shift]:
+        found = {
+            name: Shift(tuple(int(degree.at(exponents)) for degree in degrees), *self.layouts[name])
+            for name, degrees in self._degrees.items()
+        }
+        return {name: shift.simplified() for name, shift in found.items() if any(shift.exponents)}
+
+    def _declare(self, name: str, layout: Layout) -> None:
+        self.layouts[name] = layout
+        self._degrees[name] = [
+            self._constraints.weight(
+                f"{name}[{band}]" if layout.edges else name, size.peak, size.typical, layout.offset
+            )
+            for band, size in enumerate(self.weights.magnitudes(name, layout))
+        ]
+        if name in self.weights.fixed:
+            self._constraints.pin(_UNSTORED, *self._degrees[name])
+
+
+def _identity(tensor: Tensor) -> object:
+    if isinstance(tensor, LazyWeight) or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _overlapping(tensors: Mapping[str, Tensor]) -> set[str]:
+    """Those that share only some of their memory, or see it in another order."""
+    spans = sorted(
+        (t.data_ptr(), t.data_ptr() + t.nbytes, name)
+        for name, t in tensors.items()
+        if not isinstance(t, LazyWeight) and t.numel()
+    )
+    shared, reach, holder = set(), 0, ""
+    for before, (start, _, name) in pairwise(spans):
+        reach, holder = max((reach, holder), before[1:])
+        if start < reach:
+            shared |= {holder, name}
+    return shared

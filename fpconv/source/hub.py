@@ -1,0 +1,220 @@
+"""`hf://org/model[@revision][/file]`: fetching the files that a job needs, and no others."""
+
+import glob
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from logging import ERROR
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from fpconv.containers.base import ReadOptions, Unread
+from fpconv.containers.dcp.layout import METADATA
+from fpconv.containers.detect import detect
+from fpconv.containers.registry import CONTAINERS
+from fpconv.core.errors import (
+    Error,
+    InputError,
+    UsageError,
+    did_you_mean,
+    first_line,
+    needs_extra,
+    some_of,
+)
+from fpconv.quant.cleanup import CONFIG_FILES
+from fpconv.source.folder import listed_shards
+from fpconv.source.folder_files import (
+    is_dropped,
+    is_index,
+    left_out_warnings,
+    may_hold_numbers,
+    sort_files,
+)
+from fpconv.source.loaders import CONFIG, PIPELINE_INDEX
+from fpconv.source.model import Model
+from fpconv.storage.jsonfile import read_json_object
+
+_ADDRESS = re.compile(
+    r"hf://(?:models/(?=[^/@]+/))?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
+    r"(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
+)
+
+
+def fetch(address: str, options: ReadOptions, side_files: bool) -> Model:
+    """The model in the hub's cache, with its weights not yet read."""
+    parts = _ADDRESS.fullmatch(address)
+    if parts is None:
+        raise UsageError(f"{address}: not a hub address; write hf://org/model[@revision][/file]")
+    with needs_extra("hub", f"{address}: the hub"):
+        from huggingface_hub import errors
+
+    try:
+        repository = _Repository(address, parts["repo"], parts["revision"])
+        return repository.fetch(PurePosixPath(parts["file"] or ""), options, side_files)
+    except Error:
+        raise
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{address}: the model is gated; accept its terms, and run `hf auth login`"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise InputError(
+            f"{address}: no such model, or it is private; check the name, or run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{address}: no such revision; check what follows the @") from error
+    except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
+        raise InputError(
+            f"{address}: cannot fetch it ({first_line(error)}); check the name and the network"
+        ) from error
+
+
+class _Repository:
+    """One commit of a model. A branch is resolved once, as it may move while we work."""
+
+    def __init__(self, address: str, name: str, revision: str | None) -> None:
+        self.address, self.name = address, name
+        self.root = _snapshot(name, revision and unquote(revision), [])
+        listed = self._listing()
+        self.is_listed = listed is not None
+        if listed is None:
+            cached = (path for path in self.root.rglob("*") if path.is_file())
+            listed = [path.relative_to(self.root).as_posix() for path in cached]
+        self.files = [PurePosixPath(file) for file in listed]
+
+    def _listing(self) -> list[str] | None:
+        import huggingface_hub as hub
+
+        with suppress(Exception):  # the cache has no list, or the library is too old to keep one
+            return [
+                file.path for file in hub.get_cached_repo_tree(self.name, revision=self.root.name)
+            ]
+        with suppress(Exception):  # offline, or the hub is down
+            return hub.list_repo_files(self.name, revision=self.root.name)
+        return None
+
+    def _download(self, files: Iterable[PurePosixPath]) -> None:
+        missing = sorted(str(file) for file in files if not (self.root / file).exists())
+        try:
+            if missing:
+                _snapshot(self.name, self.root.name, missing)
+        except OSError as error:
+            raise self._incomplete(missing, first_line(error)) from error
+        if missing := [name for name in missing if not (self.root / name).exists()]:
+            raise self._incomplete(missing)
+
+    def _incomplete(self, missing: list[str], cause: str = "it cannot be reached") -> InputError:
+        return InputError(
+            f"{self.address}: the cache lacks {some_of(missing)}, and the hub did not give "
+            f"{'it' if len(missing) == 1 else 'them'} ({cause.partition('. ')[0]}); retry online"
+        )
+
+    def fetch(self, inner: PurePosixPath, options: ReadOptions, side_files: bool) -> Model:
+        if inner in self.files and not is_index(inner):
+            return Model(self.address, self._one_file(inner), options, Path(inner.name))
+        folder = inner.parent if inner in self.files else inner
+        inside = [file.relative_to(folder) for file in self.files if folder in file.parents]
+        if not inside:
+            nearest = did_you_mean(str(inner), map(str, self.files))
+            raise InputError(f"{self.address}: the model has no such file{nearest}; check the name")
+        files = sort_files(file for file in inside if not is_dropped(file, options))
+        if inner in self.files:
+            self._download([inner])
+            index = self.root / inner
+            files.indexes, files.onnx = [PurePosixPath(inner.name)], []
+            files.weights = listed_shards(index, read_json_object(index), files.indexes[0])
+        elif files.weights:
+            files.left_out |= dict.fromkeys(
+                files.onnx, "they were not fetched; name one to cast it"
+            )
+            files.onnx = []
+        data = [file for file in inside if any(_is_data_of(file, model) for model in files.onnx)]
+        others = [file for file in files.copied if ".onnx" not in file.name]
+        configs = (*CONFIG_FILES, PIPELINE_INDEX)
+        # A data set or a distributed checkpoint has its values in other files.
+        own = () if files.weights or files.onnx else (".npy", ".npz", ".distcp", METADATA)
+        taken = [f for f in others if side_files or f.name in configs or f.name.endswith(own)]
+        wanted = frozenset((*files.weights, *files.indexes, *files.onnx, *data, *taken))
+        self._download(folder / file for file in wanted)
+
+        path = self.root / (inner if inner in self.files else folder)
+        name = Path(folder.name or self.name.rpartition("/")[2])
+        model = Model(self.address, path, replace(options, only=wanted), name)
+        model.dropped_files = [options.prefix + str(f) for f in inside if is_dropped(f, options)]
+        model.notices = left_out_warnings(
+            {p: why for p, why in files.left_out.items() if p not in wanted}
+        )
+        model.unread_files = [
+            Unread(options.prefix + str(file), "it was not fetched", left_out=True)
+            for file in (*filter(may_hold_numbers, others), *files.left_out)
+            if file not in wanted and not is_index(file)
+        ]
+        if not self.is_listed:
+            self._check_parts(folder, {file.parent for file in (*files.weights, *files.onnx)})
+            model.notices.append(
+                "the hub cannot be reached and the cache does not list the model's files, so any "
+                "that were never downloaded, such as a tokenizer's, are missing"
+            )
+        return model
+
+    def _check_parts(self, folder: PurePosixPath, with_weights: set[PurePosixPath]) -> None:
+        """With no list of files, the configs still show some of what must be there."""
+        root = self.root / folder
+        configured = {
+            PurePosixPath(p.parent.relative_to(root).as_posix()) for p in root.glob(CONFIG)
+        }
+        missing = [f"the weights for {part / CONFIG}" for part in configured - with_weights]
+        if (root / PIPELINE_INDEX).exists():
+            missing = [
+                f"{part}/"
+                for part, entry in read_json_object(root / PIPELINE_INDEX).items()
+                if isinstance(entry, list)
+                and any(entry)
+                and PurePosixPath(part) not in with_weights
+                if not (root / part).is_dir() or (root / part / CONFIG).exists()
+            ]
+        if missing:
+            raise self._incomplete(missing)
+
+    def _one_file(self, file: PurePosixPath) -> Path:
+        self._download([file, *(other for other in self.files if _is_data_of(other, file))])
+        path = self.root / file
+        configs = [file.with_name(n) for n in CONFIG_FILES if file.with_name(n) in self.files]
+        if configs and file.suffix == ".safetensors" and detect(path) == "safetensors":
+            tensors = CONTAINERS["safetensors"].read(path, ReadOptions()).tensors
+            if any(t.dtype.bits <= 8 or t.dtype.name == "int32" for t in tensors):
+                self._download(configs)  # they explain its scales
+        return path
+
+
+def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
+    """It is named after the commit. Fetching nothing also notes the branch for offline use."""
+    from huggingface_hub import logging, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    settings = {"leave": False} if files else {"disable": True}
+    with ExitStack() as stack:
+
+        class Bar(tqdm):
+            """The library would leave its bars on the terminal, and never closes some."""
+
+            def __init__(self, *args: Any, **named: Any) -> None:
+                super().__init__(*args, **named | settings)  # type: ignore[no-untyped-call]
+                stack.callback(self.close)
+
+        if not files:
+            stack.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity(ERROR)  # or it warns that no file matches
+        patterns = list(map(glob.escape, files))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar)
+        )
+
+
+def _is_data_of(file: PurePosixPath, model: PurePosixPath) -> bool:
+    """Going by the names that exporters give to an ONNX model's external data."""
+    return model.suffix == ".onnx" and (
+        str(file).startswith(str(model)) or file == model.with_suffix(".data")
+    )

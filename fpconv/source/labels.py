@@ -1,0 +1,70 @@
+"""What every job says of its sources, and how it spells a command that names them."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from fpconv.core.errors import some_of
+from fpconv.core.formats import Format
+from fpconv.core.globs import no_match
+from fpconv.source.model import Model
+
+
+def label_of(models: Sequence[Model]) -> str:
+    return some_of(model.label for model in models)
+
+
+def idle_drops(models: Sequence[Model]) -> list[str]:
+    """A warning for each pattern of --drop that dropped nothing."""
+    names = [
+        name
+        for model in models
+        for full in model.dropped
+        # It may have matched without the subfolder or the subtree that the name lies in.
+        for name in (
+            full,
+            full.removeprefix(model.options.prefix),
+            full.rpartition("/")[2],
+            full.partition(".")[2],
+        )
+    ]
+    globs = models[0].options.drop
+    idle = [glob.pattern for glob in globs if not glob.covers(*names)]
+    return no_match("--drop", idle, [t.name for m in models if idle for t in m.tensors])
+
+
+def command_line(command: str, models: Sequence[Model], flags: Mapping[str, object]) -> str | None:
+    """None if a source cannot be named again, as a stream or arrays in memory cannot."""
+    if any(model.name is None for model in models):
+        return None
+    sources = [f"./{m.label}" if m.label.startswith("-") else m.label for m in models]
+    words = [word for name, value in flags.items() for word in _words(name, value)]
+    return shlex.join(["fpconv", command, *sources, *words])
+
+
+def check_command(models: Sequence[Model]) -> str | None:
+    """`fpconv check` of the source in float16, if that can run it."""
+    (model, *others) = models
+    if others or not (model.folder and any(weights.loader.library for weights in model.sets)):
+        return None
+    from fpconv.checking.sources import can_check
+
+    return command_line("check", models, {"to": "fp16"}) if can_check(model.path) else None
+
+
+def _words(name: str, value: object) -> Iterator[str]:
+    flag = "-o" if name == "dst" else f"--{name.rstrip('_').replace('_', '-')}"
+    if isinstance(value, bool):
+        yield flag if value else f"--no-{flag[2:]}"
+    elif isinstance(value, Mapping):
+        yield from _words(name, [f"{key}={_spelled(item)}" for key, item in value.items()])
+    elif isinstance(value, list | tuple | set):
+        yield from (word for item in value for word in _words(name, item))
+    elif value is not None:
+        yield from (flag, _spelled(value))
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, Format):
+        return value.short_name
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

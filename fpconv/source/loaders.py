@@ -1,0 +1,64 @@
+"""What transformers and diffusers will do with a model's tensors when they load it."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fpconv.core.formats import Format
+from fpconv.storage.jsonfile import objects_in
+
+CONFIG = "config.json"
+PIPELINE_INDEX = "model_index.json"
+DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+@dataclass(frozen=True, slots=True)
+class Loader:
+    library: str | None = None
+    knows_architecture: bool = False  # so the two lists are complete
+    float32: tuple[str, ...] = ()  # patterns for the tensors that it always holds in float32
+    float32_for_range: tuple[str, ...] = ()  # and those that it spares from float16 alone
+    in_pipeline: bool = False
+    ties_weights: bool = True  # it finds a tied tensor under any one of its names
+
+    @staticmethod
+    def of(config: dict[str, Any], in_pipeline: bool = False) -> "Loader":
+        table = _float32_modules()
+        if isinstance(name := config.get("_class_name"), str):
+            parts = table["diffusers"].get(name, ())
+            patterns = tuple(rf"(^|\.){re.escape(part)}(\.|$)" for part in parts)
+            return Loader("diffusers", True, patterns, (), in_pipeline, ties_weights=False)
+        nodes = list(objects_in(config))
+        kinds = [str(node["model_type"]) for node in nodes if "model_type" in node]
+        if not (kinds or any(key in config for key in DTYPE_KEYS)):
+            return Loader()
+        lists = [table["transformers"].get(kind, {}) for kind in kinds]
+        return Loader(
+            "transformers",
+            bool(kinds) and ("auto_map" not in config or any(lists)),
+            tuple(pattern for entry in lists for pattern in entry.get("always", ())),
+            tuple(pattern for entry in lists for pattern in entry.get("float16", ())),
+            in_pipeline,
+            ties_weights=all(node.get("tie_word_embeddings") is not False for node in nodes),
+        )
+
+    @property
+    def follows_config(self) -> bool:
+        """Whether it casts each tensor to the config's dtype unless it is told another."""
+        return self.library == "transformers" and not self.in_pipeline
+
+    def holds_in_float32(self, name: str, target: Format) -> bool:
+        patterns = self.float32 + (self.float32_for_range if target.max_exponent < 32 else ())
+        return any(re.search(pattern, name) for pattern in patterns)
+
+
+@cache
+def _float32_modules() -> dict[str, Any]:
+    """scripts/list_float32_modules.py makes this from the two libraries' source."""
+    table: dict[str, Any] = json.loads(
+        Path(__file__).with_name("float32_modules.json").read_bytes()
+    )
+    return table

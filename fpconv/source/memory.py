@@ -1,0 +1,118 @@
+"""Arrays and tensors in memory, as a source like any other."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from fpconv.arrays.casting import as_arrays
+from fpconv.arrays.dtypes import format_of
+from fpconv.arrays.strided import as_words, read_range
+from fpconv.arrays.trees import MAX_DEPTH, identity, is_array
+from fpconv.containers.base import Checkpoint, DType, ReadOptions, Tensor, Unread
+from fpconv.core.errors import UsageError
+from fpconv.core.formats import BY_NAME
+from fpconv.kernels.conversion import Words
+from fpconv.source.loaders import Loader
+from fpconv.source.model import Model, WeightSet
+from fpconv.source.weight_sets import apply_drop
+
+LABEL = "the tensors in memory"
+PATH = Path(LABEL)
+
+
+def model_in_memory(data: Any, options: ReadOptions) -> Model:
+    """The checkpoint's `origin` lists the names of what is no array."""
+    if options.source_format or options.key is not None:
+        raise UsageError(f"{LABEL} state their own formats and structure; leave out from_ and key")
+    data = as_arrays(data) if isinstance(data, list | tuple) else _opened(data)
+    if not (is_array(data) or isinstance(data, Mapping | list | tuple)):
+        raise UsageError(
+            f"cannot read a {type(data).__name__}; pass a path, an array, a tensor or a state dict"
+        )
+    shard = Checkpoint(PATH, "raw" if is_array(data) else "memory", [], origin=[])
+    first_names: dict[object, Tensor] = {}
+    # All at once: a mapping may make its values on demand, and a freed one's id is used again.
+    for name, leaf in list(_leaves(data, ())):
+        if not is_array(leaf):
+            shard.origin += [] if options.drops(name) else [name]
+            if hasattr(leaf, "__dict__") or hasattr(leaf, "__array__"):
+                shard.unread.append(Unread(name, f"it is a {type(leaf).__name__}, not an array"))
+            continue
+        tensor = described(name or "array", leaf)
+        if isinstance(leaf, np.ma.MaskedArray):
+            shard.warnings.append(f"{tensor.name} is a masked array; only its data was read")
+        if (first := first_names.setdefault(identity(leaf), tensor)) is not tensor:
+            tensor.tied_to = first
+        shard.tensors.append(tensor)
+        if not isinstance(leaf, np.ndarray | np.generic):
+            shard.metadata["format"] = "pt"
+    if len({tensor.name for tensor in shard.tensors}) < len(shard.tensors):
+        raise UsageError(f"two of {LABEL} have one dotted name; rename one")
+    apply_drop(shard, options)
+    loader = Loader(ties_weights="format" in shard.metadata)  # only torch's loaders know of ties
+    weights = WeightSet(PurePosixPath("model.safetensors"), [shard], loader=loader)
+    return Model(LABEL, shard.path, options, sets=[weights])
+
+
+def _opened(node: Any) -> Any:
+    torch = sys.modules.get("torch")
+    return node.state_dict() if torch and isinstance(node, torch.nn.Module) else node
+
+
+def _leaves(node: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
+    if not isinstance(node, Mapping | list | tuple):
+        yield ".".join(map(str, path)), node
+    elif len(path) >= MAX_DEPTH:
+        raise UsageError(f"the data is nested over {MAX_DEPTH} deep, or holds itself; flatten it")
+    else:
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _leaves(_opened(child), (*path, key))
+
+
+def described(name: str, leaf: Any) -> Tensor:
+    return (
+        _array(name, np.asarray(leaf))
+        if isinstance(leaf, np.ndarray | np.generic)
+        else _tensor(name, leaf)
+    )
+
+
+def _array(name: str, array: Any) -> Tensor:
+    if array.dtype.hasobject:
+        raise UsageError(f"{name} is an array of Python objects; make it plain numbers")
+    if fmt := format_of(array.dtype):
+        return Tensor(name, array.shape, DType.of(fmt), partial(read_range, as_words(array)))
+    plain = array.dtype.kind in "biuc" and array.dtype.isnative
+    dtype = DType(
+        array.dtype.name if plain else str(array.dtype),
+        8 * array.itemsize,
+        numpy=None if plain else array.dtype,
+    )
+    return Tensor(name, array.shape, dtype, partial(read_range, array.view(dtype.word)))
+
+
+def _tensor(name: str, tensor: Any) -> Tensor:
+    import torch
+
+    from fpconv.arrays.tensors import sparse_indices, stored_values, type_name, words_of
+
+    kind = type_name(tensor.dtype)
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        raise UsageError(f"{name} is a meta, quantised or nested tensor; make it a plain one")
+    values = stored_values(tensor).detach()
+
+    def read(start: int, buffer: Words) -> Words:
+        if values.is_cpu:
+            return read_range(words_of(values), start, buffer)
+        return words_of(values.reshape(-1)[start : start + buffer.size].cpu())  # a part at a time
+
+    dtype = DType.of(BY_NAME[kind]) if kind in BY_NAME else DType(kind, 8 * tensor.itemsize)
+    result = Tensor(name, tuple(tensor.shape), dtype, read, values.numel())
+    if tensor.layout != torch.strided:
+        result.layout = str(tensor.layout).removeprefix("torch.")
+        result.positions = tuple(_tensor(name, index) for index in sparse_indices(tensor))
+    return result

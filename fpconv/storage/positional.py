@@ -1,0 +1,125 @@
+"""Reading and writing at known offsets from many threads. All positional I/O is here."""
+
+import ctypes
+import os
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fpconv.containers.base import DType, Read, Write
+from fpconv.core.errors import InputError, first_line
+from fpconv.kernels.conversion import Words
+
+_POSITIONAL = hasattr(os, "preadv") and hasattr(os, "pwrite")  # Windows has neither
+_WRITEBACK = 2 << 20
+
+
+class Reader:
+    """Opens on first use and after `close`: a model may have more shards than we may have open."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._descriptor is not None:
+                os.close(self._descriptor)
+            self._descriptor = None
+
+    def read_into(self, buffer: Words, offset: int) -> None:
+        rest = buffer.view(np.uint8).data
+        try:
+            while rest:
+                count = self._read_some(rest, offset)
+                if not count:
+                    raise InputError(
+                        f"{self.path}: it ends early; was it changed while being read?"
+                    )
+                rest, offset = rest[count:], offset + count
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot read it ({first_line(error)})") from error
+
+    def _read_some(self, buffer: memoryview, offset: int) -> int:
+        with self._lock:
+            if self._descriptor is None:
+                self._descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            if not _POSITIONAL:
+                os.lseek(self._descriptor, offset, os.SEEK_SET)
+                data = os.read(self._descriptor, len(buffer))
+                buffer[: len(data)] = data
+                return len(data)
+        return os.preadv(self._descriptor, [buffer], offset)
+
+    def values_at(self, offset: int, dtype: DType) -> Read:
+        """A tensor whose little-endian values start at `offset`."""
+        return partial(self._read_values, offset, dtype)
+
+    def _read_values(self, offset: int, dtype: DType, start: int, buffer: Words) -> Words:
+        if dtype.bits >= 8:
+            self.read_into(buffer, offset + dtype.size_of(start))
+            return buffer
+        packed = np.empty(dtype.size_of(buffer.size), np.uint8)
+        self.read_into(packed, offset + dtype.size_of(start))
+        return unpack(packed, dtype.bits, buffer)
+
+
+class OutputFile:
+    def __init__(self, path: Path, size: int) -> None:
+        self._file = path.open("xb", buffering=0)
+        self._lock = threading.Lock()
+        if sys.platform == "linux" and size > _WRITEBACK:
+            # Writes to reserved blocks are quicker. os.posix_fallocate would emulate this slowly
+            # on file systems that lack it, and a real lack of space shows when we write.
+            ctypes.CDLL(None).fallocate(
+                self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size)
+            )
+
+    def close(self) -> None:
+        self._file.close()
+
+    def write(self, data: bytes | memoryview, offset: int) -> None:
+        rest, end = memoryview(data), offset + len(data)
+        while rest:
+            if _POSITIONAL:
+                count = os.pwrite(self._file.fileno(), rest, end - len(rest))
+            else:
+                with self._lock:
+                    self._file.seek(end - len(rest))
+                    count = self._file.write(rest)
+            rest = rest[count:]
+        if offset // _WRITEBACK != end // _WRITEBACK and hasattr(os, "posix_fadvise"):
+            # This starts the disk on what lies behind, so that little is left for the last fsync.
+            behind = (end // _WRITEBACK - 1) * _WRITEBACK
+            os.posix_fadvise(self._file.fileno(), behind, _WRITEBACK, os.POSIX_FADV_DONTNEED)
+
+    def values_at(self, offset: int, dtype: DType) -> Write:
+        return partial(self._write_values, offset, dtype)
+
+    def _write_values(self, offset: int, dtype: DType, start: int, words: Words) -> None:
+        data = words.view(np.uint8) if dtype.bits >= 8 else pack(words, dtype.bits)
+        self.write(data.data, offset + dtype.size_of(start))
+
+
+def unpack(packed: Words, bits: int, out: Words) -> Words:
+    """Values of less than a byte lie end to end, the first in the lowest bits."""
+    if bits == 4:
+        spread = packed.astype("<u2")
+        out[:] = ((spread | spread << 4) & 0x0F0F).view(np.uint8)[: out.size]
+        return out
+    stream = np.unpackbits(packed, count=out.size * bits, bitorder="little")
+    out[:] = np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little")[:, 0]
+    return out
+
+
+def pack(words: Words, bits: int) -> Words:
+    if bits == 4 and words.size % 2 == 0:
+        pairs = np.ascontiguousarray(words).view("<u2") & 0x0F0F
+        packed: Words = (pairs | pairs >> 4).astype(np.uint8)
+        return packed
+    stream = np.unpackbits(words[:, None], axis=1, count=bits, bitorder="little")
+    return np.packbits(stream, bitorder="little")

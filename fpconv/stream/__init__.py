@@ -1,0 +1,1 @@
+"""The one pass over tensors' values, with its threads and progress."""

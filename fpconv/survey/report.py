@@ -1,0 +1,220 @@
+"""The result of `fpconv stats`, as data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from math import isfinite, sqrt
+from operator import attrgetter
+from typing import Any
+
+from fpconv.arrays.dtypes import stored_as
+from fpconv.casting.options import get_target
+from fpconv.casting.report import SCHEMA, findings_to_dict
+from fpconv.containers.base import Unread
+from fpconv.core.errors import UsageError, did_you_mean
+from fpconv.core.formats import Format, get_format
+from fpconv.core.gates import Verdict
+from fpconv.core.schemes import SCHEMES
+from fpconv.displayed import Displayed
+from fpconv.kernels.profile import Profile
+from fpconv.kernels.stats import Stats
+from fpconv.survey.columns import SORT_COLUMNS
+
+
+@dataclass(slots=True)
+class TensorStats:
+    """One tensor, or the total of many. `costs` is by format, and empty if there are no floats."""
+
+    name: str
+    shape: tuple[int, ...]
+    source: str
+    parameters: int
+    size: int
+    profile: Profile
+    costs: dict[str, Stats]
+    sparse: bool = False
+    kept_in: tuple[str, ...] = ()  # the formats to which a plain cast would not narrow it
+    sizes: dict[str, int] = field(default_factory=dict)  # in each scheme, with its scales
+
+    def spread_error(self, target: str) -> float | None:
+        """The root-mean-square error over the values' standard deviation."""
+        if not self.profile.std or target not in self.costs:
+            return None
+        cost = self.costs[target]
+        peak, squares = cost.error_norm
+        ratio = (
+            peak / self.profile.std * sqrt(squares / max(self.profile.finite - cost.overflow, 1))
+        )
+        return ratio if isfinite(ratio) else None
+
+    def size_as(self, target: str) -> int:
+        if target in SCHEMES:
+            return self.sizes.get(target, self.size)
+        return -(-self.parameters * _stored_bits(target) // 8) if self.costs else self.size
+
+    def place(self, index: int | None) -> list[int] | None:
+        """An index in C order as coordinates. A sparse tensor's counts its stored values."""
+        if index is None:
+            return None
+        place = []
+        for extent in (index + 1,) if self.sparse else reversed(self.shape):
+            index, coordinate = divmod(index, extent)
+            place.append(coordinate)
+        return place[::-1]
+
+    def figures(self) -> dict[str, Any]:
+        profile = self.profile
+        moments = {
+            "min": profile.low,
+            "max": profile.high,
+            "mean": profile.mean,
+            "std": profile.std,
+        }
+        return {
+            "parameters": self.parameters,
+            "bytes": self.size,
+            "elements": profile.elements,
+            "nan": profile.nan,
+            "inf": profile.inf,
+            "zeros": profile.zeros,
+            "max_abs": profile.max_abs,
+            **(moments if profile.finite else dict.fromkeys(moments)),
+        }
+
+    def cost_figures(self, target: str) -> dict[str, Any]:
+        cost = self.costs.get(target) or Stats()
+        return cost.to_dict() | {
+            "spread_error": self.spread_error(target),
+            "bytes": self.size_as(target),
+        }
+
+    def to_dict(self, targets: list[str]) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "shape": list(self.shape),
+            "from": self.source,
+            **self.figures(),
+            "first_nan": self.place(self.profile.first_nan),
+            "first_inf": self.place(self.profile.first_inf),
+            "as": {target: self.cost_figures(target) for target in targets},
+        }
+
+
+@cache
+def _stored_bits(target: str) -> int:
+    return stored_as(get_format(target)).bits
+
+
+@dataclass
+class StatsReport(Displayed):
+    """`to_dict()` is what `--json` prints, and `print` gives its text."""
+
+    source: str
+    targets: list[str]
+    tensors: list[TensorStats] = field(repr=False)
+    exponents: dict[int, int] = field(repr=False)  # how many values lie in [2^e, 2^(e+1))
+    warnings: list[str]
+    advice: list[str] = field(default_factory=list)  # the last is `command`, if there is one
+    command: str | None = None
+    gates: list[Verdict] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    sorted_by: str | None = None
+
+    @cached_property
+    def totals(self) -> TensorStats:
+        floats = [tensor for tensor in self.tensors if tensor.costs]
+        return TensorStats(
+            "",
+            (),
+            "",
+            sum(tensor.parameters for tensor in self.tensors),
+            sum(tensor.size for tensor in self.tensors),
+            Profile.total(tensor.profile for tensor in self.tensors if tensor.profile.elements),
+            {to: Stats.total(tensor.costs[to] for tensor in floats) for to in self.targets},
+        )
+
+    @property
+    def plain_targets(self) -> list[Format]:
+        """Those that are no schemes, whose range moves with each scale."""
+        return [get_format(to) for to in self.targets if to not in SCHEMES]
+
+    def size_as(self, target: str) -> int:
+        return sum(tensor.size_as(target) for tensor in self.tensors)
+
+    def formats(self) -> dict[str, dict[str, int]]:
+        """Tensors, parameters and bytes of each type, the largest first."""
+        counts: dict[str, dict[str, int]] = {}
+        for tensor in self.tensors:
+            entry = counts.setdefault(tensor.source, {"tensors": 0, "parameters": 0, "bytes": 0})
+            entry["tensors"] += 1
+            entry["parameters"] += tensor.parameters
+            entry["bytes"] += tensor.size
+        return dict(sorted(counts.items(), key=lambda item: -item[1]["bytes"]))
+
+    def to_dict(self) -> dict[str, Any]:
+        costs = {
+            to: self.totals.cost_figures(to) | {"bytes": self.size_as(to)} for to in self.targets
+        }
+        totals = {"tensors": len(self.tensors), **self.totals.figures()}
+        return {
+            "schema": SCHEMA,
+            "source": self.source,
+            "warnings": self.warnings,
+            **findings_to_dict(self.gates, self.unread, self.dropped),
+            "totals": totals | {"formats": self.formats(), "as": costs},
+            "exponents": {str(power): count for power, count in sorted(self.exponents.items())},
+            "tensors": [tensor.to_dict(self.targets) for tensor in self.tensors],
+            "advice": self.advice,
+        }
+
+
+def worst_first(tensor: TensorStats) -> tuple[float, ...]:
+    """A sort key: broken values, then overflow, then the error against the spread."""
+    return (
+        -(tensor.profile.nan + (tensor.profile.inf if tensor.profile.finite else 0)),  # not masks
+        -max((cost.overflow for cost in tensor.costs.values()), default=0),
+        -max(
+            (tensor.spread_error(to) or tensor.costs[to].relative_error for to in tensor.costs),
+            default=0,
+        ),
+    )
+
+
+def sort_column(column: str) -> tuple[str, str]:
+    """The format, if one is given as in `fp16:overflow`, and the column's name."""
+    prefix, _, name = column.lower().replace("-", "_").rpartition(":")
+    name = _ALIASES.get(name, name)
+    if name not in SORT_COLUMNS:
+        raise UsageError(
+            f"cannot sort by {column!r}{did_you_mean(name, SORT_COLUMNS)}; "
+            f"choose from {', '.join(SORT_COLUMNS)}"
+        )
+    return prefix, name
+
+
+def sort_key(column: str, targets: list[str]) -> Callable[[TensorStats], Any]:
+    """Largest first, but names and minima ascend."""
+    prefix, name = sort_column(column)
+    chosen = [get_target(prefix).name] if prefix else targets
+    if chosen[0] not in targets:
+        raise UsageError(f"cannot sort by {column!r}; add --to {prefix}")
+    if name in ("name", "from"):
+        return attrgetter("name" if name == "name" else "source")
+
+    def key(tensor: TensorStats) -> tuple[bool, float]:
+        own = tensor.figures()
+        values = [own[name]] if name in own else [tensor.cost_figures(to)[name] for to in chosen]
+        value = max((value for value in values if value is not None), default=None)
+        return value is None, (value or 0) * (1 if name == "min" else -1)
+
+    return key
+
+
+_ALIASES = {
+    "error": "relative_error",
+    "spread": "spread_error",
+    "size": "bytes",
+    "format": "from",
+    "tensor": "name",
+}

@@ -1,0 +1,73 @@
+"""What scaled schemes would cost, by the plan and the encoders of a real cast."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fpconv.casting.options import CastOptions
+from fpconv.casting.plan import Planner, Step
+from fpconv.containers.base import Tensor
+from fpconv.core.errors import InputError, UnscalableWeightError
+from fpconv.kernels.conversion import Words
+from fpconv.kernels.stats import Stats
+from fpconv.source.model import WeightSet
+from fpconv.stream.runner import Job, Runner
+from fpconv.survey.report import TensorStats
+
+if TYPE_CHECKING:
+    from fpconv.quant.encode import WeightEncoder
+
+
+class SchemeCosts:
+    def __init__(self, label: str, sets: Sequence[WeightSet], casts: Sequence[CastOptions]) -> None:
+        self._steps: dict[str, dict[Tensor, Step]] = {}
+        self.refused: dict[str, InputError] = {}
+        self.limits: dict[str, list[str]] = {}
+        shards = [shard for weights in sets for shard in weights.shards]
+        for cast in casts:
+            try:
+                planner = Planner(cast, {}, (label, shards))
+            except InputError as error:
+                self.refused[cast.name] = error
+                continue
+            if limits := planner.scaled and planner.scaled.limits():
+                self.limits[cast.name] = limits
+            self._steps[cast.name] = {
+                step.tensor: step
+                for weights in sets
+                for shard in weights.shards
+                for step in planner.plan(shard, weights.loader, lambda dtype: True)
+            }
+
+    @property
+    def warnings(self) -> list[str]:
+        limits = (limit for found in self.limits.values() for limit in found)
+        return list(dict.fromkeys((*map(str, self.refused.values()), *limits)))
+
+    def passes(self, tensor: Tensor) -> int:
+        return sum(
+            bool(tensor in steps and steps[tensor].encoder) for steps in self._steps.values()
+        )
+
+    def add_to(self, lot: Mapping[Tensor, TensorStats], runner: Runner, in_order: bool) -> None:
+        """A scheme's error is that of the weights that it scales, as in a cast's report."""
+        measuring = Runner(runner.backend, runner.threads, advance=runner.advance)
+        for name, steps in self._steps.items():
+            jobs = []
+            for tensor, row in lot.items():
+                step = steps.get(tensor)
+                row.sizes[name] = step.size if step else row.size
+                if step and step.encoder:
+                    encode = partial(_measured, step.encoder)
+                    jobs.append(Job(tensor, (), encode=encode, granule=step.encoder.granule))
+                elif tensor.dtype.format:
+                    row.costs[name], row.kept_in = Stats(tensor.count), (*row.kept_in, name)
+            for job, found in zip(jobs, measuring.run(jobs, in_order=in_order), strict=True):
+                lot[job.tensor].costs[name] = found.stats[0]
+
+
+def _measured(encoder: "WeightEncoder", start: int, words: Words) -> Stats:
+    try:
+        return encoder.encode(start, words)
+    except UnscalableWeightError:  # the tensor's profile shows why
+        return Stats(words.size)
