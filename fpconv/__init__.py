@@ -22,16 +22,19 @@ if TYPE_CHECKING:
     from fpconv.arrays.bridge import numpy_support, to_numpy, to_torch
     from fpconv.casting.api import cast_file, save
     from fpconv.casting.array_api import cast, cast_with_stats
-    from fpconv.casting.report import Report, TensorReport
+    from fpconv.casting.report import Report
     from fpconv.checking.api import check
     from fpconv.checking.report import CheckReport
+    from fpconv.compare.api import diff
     from fpconv.compare.report import DiffReport
     from fpconv.core.formats import Format, get_format
-    from fpconv.kernels.stats import Stats
+    from fpconv.core.stats import Stats
     from fpconv.rescaling.api import rescale
     from fpconv.scalar.describe import Inspection, inspect
     from fpconv.shifts.report import RescaleReport
-    from fpconv.survey.api import diff, load, stats
+    from fpconv.source.load import load
+    from fpconv.stream.report import TensorReport
+    from fpconv.survey.api import stats
     from fpconv.survey.report import StatsReport
 
 __version__ = "0.2.0"
@@ -75,14 +78,14 @@ _HOMES = {
     "get_format": "fpconv.core.formats",
     "Inspection": "fpconv.scalar.describe",
     "inspect": "fpconv.scalar.describe",
-    "Stats": "fpconv.kernels.stats",
+    "Stats": "fpconv.core.stats",
     "cast": "fpconv.casting.array_api",
     "cast_with_stats": "fpconv.casting.array_api",
     "numpy_support": "fpconv.arrays.bridge",
     "to_numpy": "fpconv.arrays.bridge",
     "to_torch": "fpconv.arrays.bridge",
     "Report": "fpconv.casting.report",
-    "TensorReport": "fpconv.casting.report",
+    "TensorReport": "fpconv.stream.report",
     "StatsReport": "fpconv.survey.report",
     "DiffReport": "fpconv.compare.report",
     "check": "fpconv.checking.api",
@@ -91,8 +94,8 @@ _HOMES = {
     "RescaleReport": "fpconv.shifts.report",
     "cast_file": "fpconv.casting.api",
     "save": "fpconv.casting.api",
-    "diff": "fpconv.survey.api",
-    "load": "fpconv.survey.api",
+    "diff": "fpconv.compare.api",
+    "load": "fpconv.source.load",
     "stats": "fpconv.survey.api",
 }
 

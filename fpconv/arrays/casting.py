@@ -12,7 +12,7 @@ from fpconv.arrays.trees import NUMPY_TYPES, identity, is_array, map_tree, tenso
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import Format, get_format
 from fpconv.core.rounding import Rounding
-from fpconv.kernels.stats import Stats
+from fpconv.core.stats import Stats
 from fpconv.kernels.threads import thread_count
 
 

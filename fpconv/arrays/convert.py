@@ -10,14 +10,14 @@ from fpconv.arrays.strided import as_words, is_plain, read_range, write_range
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import Format
 from fpconv.core.rounding import Rounding
-from fpconv.kernels.backends import check_backend
+from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Conversion, Words, nan_refusal
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.numba_calls import address_of
 from fpconv.kernels.scratch import scratch
-from fpconv.kernels.stats import Stats
 from fpconv.kernels.threads import map_on_threads
+from fpconv.options import check_backend
 
 _SPAN = 8 * CHUNK  # a thread's share at a time: threads that share a huge page wait for each other
 

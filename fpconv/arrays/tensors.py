@@ -13,8 +13,8 @@ from fpconv.arrays.dtypes import has_dtype
 from fpconv.arrays.strided import as_words
 from fpconv.core.errors import UsageError, first_line
 from fpconv.core.formats import BY_NAME
+from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words, carrier_of
-from fpconv.kernels.stats import Stats
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)

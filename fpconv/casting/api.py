@@ -2,68 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fpconv.casting.options import Progress, Rules, Strings
 from fpconv.casting.request import Request
 from fpconv.casting.run import cast
 from fpconv.core.errors import UsageError
 from fpconv.core.globs import Glob
-from fpconv.render.with_page import reading, with_page
-from fpconv.source.source import STREAM, StrPath, open_source, open_sources
+from fpconv.core.schemes import get_target
+from fpconv.options import Options, Use, takes
+from fpconv.render.with_page import with_page
+from fpconv.source.source import STREAM, StrPath, open_source, open_sources, read_options
 from fpconv.storage.transaction import undo_interrupted
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
     from fpconv.casting.report import Report
-    from fpconv.onnx.options import Sample
 
 
+@takes(Use.CAST)
 def cast_file(
-    src: StrPath | Sequence[StrPath],
-    dst: StrPath | None = None,
-    to: object = "bf16",
-    *,
-    force: bool = False,
-    dry_run: bool = False,
-    rule: Rules = (),
-    keep: Strings = (),
-    drop: Strings = (),
-    all: bool = False,
-    keep_on: Strings = (),
-    fail_on: Strings = (),
-    from_: object = None,
-    key: str | None = None,
-    container: str | None = None,
-    variant: str | None = None,
-    max_shard_size: str | int | None = None,
-    layout: str = "compressed-tensors",
-    scale_search: bool = True,
-    rounding: str = "nearest-even",
-    seed: int = 0,
-    saturate: bool | None = None,
-    flush_subnormals: bool = False,
-    backend: str = "auto",
-    threads: int | None = None,
-    resume: bool = False,
-    scheduler: str | Executor | None = None,
-    executor: Executor | None = None,
-    html: StrPath | None = None,
-    check: bool = False,
-    rescale: bool = False,
-    prompt: Strings = (),
-    inputs: Sample | Sequence[Sample] = (),
-    tolerance: float | None = None,
-    verify: bool = True,
-    convert_io: bool | Strings = False,
-    weights_only: bool = False,
-    keep_op: Strings = (),
-    engine: str = "fpconv",
-    progress: Progress | None = None,
+    src: StrPath | Sequence[StrPath], dst: StrPath | None = None, to: object = "bf16", **flags: Any
 ) -> Report:
     """Do all that `fpconv cast SRC -o DST --to TO` does, and return the report.
 
@@ -82,15 +43,18 @@ def cast_file(
         GateError: A gate failed, so nothing was written. Its `report` holds the evidence.
         MissingExtraError: The source or a flag needs an extra that is not installed.
     """
-    request = _request(locals())
+    request = _request(dst, to, flags)
     restored = request.output not in (None, STREAM) and undo_interrupted(Path(str(request.output)))
-    options = reading(from_, key, drop, backend, flat=not request.keeps_trees)
+    options = read_options(request.options, flat=not request.keeps_trees)
     with open_sources(src, options, side_files=not request.wants_one_file) as models:
         if restored:
             models[0].notices.append(f"a stopped cast had moved files of {dst}; they were put back")
-        return with_page(html, force, partial(cast, models, request), models, dst)
+        return with_page(
+            request.options.html, request.force, partial(cast, models, request), models, dst
+        )
 
 
+@takes(Use.CAST)
 def save(
     tensors: Any,
     path: StrPath,
@@ -112,18 +76,14 @@ def save(
     Raises:
         What `cast_file` does. Anything in `tensors` that is no array is a UsageError.
     """
-    defaults = cast_file.__kwdefaults__ or {}
-    if unknown := flags.keys() - defaults.keys():
-        raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
-    flags = defaults | flags
-    request = _request(flags | {"dst": path, "to": to or "fp32"})
-    if not (request.wants_one_file or flags["container"] or flags["max_shard_size"]):
+    request = _request(path, to or "fp32", flags)
+    if not (request.wants_one_file or request.options.container or request.options.max_shard_size):
         raise UsageError(
             f"{path}: it names no container; end it in .safetensors, .pt, .npz or .npy"
         )
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise UsageError(f"{path}: metadata holds only strings; convert its keys and values")
-    with open_source(tensors, reading(None, None, flags["drop"])) as model:
+    with open_source(tensors, read_options(Options(drop=request.options.drop))) as model:
         (shard,) = model.shards
         if others := shard.origin:
             raise UsageError(
@@ -135,15 +95,10 @@ def save(
             if not any(rule.matches(tensor.name) for rule in rules):
                 tensor.fixed = "saved as it is"
         return with_page(
-            flags["html"], request.force, partial(cast, [model], request), [model], path
+            request.options.html, request.force, partial(cast, [model], request), [model], path
         )
 
 
-def _request(flags: Mapping[str, Any]) -> Request:
-    defaults = cast_file.__kwdefaults__ or {}
-    given = {
-        name: flags[name]
-        for name, default in defaults.items()
-        if flags[name] is not None and (flags[name] if default == () else flags[name] != default)
-    }
-    return Request.parse(flags, given)
+def _request(dst: StrPath | None, to: object, flags: Mapping[str, Any]) -> Request:
+    output = None if dst is None else os.fspath(dst)
+    return Request.parse(Options.parse(Use.CAST, flags, to=get_target(to), output=output))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fpconv.arrays.casting import cast_data
-from fpconv.kernels.stats import Stats
+from fpconv.core.stats import Stats
 
 if TYPE_CHECKING:
-    from fpconv.casting.options import Rules, Strings
+    from fpconv.options import Rules, Strings
 
 
 def cast(
@@ -76,8 +76,11 @@ def cast_with_stats(
     return result, stats or Stats()
 
 
-def _with_rules(flags: dict[str, Any]) -> tuple[Any, Stats]:
+def _with_rules(given: dict[str, Any]) -> tuple[Any, Stats]:
     from fpconv.casting.memory import cast_in_memory
-    from fpconv.casting.options import CastOptions
+    from fpconv.core.schemes import get_target
+    from fpconv.options import Options, Use
 
-    return cast_in_memory(flags["x"], flags["out"], CastOptions.parse(flags | {"all": True}))
+    flags = {name: given[name] for name in given.keys() - {"x", "to", "out"}}
+    options = Options.parse(Use.CAST, flags, to=get_target(given["to"]), all=True)
+    return cast_in_memory(given["x"], given["out"], options)

@@ -43,7 +43,7 @@ def destination_of(model: Model, request: Request, *, alone: bool) -> Destinatio
         raise UsageError(f"{request.output}: several sources need a folder; give -o FOLDER/")
     if request.rescale and not how.container and not any(s.is_graph for s in model.sets):
         how = replace(how, container="safetensors")  # whose metadata records the shifts
-    if request.options.scaling:
+    if request.options.schemes:
         how = replace(how, container="safetensors")
     if request.wants_one_file and how.max_shard_size:
         raise UsageError(f"{request.output}: shards need a folder; give -o FOLDER/")
@@ -78,7 +78,7 @@ def _folder(model: Model, request: Request, how: Arrangement, alone: bool) -> De
         return Destination(path.resolve() if through else path, how)
     name = _name_of(model)
     name = name if model.folder or not name.suffix else name.with_suffix("")
-    beside = name.with_name(f"{name.name}-{request.options.short_name}")
+    beside = name.with_name(f"{name.name}-{request.options.to.short_name}")
     return Destination(_inside(request.output, name, beside), how)
 
 
@@ -112,7 +112,7 @@ def _file(model: Model, request: Request, how: Arrangement, alone: bool) -> Dest
         stem = name.stem if named or own == "raw" else name.name
         same = (wanted or own) == named or (wanted or own) == own == "raw"
         suffix = name.suffix if same else CONTAINERS[wanted or own].extensions[0]
-        beside = name.with_name(f"{stem}.{how.variant or request.options.short_name}{suffix}")
+        beside = name.with_name(f"{stem}.{how.variant or request.options.to.short_name}{suffix}")
         apart = beside if how.variant else Path(stem + suffix)
         if LOADER_NAME.fullmatch(name.name):
             usual = renamed_for(PurePosixPath(name.name), wanted or own, how.variant, not same)

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from fpconv import __version__
-from fpconv.casting.report import TensorReport
 from fpconv.casting.shard import ShardResult
 from fpconv.casting.workers import ClusterError
 from fpconv.core.errors import GateError, OutputError
-from fpconv.kernels.stats import Norm, Stats
+from fpconv.core.stats import Norm, Stats
 from fpconv.storage.staging import remove
 from fpconv.storage.transaction import Output
+from fpconv.stream.report import TensorReport
 
 VERSION = 2
 

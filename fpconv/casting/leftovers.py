@@ -6,14 +6,15 @@ from pathlib import PurePosixPath
 
 from fpconv.casting.destination import Destination
 from fpconv.casting.plan import Step
-from fpconv.casting.report import Report, TensorReport
+from fpconv.casting.report import Report
 from fpconv.casting.shard import jobs_for, report_of
 from fpconv.casting.weights import PlannedCast
-from fpconv.containers.base import Unread
 from fpconv.containers.registry import container_by_extension
 from fpconv.core.errors import OutputError, some_of
+from fpconv.core.gates import Unread
 from fpconv.source.folder_files import LOADER_NAME, left_out_warnings, weights_of
 from fpconv.source.reading import TREES, read_side_files
+from fpconv.stream.report import TensorReport
 from fpconv.stream.runner import Runner
 
 
@@ -125,10 +126,10 @@ def _names(planned: PlannedCast, destination: Destination) -> Iterator[str]:
         str(file.path)
         for file in planned.files
         if (named := re.search(r"\.(fp16|bf16|fp32)[.-]", file.path.name))
-        and named[1] != options.short_name
+        and named[1] != options.to.short_name
     ]
     if misnamed and destination.is_folder:
-        yield f"cast to {options.name}, whatever their names say: {some_of(misnamed)}"
+        yield f"cast to {options.to.name}, whatever their names say: {some_of(misnamed)}"
     for_loaders = (LOADER_NAME.fullmatch(s.name.name) or s.shards[1:] for s in planned.sets)
     if planned.model.folder and not any(for_loaders):
         for flag, given in (("--variant", how.variant), ("--max-shard-size", how.max_shard_size)):

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fpconv.casting.plan import Step, holds
-from fpconv.casting.report import TensorReport
 from fpconv.core.errors import some_of
 from fpconv.core.formats import BY_NAME
-from fpconv.source.loaders import CONFIG, DTYPE_KEYS, Loader
-from fpconv.storage.jsonfile import objects_in
+from fpconv.source.loaders import Loader
+from fpconv.storage.jsonfile import CONFIG, DTYPE_KEYS, objects_in
+from fpconv.stream.report import TensorReport
 
 # A config that names any other type, such as float8, no longer loads.
 _CONFIG_TYPES = ("float16", "bfloat16", "float32", "float64")

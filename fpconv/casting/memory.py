@@ -6,20 +6,22 @@ from typing import Any
 
 from fpconv.arrays.casting import as_arrays, cast_array
 from fpconv.arrays.trees import identity, map_tree
-from fpconv.casting.options import CastOptions
 from fpconv.casting.plan import Planner, Step, unmatched
-from fpconv.casting.report import Report, TensorReport
+from fpconv.casting.report import Report
 from fpconv.casting.shard import jobs_for, report_of
 from fpconv.containers.base import Checkpoint, Tensor
 from fpconv.core.errors import UsageError, some_of
 from fpconv.core.formats import Format
-from fpconv.kernels.stats import Stats
+from fpconv.core.gates import keep_reason
+from fpconv.core.stats import Stats
+from fpconv.options import Options
 from fpconv.source.loaders import Loader
 from fpconv.source.memory import LABEL, PATH, described
+from fpconv.stream.report import TensorReport
 from fpconv.stream.runner import Runner
 
 
-def cast_in_memory(data: Any, out: Any, options: CastOptions) -> tuple[Any, Stats]:
+def cast_in_memory(data: Any, out: Any, options: Options) -> tuple[Any, Stats]:
     if out is not None:
         raise UsageError(
             "out could be left half done by a rule or a gate; leave out one or the other"
@@ -33,7 +35,7 @@ def cast_in_memory(data: Any, out: Any, options: CastOptions) -> tuple[Any, Stat
         return leaf
 
     data = map_tree(as_arrays(data), gather)  # a copy, as a mapping may make its values on demand
-    report, results = Report(LABEL, None, options.name), {}
+    report, results = Report(LABEL, None, options.to.name), {}
     for key, names in tied.items():
         results[key], outcome = _cast_leaf(leaves[key], names, options)
         report.tensors.append(outcome)
@@ -46,7 +48,7 @@ def cast_in_memory(data: Any, out: Any, options: CastOptions) -> tuple[Any, Stat
     return map_tree(data, lambda leaf, name: results[identity(leaf)]), report.totals
 
 
-def _cast_leaf(leaf: Any, names: list[Tensor], options: CastOptions) -> tuple[Any, TensorReport]:
+def _cast_leaf(leaf: Any, names: list[Tensor], options: Options) -> tuple[Any, TensorReport]:
     """Tied tensors stay tied, so a pattern that matches one of their names decides for all."""
     planner, tensor = Planner(options, {}), names[0]
     decisions = {planner.decide(name, Loader()) for name in names}
@@ -65,7 +67,7 @@ def _cast_leaf(leaf: Any, names: list[Tensor], options: CastOptions) -> tuple[An
         result, stats = cast_array(
             leaf, decision, options.rounding, name=tensor.name, seed=options.seed, **speed
         )
-        if not (reason := options.keeps(stats)):
+        if not (reason := str(keep_reason(options.keep_on, stats) or "")):
             return result, TensorReport(
                 tensor.name, tensor.shape, tensor.type_name, decision.name, None, stats
             )

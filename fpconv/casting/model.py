@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +46,7 @@ class ModelCast:
         self.graphs: list[WeightSet] = []
         self.rescaled: Any = None  # the report of --rescale
         recipe = Recipe(
-            options=request.options,
+            options=replace(request.options, given={}, progress=None, executor=None),
             arrangement=how,
             sets=frozenset(weights.name for weights in self._sort_out()),
             writes_config=destination.is_folder and not destination.adds_variant,
@@ -57,15 +58,15 @@ class ModelCast:
         """The sets to stream. The rest are graphs to convert, or are left out."""
         model, destination, target = self.model, self.destination, self.request.options.target
         how, why_no_graphs = destination.arrangement, None
-        if self.request.options.scaling and all(weights.is_graph for weights in model.sets):
+        if self.request.options.schemes and all(weights.is_graph for weights in model.sets):
             raise UsageError(
                 f"{model.label}: ONNX models are not written in scaled schemes; use --to fp16"
             )
         if model.folder and how.one_file:
             why_no_graphs = "they are graphs, and the output is one file"
         elif model.folder and not all(weights.is_graph for weights in model.sets):
-            if self.request.options.scaling or target not in (FLOAT16, BFLOAT16, FLOAT32):
-                why_no_graphs = f"ONNX models are not converted to {self.request.options.name}"
+            if self.request.options.schemes or target not in (FLOAT16, BFLOAT16, FLOAT32):
+                why_no_graphs = f"ONNX models are not converted to {self.request.options.to.name}"
             elif destination.adds_variant:
                 why_no_graphs = "ONNX models have no variants"
         for name, error in model.broken_graphs.items():
@@ -201,11 +202,7 @@ class ModelCast:
             report.absorb(part)
 
         try:
-            absorb(
-                cast_onnx_file(
-                    source, staged, request.options, request.onnx, request.progress, graph.prefix
-                )
-            )
+            absorb(cast_onnx_file(source, staged, request.options, request.progress, graph.prefix))
         except GateError as error:
             absorb(error.report)
             error.report = report

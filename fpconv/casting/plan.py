@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from fpconv.arrays.dtypes import is_other_float
 from fpconv.casting.fragile import fragility
-from fpconv.casting.options import CastOptions, Target
 from fpconv.containers.base import Checkpoint, DType, Tensor
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import Format
 from fpconv.core.globs import Glob, no_match
-from fpconv.core.schemes import Scheme
+from fpconv.core.schemes import Scheme, Target
 from fpconv.kernels.conversion import carrier_of
+from fpconv.options import Options
 from fpconv.source.loaders import Loader
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Planner:
 
     def __init__(
         self,
-        options: CastOptions,
+        options: Options,
         held: Mapping[str, str],
         model: tuple[str, Sequence[Checkpoint]] | None = None,
     ) -> None:
@@ -71,12 +71,12 @@ class Planner:
         self.rules = [(Glob(pattern), fmt) for pattern, fmt in options.rules]
         self.keep = [Glob(pattern) for pattern in options.keep]
         self.scaled: ScaledPlan | None = None
-        if options.scaling:
+        if options.schemes:
             from fpconv.quant import plan as scaled
 
             if not (model and model[1]):
                 raise UsageError(
-                    f"{options.scaling[0]} is for a checkpoint's weights, not for arrays in "
+                    f"{options.schemes[0]} is for a checkpoint's weights, not for arrays in "
                     "memory or ONNX models; cast a safetensors or PyTorch file or folder"
                 )
             self.scaled = scaled.ScaledPlan(*model, options, self._asked_of_scheme)
@@ -138,7 +138,7 @@ class Planner:
             if self.scaled and self.options.scheme:
                 return self.scaled.why_dense(tensor)
             target = self.options.target
-            narrows = not (self.options.narrow_fragile or tensor.parts or holds(target, source))
+            narrows = not (self.options.narrows_fragile or tensor.parts or holds(target, source))
             if narrows and (reason := fragility(tensor, target, loader)):
                 return f"fragile: {reason}"
         return self.held.get(tensor.name) or target

@@ -5,41 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from fpconv.containers.base import Unread
-from fpconv.core.gates import Gate, Verdict, raise_failure
+from fpconv.core.gates import SCHEMA, Gate, Unread, Verdict, enforce, findings_to_dict
+from fpconv.core.stats import Stats
 from fpconv.displayed import Displayed
-from fpconv.kernels.stats import Stats
-
-SCHEMA = 1
-
-
-@dataclass(slots=True)
-class TensorReport:
-    name: str
-    shape: tuple[int, ...]
-    source: str  # a format's name, or a type such as "int64"
-    target: str
-    kept: str | None  # why it was left as it is
-    stats: Stats
-    scaled: bool = False  # it was decoded from `source` elements and their scales
-    loaded_as: str | None = None  # a narrower format that its loader will cast it to
-    on_load: Stats | None = None  # what that will cost
-
-    @property
-    def was_cast(self) -> bool:
-        return not self.kept and (self.source != self.target or bool(self.stats.inexact))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "shape": list(self.shape),
-            "from": self.source,
-            "to": self.target,
-            "kept": self.kept,
-            **({"scaled": True} if self.scaled else {}),
-            **({"loaded_as": self.loaded_as} if self.loaded_as else {}),
-            **self.stats.to_dict(),
-        }
+from fpconv.stream.report import TensorReport
 
 
 class Tip(NamedTuple):
@@ -106,13 +75,12 @@ class Report(Displayed):
         if other.exponents:
             self.exponents = dict(Counter(self.exponents) + Counter(other.exponents))
 
-    def enforce(self, fail_on: Sequence[Gate | str], also: Sequence[Verdict] = ()) -> None:
+    def enforce(self, fail_on: Sequence[Gate], also: Sequence[Verdict] = ()) -> None:
         """Record each gate's verdict, and raise if one failed. Call it before publishing."""
-        gates = (Gate.parse(gate) if isinstance(gate, str) else gate for gate in fail_on)
-        self.gates = [*map(self._judge, gates), *also]
+        self.gates = [*map(self._judge, fail_on), *also]
         if not all(verdict.passed for verdict in self.gates):
             self.output = None
-        raise_failure(self.source, self.gates, self, "; nothing was written")
+        enforce(self.gates, self, self.source, writes=True)
 
     def _judge(self, gate: Gate) -> Verdict:
         copied = [item for item in self.unread if gate.is_about_source and not item.left_out]
@@ -122,14 +90,3 @@ class Report(Displayed):
             when = f" once from_pretrained casts what was kept to the config's {narrowed.loaded_as}"
             return gate.judge(loaded, when=when)
         return verdict
-
-
-def findings_to_dict(
-    gates: Sequence[Verdict], unread: Sequence[Unread], dropped: Sequence[str]
-) -> dict[str, Any]:
-    """The keys that every command's JSON has."""
-    return {
-        "gates": [verdict.to_dict() for verdict in gates],
-        "unread": [{"name": item.name, "reason": item.reason} for item in unread],
-        **({"dropped": list(dropped)} if dropped else {}),
-    }

@@ -6,7 +6,6 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -20,6 +19,7 @@ from fpconv.casting.tips import tips_for
 from fpconv.casting.workers import connected
 from fpconv.core.errors import GateError, UsageError
 from fpconv.core.gates import within
+from fpconv.options import Need
 from fpconv.source.labels import idle_drops, label_of
 from fpconv.source.model import Model
 from fpconv.source.source import STREAM
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 def cast(models: Sequence[Model], request: Request) -> Report:
     start = perf_counter()
     casts = [ModelCast(model, request, alone=len(models) == 1) for model in models]
-    report = Report(label_of(models), None, request.options.name, dry_run=request.dry_run)
+    report = Report(label_of(models), None, request.options.to.name, dry_run=request.dry_run)
     running = _running(casts, request)
     try:
         with ExitStack() as stack:
@@ -110,7 +110,7 @@ def _stage(
         resume = request.resume and folders
         output = stack.enter_context(transaction(own, models, force=request.force, resume=resume))
         if folders:
-            stack.enter_context(resumable(output, _stamp(members), resume))
+            stack.enter_context(resumable(output, request.options.stamp, resume))
         output.check_space(sum(place.size for place in own) - _size_of(output.staging.new))
         outputs[output] = members
         for job in members:
@@ -134,24 +134,6 @@ def _made(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             folder.rmdir()
         raise
-
-
-def _stamp(casts: Sequence[ModelCast]) -> str:
-    """The options that decide the bytes."""
-    job = casts[0]
-    options = replace(job.request.options, backend="auto", threads=None, fail_on=())
-    drop = [glob.pattern for glob in job.model.options.drop]
-    running = {name: job.request.given.get(name) for name in ("rescale", "inputs", "prompt")}
-    return repr(
-        (
-            options,
-            job.request.arrangement,
-            drop,
-            job.model.options.source_format,
-            job.model.options.key,
-            running,
-        )
-    )
 
 
 def _size_of(folder: Path) -> int:
@@ -204,6 +186,9 @@ def _idle(casts: Sequence[ModelCast], request: Request) -> Iterator[str]:
         yield from unmatched("--rule", (pattern for pattern, _ in request.options.rules), tensors)
         yield from unmatched("--keep", request.options.keep, tensors)
     yield from idle_drops([job.model for job in casts])
-    yield from request.idle_flags(
-        graphs=graphs, folders=any(j.destination.is_folder for j in casts)
-    )
+    missing = {
+        Need.GRAPH: not graphs,
+        Need.RUN: not (graphs or request.check),
+        Need.FOLDER: not any(job.destination.is_folder for job in casts),
+    }
+    yield from request.options.idle_flags([need for need in missing if missing[need]])

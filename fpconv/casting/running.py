@@ -39,7 +39,7 @@ class Running:
                 f"{model.label}: only safetensors can record shifts; leave out --container"
             )
         self.options = CheckOptions(
-            inputs=request.onnx.inputs,
+            inputs=request.options.inputs,
             prompts=request.prompts,
             tolerance=request.tolerance,
             rescaled=request.rescale,
@@ -60,7 +60,7 @@ class Running:
         labels = self.job.model.label, str(self.job.destination.path)
         target = self.job.request.options.target
         found = report.check = check_output(self.source, staged, target, self.options, labels)
-        found.target = self.job.request.options.name
+        found.target = self.job.request.options.to.name
         streamed = (weights for weights in self.job.model.sets if not weights.is_graph)
         found.files_not_run = files_not_run(streamed, self.saved)  # a graph has its own check
         if found.command and target == FLOAT16:
@@ -78,7 +78,7 @@ class Running:
 def _with_rescale(job: ModelCast) -> str | None:
     """The user's own command with --rescale, if all of it can be pasted."""
     request = job.request
-    if request.options.scaling or any(isinstance(x, Mapping) for x in request.onnx.inputs):
+    if request.options.schemes or any(isinstance(x, Mapping) for x in request.options.inputs):
         return None
     given = {name: value for name, value in request.given.items() if name not in _NOT_REPEATED}
     flags = {"to": "fp16", "rescale": True, "dst": request.output, **given}

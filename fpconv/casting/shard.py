@@ -12,17 +12,17 @@ import numpy as np
 
 from fpconv.casting.passes.files import PlannedFile
 from fpconv.casting.plan import Step
-from fpconv.casting.report import TensorReport
 from fpconv.containers.base import DType, Entry, Write, Writer
 from fpconv.core.errors import InputError, some_of
 from fpconv.core.formats import FLOAT32, Format
 from fpconv.core.rounding import Mode, Rounding
+from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Conversion, carrier_of, nan_refusal
 from fpconv.kernels.formulas import as_float
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.numpy_convert import widened
-from fpconv.kernels.stats import Stats
 from fpconv.stream.other_floats import scan
+from fpconv.stream.report import TensorReport
 from fpconv.stream.runner import Job, Runner
 
 

@@ -12,8 +12,7 @@ from fpconv.casting.weights import PlannedCast
 from fpconv.core.errors import UsageError
 from fpconv.quant.cleanup import CONFIG_FILES, config_after, runs_in_bfloat16_only
 from fpconv.source.folder_files import weights_of
-from fpconv.source.loaders import CONFIG
-from fpconv.storage.jsonfile import read_json_object, write_json
+from fpconv.storage.jsonfile import CONFIG, read_json_object, write_json
 
 EditConfig = Callable[[str, dict[str, Any]], None]  # given its path in the folder
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from fpconv.casting.model import ModelCast
-from fpconv.casting.report import Report, TensorReport, Tip
+from fpconv.casting.report import Report, Tip
 from fpconv.casting.request import Request
 from fpconv.core.formats import BFLOAT16, FLOAT16, Format
 from fpconv.core.gates import Gate
 from fpconv.core.schemes import SCHEMES
 from fpconv.source.labels import check_command, command_line
+from fpconv.stream.report import TensorReport
 
 OVERFLOW = Gate("overflow")
 MUCH_UNDERFLOW = Gate.parse("underflow>1%")  # a few tiny weights vanish in any model
@@ -19,7 +20,7 @@ def tips_for(report: Report, casts: Sequence[ModelCast], request: Request) -> It
     options = request.options
     cast = [tensor for tensor in report.tensors if tensor.was_cast]
     yield from _remedies(report, cast, casts, request)
-    if not options.scaling and any(len(tensor.shape) == 2 for tensor in cast):
+    if not options.schemes and any(len(tensor.shape) == 2 for tensor in cast):
         yield from _schemes(options.target)
     if any(tensor.stats.nan for tensor in report.tensors):
         reading = {name: request.given.get(name) for name in ("from_", "key")}
@@ -42,11 +43,11 @@ def _remedies(
     only_graphs = all(weights.is_graph for job in casts for weights in job.model.sets)
     if only_graphs and report.graphs and all(graph.verified for graph in report.graphs):
         met = [gate for gate in met if gate is OVERFLOW]  # it was run, and underflow did no harm
-    if options.scaling or not (met or failed) or any(gate.is_about_source for gate in failed):
+    if options.schemes or not (met or failed) or any(gate.is_about_source for gate in failed):
         return
     by_range = all(gate.event in ("overflow", "underflow") for gate in failed)
     by_target = any(
-        t.target == options.name and (t.stats.overflow or t.stats.underflow) for t in cast
+        t.target == options.to.name and (t.stats.overflow or t.stats.underflow) for t in cast
     )
     if (
         by_range
@@ -55,7 +56,9 @@ def _remedies(
         and not (request.rescale or request.tolerance is not None)
         and all(BFLOAT16 in graph.shards[0].origin for job in casts for graph in job.graphs)
     ):
-        variant = {"variant": "bf16"} if request.arrangement.variant == options.short_name else {}
+        variant = (
+            {"variant": "bf16"} if request.arrangement.variant == options.to.short_name else {}
+        )
         yield _again(
             "bfloat16 has the range of float32", report, casts, request, to="bf16", **variant
         )
@@ -73,13 +76,13 @@ def _again(
 ) -> Tip:
     """The user's own command, with these changes. It has --force only for the same output."""
     given = {name: value for name, value in request.given.items() if name not in _NOT_REPEATED}
-    flags = {"to": request.options.short_name, "dst": request.output, **given, **changes}
+    flags = {"to": request.options.to.short_name, "dst": request.output, **given, **changes}
     if (report.output or request.force) and (request.output or "to" not in changes):
         flags["force"] = True
     command = command_line("cast", [job.model for job in casts], flags)
     # A cast in place has used up its source, and arrays in memory have no name.
     gone = any(not j.destination.path or (j.destination.in_place and report.output) for j in casts)
-    if not command or gone or any(isinstance(sample, Mapping) for sample in request.onnx.inputs):
+    if not command or gone or any(isinstance(sample, Mapping) for sample in request.options.inputs):
         return Tip(f"{text}.")
     return Tip(f"{text}:", command)
 

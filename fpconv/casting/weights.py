@@ -8,18 +8,19 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fpconv.casting.loading import Part
-from fpconv.casting.options import CastOptions
 from fpconv.casting.passes.files import Arrangement, PlannedFile, arranged, gathered
 from fpconv.casting.plan import Planner, Step, settle_scales, write_ties_once
 from fpconv.casting.report import Report
 from fpconv.casting.shard import ShardResult, cast_shard, check_nan, jobs_for, lay_out
 from fpconv.containers.registry import CONTAINERS
 from fpconv.core.errors import UsageError, some_of
+from fpconv.core.gates import keep_reason
+from fpconv.options import Options
 from fpconv.quant.cleanup import metadata_after
 from fpconv.shifts.checkpoints import with_shifts
 from fpconv.shifts.tensors import Shift
-from fpconv.source.loaders import CONFIG
 from fpconv.source.model import Model, WeightSet
+from fpconv.storage.jsonfile import CONFIG
 from fpconv.stream.runner import Advance, Runner
 
 
@@ -27,7 +28,7 @@ from fpconv.stream.runner import Advance, Runner
 class Recipe:
     """All that decides the output's bytes, so that another process arrives at the same plan."""
 
-    options: CastOptions
+    options: Options
     arrangement: Arrangement
     sets: frozenset[PurePosixPath]  # the model's sets of weights to write
     writes_config: bool = False
@@ -108,7 +109,9 @@ class PlannedCast:
     def run(self, file: int, path: Path | None, advance: Advance | None = None) -> ShardResult:
         options = self.options
         if self._runner is None:
-            self._runner = Runner(options.backend, options.threads, options.seed, options.profile)
+            self._runner = Runner(
+                options.backend, options.threads, options.seed, options.html is not None
+            )
             if len(self.model.shards) > 1:
                 self._runner.prepare(jobs_for(self.steps, options.rounding, None))
         self._runner.advance = advance
@@ -121,13 +124,14 @@ class PlannedCast:
             tensor.name: reason
             for result in trial
             for tensor in result.tensors
-            if not tensor.kept and (reason := self.options.keeps(tensor.stats))
+            if not tensor.kept
+            and (reason := str(keep_reason(self.options.keep_on, tensor.stats) or ""))
         }
         return PlannedCast(self.model, replace(self.recipe, held=held)) if held else self
 
     def report(self, results: Sequence[ShardResult]) -> Report:
         model = self.model
-        report = Report(model.label, None, self.options.name)
+        report = Report(model.label, None, self.options.to.name)
         report.tensors = [tensor for result in results for tensor in result.tensors]
         check_nan(model.label, self.steps, report.tensors)
         report.bytes_in = sum(model.size_of(s) for weights in self.sets for s in weights.shards)

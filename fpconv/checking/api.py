@@ -1,8 +1,6 @@
 """`fpconv.check`"""
 
-import os
 import sys
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,21 +10,14 @@ from fpconv.checking.report import CheckReport
 from fpconv.checking.sources import RUNNABLE, check_module, check_sources
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import FLOAT16, get_format
+from fpconv.options import Options, Use, takes
 from fpconv.render.with_page import with_page
 from fpconv.source.source import is_path, open_source
 
 
+@takes(Use.CHECK)
 def check(
-    module: Any,
-    inputs: Any = None,
-    to: object = None,
-    *,
-    other: Any = None,
-    prompt: str | Sequence[str] = (),
-    tolerance: float | None = None,
-    html: str | os.PathLike[str] | None = None,
-    force: bool = False,
-    progress: Callable[[str], None] | None = None,
+    module: Any, inputs: Any = None, to: object = None, *, other: Any = None, **flags: Any
 ) -> CheckReport:
     """Run a model on the CPU in float32 and in 16 bits. The report's `ok` is the verdict.
 
@@ -48,6 +39,7 @@ def check(
         MissingExtraError: The `check` extra is not installed.
         OutputError: The page cannot be written.
     """
+    asked = Options.parse(Use.CHECK, flags)
     target = get_format(to) if to is not None else FLOAT16 if other is None else None
     if target and target not in RUNNABLE:
         raise UsageError(
@@ -57,9 +49,9 @@ def check(
     are_files = isinstance(inputs, list | tuple) and all(map(is_path, inputs))
     options = CheckOptions(
         inputs=tuple(inputs) if are_files else () if inputs is None else (inputs,),
-        prompts=(prompt,) if isinstance(prompt, str) else tuple(prompt or ()),
-        tolerance=tolerance,
-        say=progress or (lambda stage: None),
+        prompts=asked.prompts,
+        tolerance=asked.tolerance,
+        say=flags.get("progress") or (lambda stage: None),
     )
     models = [module] if other is None else [module, other]
     files = filter(is_path, options.inputs)
@@ -76,7 +68,7 @@ def check(
             raise UsageError("a module has no built-in sample; give the inputs that it takes")
         else:
             job = partial(check_module, module, other, target, options)
-        return with_page(html, force, job, opened, *files, render=_page)
+        return with_page(asked.html, asked.force, job, opened, *files, render=_page)
 
 
 def _page(report: CheckReport) -> str:

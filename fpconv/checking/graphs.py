@@ -7,8 +7,8 @@ from fpconv.core.errors import UsageError, some_of
 from fpconv.core.formats import Format
 from fpconv.inference.findings import Difference, Layer, ModelCheck, OutputCheck
 from fpconv.onnx.check import check_onnx
-from fpconv.onnx.options import OnnxOptions
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, GraphReport
+from fpconv.options import Options, parse_samples
 from fpconv.source.model import Model
 
 
@@ -30,7 +30,7 @@ def check_graphs(
     else:
         assert target, "without another model there is a format"
         others = dict.fromkeys(graphs, target)
-    asked = OnnxOptions(inputs=options.inputs, tolerance=options.allowed_error)
+    asked = Options(inputs=parse_samples(options.inputs), tolerance=options.allowed_error)
     checks = []
     for name, path in graphs.items():
         options.say(f"verifying {path.name}")

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from fpconv.core.errors import UsageError, check_tolerance
-from fpconv.inference.findings import TOLERANCE
+from fpconv.core.gates import TOLERANCE
 
 Inputs = str | PathLike[str] | Mapping[str, Any] | Any  # a file, or what `forward` takes
 

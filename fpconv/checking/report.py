@@ -5,8 +5,8 @@ from html import escape
 from math import inf
 from typing import Any
 
-from fpconv.casting.report import SCHEMA
-from fpconv.core.errors import GateError, counted, some_of
+from fpconv.core.errors import counted, some_of
+from fpconv.core.gates import SCHEMA, Verdict, enforce
 from fpconv.displayed import Displayed
 from fpconv.inference.findings import ModelCheck
 
@@ -45,11 +45,13 @@ class CheckReport(Displayed):
         more = f", and {counted(len(failed) - 1, 'more check')} failed" if failed[1:] else ""
         return f"{self.other or self.source}: {_about(failed[0], cause_of(failed[0]))}{more}"
 
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict("--check", [], self.failure, self.command and f"try `{self.command}`")
+
     def enforce(self) -> None:
         """Raise GateError unless it passed."""
-        if self.failure:
-            way_out = f"; try `{self.command}`" if self.command else ""
-            raise GateError(self.failure + way_out, self)
+        enforce([self.verdict], self)
 
     def to_dict(self) -> dict[str, Any]:
         return {

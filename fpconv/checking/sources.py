@@ -14,8 +14,8 @@ from fpconv.core.errors import Error, InputError, UsageError, needs_extra, some_
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from fpconv.inference.findings import ModelCheck
 from fpconv.inference.saved import PYTHON_CALL, SavedModel, find_models
-from fpconv.source.loaders import CONFIG
 from fpconv.source.model import Model, WeightSet
+from fpconv.storage.jsonfile import CONFIG
 
 RUNNABLE = (FLOAT16, BFLOAT16, FLOAT32)
 # The error and the KL divergence. Weights that lost their scales give an error over 0.7.

@@ -29,7 +29,7 @@ from fpconv.inference.loading import (
 from fpconv.inference.samples.built_in import built_in_sample
 from fpconv.inference.samples.sample import Sample
 from fpconv.inference.saved import OwnCodeError, SavedModel
-from fpconv.source.load import load as load_arrays
+from fpconv.source.load import read_arrays as load_arrays
 from fpconv.source.source import is_path, open_source
 
 

@@ -7,14 +7,12 @@ from typing import Any
 import click
 
 from fpconv.cli import options
-from fpconv.cli.help import GroupedCommand, group
 from fpconv.cli.reporting import run_and_report
 from fpconv.containers.registry import WRITABLE
-from fpconv.core.rounding import Mode
-from fpconv.quant.layouts import WRITTEN_PRODUCERS
+from fpconv.options import Use
 
 
-class _Cast(GroupedCommand):
+class _Cast(options.GroupedCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """--convert-io is a bare flag too, so what follows it is names only if it is no source."""
         words = list(args)
@@ -34,143 +32,22 @@ class _Cast(GroupedCommand):
 
 @click.command("cast", cls=_Cast, short_help="Convert a checkpoint, folder, array or ONNX model.")
 @click.argument("src", type=options.PATH, nargs=-1, required=True)
-@group(
-    "Common",
-    options.target_option(
-        required=True,
-        help="bf16, fp16, fp32, a scaled scheme such as nvfp4, or any other of `fpconv formats`.",
-    ),
-    click.option(
-        "--output",
-        "-o",
-        "dst",
-        type=options.PATH,
-        metavar="DST",
-        help="A file, whose extension picks its container; FOLDER/; or - for standard output.",
-    ),
-    click.option("--force", is_flag=True, help="Replace an existing output."),
-    click.option("--dry-run", is_flag=True, help="Measure and report, but write nothing."),
-    click.option("--check", is_flag=True, help="Run the result, and write it only if it works."),
-    click.option(
-        "--rescale",
-        is_flag=True,
-        help="Repair a model whose activations overflow fp16, then check it.",
-    ),
+@options.target_option(
+    required=True,
+    help="bf16, fp16, fp32, a scaled scheme such as nvfp4, or any other of `fpconv formats`.",
 )
-@group(
-    "Which tensors are cast",
-    click.option(
-        "--keep", metavar="GLOB", multiple=True, help="Leave the tensors that match as they are."
-    ),
-    click.option(
-        "--rule",
-        metavar="GLOB=FMT",
-        multiple=True,
-        help="Another format for the tensors that match.",
-    ),
-    options.drop_option,
-    options.gates_option("--keep-on", "Leave a tensor as it is if this would happen in it."),
-    click.option(
-        "--all",
-        is_flag=True,
-        help="Also narrow the fragile tensors that are kept by default, such as RoPE's.",
-    ),
+@click.option(
+    "--output",
+    "-o",
+    "dst",
+    cls=options.Flag,
+    type=options.PATH,
+    metavar="DST",
+    help="A file, whose extension picks its container; FOLDER/; or - for standard output.",
 )
-@group(
-    "Gates, which exit 3 and write nothing",
-    options.gates_option("--fail-on", "Fail if this happens."),
-    click.option(
-        "--tolerance",
-        type=float,
-        metavar="X",
-        help="The relative error allowed in each tensor or, where a model is run, "
-        "in its outputs (there 0.01 by default).",
-    ),
-)
-@group(
-    "Files",
-    click.option(
-        "--container",
-        metavar="NAME",
-        shell_complete=options.completing(*WRITABLE),
-        help="Write safetensors, torch, npz, npy or raw files.",
-    ),
-    click.option(
-        "--max-shard-size", metavar="SIZE", help="Split into shards of up to SIZE, such as 5GB."
-    ),
-    click.option(
-        "--variant",
-        metavar="NAME",
-        help="Name the weights as from_pretrained(variant=NAME) expects.",
-    ),
-    options.source_options,
-)
-@group(
-    "Scaled schemes",
-    click.option(
-        "--layout",
-        metavar="NAME",
-        default=WRITTEN_PRODUCERS[0],
-        shell_complete=options.completing(*WRITTEN_PRODUCERS),
-        help="compressed-tensors (the default), deepseek or comfyui.",
-    ),
-    click.option(
-        "--no-scale-search",
-        "scale_search",
-        flag_value=False,
-        default=True,
-        help="Take each scale from its block's largest value.",
-    ),
-)
-@group(
-    "Running a model (--check, --rescale, ONNX)",
-    click.option(
-        "--prompt", metavar="TEXT", multiple=True, help="Text in place of the built-in sample."
-    ),
-    click.option(
-        "--inputs",
-        type=options.PATH,
-        metavar="FILE.npz",
-        multiple=True,
-        help="Sample inputs, an array for each argument.",
-    ),
-)
-@group(
-    "ONNX",
-    click.option(
-        "--verify/--no-verify", default=True, help="Run the model to check it (the default)."
-    ),
-    click.option(
-        "--convert-io",
-        is_flag=True,
-        help="Convert its inputs and outputs too; with names, "
-        "as in --convert-io 'past*,present*', only those.",
-    ),
-    click.option("--convert-io-names", multiple=True, hidden=True),
-    click.option(
-        "--keep-op", metavar="OP", multiple=True, help="Keep nodes of this operator type."
-    ),
-    click.option("--weights-only", is_flag=True, help="Store 16 bits, but compute in float32."),
-    click.option(
-        "--engine",
-        metavar="NAME",
-        default="fpconv",
-        shell_complete=options.completing("fpconv", "onnxconverter-common"),
-        help="fpconv or onnxconverter-common.",
-    ),
-)
-@group(
-    "Rounding",
-    options.rounding_options(*Mode),
-    click.option("--seed", type=int, default=0, metavar="N", help="For stochastic rounding."),
-)
-@group("The report", options.report_options, options.html_option)
-@group(
-    "Large jobs",
-    click.option("--resume", is_flag=True, help="Go on with a folder's interrupted cast."),
-    click.option("--scheduler", metavar="ADDRESS", help="Cast a folder's files on a Dask cluster."),
-    options.speed_options,
-)
+@options.report_options
+@options.flags_of(Use.CAST, container=WRITABLE)
+@click.option("--convert-io-names", multiple=True, hidden=True)
 def command(
     src: tuple[str, ...],
     convert_io_names: tuple[str, ...],

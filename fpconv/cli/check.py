@@ -7,33 +7,15 @@ import click
 
 from fpconv.cli import options
 from fpconv.cli.reporting import run_and_report
+from fpconv.options import Use
 
 
 @click.command("check", short_help="Run a model in fp16 or bf16, and see if it still works.")
 @click.argument("src", type=options.PATH)
 @click.argument("other", type=options.PATH, required=False)
 @options.format_option("--to", help="fp16, bf16 or fp32. Without OTHER, fp16 is the default.")
-@click.option(
-    "--prompt", metavar="TEXT", multiple=True, help="Text to use in place of the built-in sample."
-)
-@click.option(
-    "--inputs",
-    type=options.PATH,
-    metavar="FILE",
-    multiple=True,
-    help="A .npz or .safetensors file with an array for each of the model's arguments.",
-)
-@click.option(
-    "--tolerance",
-    type=float,
-    metavar="X",
-    help="The outputs' relative error. Default: 0.01, or bfloat16's if that is more.",
-)
-@options.json_option
-@click.option("--quiet", "-q", is_flag=True, help="Print only warnings, errors and failed checks.")
-@click.option("--verbose", "-v", is_flag=True, help="List every output and every peak.")
-@options.html_option
-@click.option("--force", is_flag=True, help="Replace an existing page.")
+@options.flags_of(Use.CHECK)
+@options.report_options
 def command(src: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
     """Run SRC on the CPU in float32 and in 16 bits, and exit 3 if its outputs break.
 

@@ -1,6 +1,7 @@
-"""Options that several commands share."""
+"""The flags of the commands, made from the declarations in `fpconv.options`."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
@@ -9,15 +10,46 @@ from click.shell_completion import CompletionItem
 from fpconv.core.formats import BY_NAME
 from fpconv.core.rounding import MODE_NAMES
 from fpconv.core.schemes import SCHEMES
-from fpconv.kernels.stats import EVENTS
+from fpconv.core.stats import EVENTS
+from fpconv.options import BACKENDS, ENGINES, Group, Option, Use, options_of
 
 PATH = click.Path(readable=False)  # for completion only: our own errors say more
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
+_TYPES = {"N": int, "X": float, "FILE": PATH}  # by metavar
+_CHOICES: dict[str, Iterable[str]] = {  # by keyword or metavar
+    "FMT": BY_NAME,
+    "EVENT": EVENTS,
+    "MODE": MODE_NAMES,
+    "backend": BACKENDS,
+    "engine": ENGINES,
+}
 
-def completing(*names: str) -> Completer:
+
+class Flag(click.Option):
+    """An option that `GroupedCommand` lists under a heading."""
+
+    def __init__(self, *args: Any, group: Group = Group.COMMON, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.group = group
+
+
+class GroupedCommand(click.Command):
+    """A command whose help lists its flags by purpose."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = defaultdict(list)
+        for option in self.get_params(ctx):
+            if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
+                rows[option.group if isinstance(option, Flag) else "Other"].append(row)
+        for title in (*Group, "Other"):
+            with formatter.section(title):
+                formatter.write_dl(rows[title], col_max=22)
+
+
+def completing(names: Iterable[str]) -> Completer:
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
         return [CompletionItem(name) for name in names if name.startswith(typed.lower())]
 
@@ -25,7 +57,7 @@ def completing(*names: str) -> Completer:
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    """Several option decorators as one."""
+    """Join several option decorators into one."""
 
     def decorate(command: Command) -> Command:
         for option in reversed(options):
@@ -35,73 +67,56 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
+def flags_of(use: Use, **choices: Iterable[str]) -> Callable[[Command], Command]:
+    """Give a command each flag that is declared for it. `choices` are for shell completion."""
+    declared = (each for each in options_of(use).values() if each.help)
+    return together(*(_flag(each, use, _CHOICES | choices) for each in declared))
+
+
+def _flag(
+    declared: Option, use: Use, choices: dict[str, Iterable[str]]
+) -> Callable[[Command], Command]:
+    flag, text, settings = declared.flag, declared.help, dict[str, Any]()
+    if text and not isinstance(text, str):
+        text = next(words for uses, words in text.items() if use in uses)
+    if declared.metavar:
+        settings = {"metavar": declared.metavar, "multiple": declared.default == ()}
+        settings["type"] = _TYPES.get(declared.metavar)
+        if names := choices.get(declared.keyword) or choices.get(declared.metavar):
+            settings["shell_complete"] = completing(names)
+    elif declared.default is False:
+        settings = {"is_flag": True}
+    else:
+        flag += f"/--no-{flag[2:]}"
+    settings |= {"cls": Flag, "group": declared.group, "default": declared.default, "help": text}
+    return click.option(flag, declared.keyword, **settings)
+
+
 def format_option(*names: str, **settings: Any) -> Callable[[Command], Command]:
-    return click.option(*names, metavar="FMT", shell_complete=completing(*BY_NAME), **settings)
+    return click.option(*names, metavar="FMT", shell_complete=completing(BY_NAME), **settings)
 
 
 def target_option(**settings: Any) -> Callable[[Command], Command]:
-    return click.option(
-        "--to", metavar="FMT", shell_complete=completing(*BY_NAME, *SCHEMES), **settings
-    )
+    names = completing((*BY_NAME, *SCHEMES))
+    return click.option("--to", cls=Flag, metavar="FMT", shell_complete=names, **settings)
 
 
 def rounding_options(*modes: str) -> Callable[[Command], Command]:
-    return together(
-        click.option(
-            "--rounding",
-            metavar="MODE",
-            default="nearest-even",
-            shell_complete=completing(*(n for n, mode in MODE_NAMES.items() if mode in modes)),
-            help=f"One of {', '.join(modes)}. The first is the default.",
-        ),
-        click.option(
-            "--saturate/--no-saturate",
-            default=None,
-            help="Overflow gives the largest finite value. On for formats with no infinity.",
-        ),
-        click.option("--flush-subnormals", is_flag=True, help="Turn subnormal results into zeros."),
-    )
+    """The rounding flags of `cast`, for a command that has only these modes."""
+    declared = options_of(Use.CAST)
+    mode = declared["mode"]._replace(help=f"One of {', '.join(modes)}. The first is the default.")
+    names: dict[str, Iterable[str]] = {"MODE": [n for n in MODE_NAMES if MODE_NAMES[n] in modes]}
+    flags = (mode, declared["saturate"], declared["flush_subnormals"])
+    return together(*(_flag(each, Use.CAST, names) for each in flags))
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def _report_switch(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, cls=Flag, group=Group.REPORT, is_flag=True, help=help)
 
+
+json_option = _report_switch("--json", "as_json", help="Print the result as JSON.")
 report_options = together(
     json_option,
-    click.option(
-        "--quiet", "-q", is_flag=True, help="Print only warnings, errors and failed gates."
-    ),
-    click.option("--verbose", "-v", is_flag=True, help="List every tensor."),
+    _report_switch("--quiet", "-q", help="Print only warnings, errors and failed gates."),
+    _report_switch("--verbose", "-v", help="List everything, and not only the worst."),
 )
-source_options = together(
-    format_option(
-        "--from", "from_", help="The format of raw bytes, or of a NumPy file that cannot say."
-    ),
-    click.option("--key", metavar="PATH", help="The subtree of a nested PyTorch file to use."),
-)
-speed_options = together(
-    click.option(
-        "--backend",
-        metavar="NAME",
-        default="auto",
-        shell_complete=completing("auto", "numpy", "numba"),
-        help="auto (the default), numpy or numba. The results are the same.",
-    ),
-    click.option("--threads", type=int, metavar="N", help="Default: one for each core, up to 8."),
-)
-html_option = click.option(
-    "--html", type=PATH, metavar="FILE", help="Also write the report as a self-contained page."
-)
-
-
-drop_option = click.option(
-    "--drop",
-    metavar="GLOB",
-    multiple=True,
-    help="Leave out the tensors, subtrees or files that match.",
-)
-
-
-def gates_option(name: str, description: str) -> Callable[[Command], Command]:
-    return click.option(
-        name, metavar="EVENT", multiple=True, shell_complete=completing(*EVENTS), help=description
-    )

@@ -7,6 +7,7 @@ import click
 
 from fpconv.cli import options
 from fpconv.cli.reporting import run_and_report
+from fpconv.options import Use
 from fpconv.survey.columns import SORT_COLUMNS
 
 
@@ -17,23 +18,11 @@ from fpconv.survey.columns import SORT_COLUMNS
     default=("fp16", "bf16"),
     help="A format to try; repeat it. Default: fp16 and bf16.",
 )
-@click.option("--select", metavar="GLOB", multiple=True, help="Read only the tensors that match.")
-@click.option(
-    "--sort",
-    metavar="COLUMN",
-    shell_complete=options.completing(*SORT_COLUMNS),
-    help=f"One of {', '.join(SORT_COLUMNS)}. fp16:overflow sorts by one format's.",
-)
 @click.option(
     "--top", type=click.IntRange(0), default=5, metavar="N", help="List N tensors (default 5)."
 )
-@options.drop_option
-@options.gates_option("--fail-on", "Exit 3 if this happens: nan,inf or 'underflow>0.1%', say.")
-@options.source_options
+@options.flags_of(Use.STATS, sort=SORT_COLUMNS)
 @options.report_options
-@options.html_option
-@click.option("--force", is_flag=True, help="Replace an existing page.")
-@options.speed_options
 def command(
     to: tuple[str, ...], top: int, as_json: bool, quiet: bool, verbose: bool, **flags: Any
 ) -> None:

@@ -7,14 +7,15 @@ from itertools import groupby
 
 import numpy as np
 
-from fpconv.casting.options import Progress
 from fpconv.compare.report import Difference, DiffReport, TensorDiff
 from fpconv.compare.values import compare_chunk, is_numeric
-from fpconv.containers.base import Checkpoint, Tensor, Unread
+from fpconv.containers.base import Checkpoint, Tensor
 from fpconv.containers.registry import CONTAINERS
+from fpconv.core.gates import Unread
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.threads import map_on_threads
+from fpconv.options import Progress
 from fpconv.shifts.checkpoints import between, recorded
 from fpconv.shifts.tensors import shifted_all
 from fpconv.source.labels import idle_drops

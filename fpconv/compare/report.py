@@ -5,12 +5,9 @@ from dataclasses import dataclass, field
 from math import inf, isfinite
 from typing import Any
 
-from fpconv.casting.report import SCHEMA, findings_to_dict
-from fpconv.containers.base import Unread
-from fpconv.core.errors import GateError
-from fpconv.core.gates import Verdict, unread_cause
+from fpconv.core.gates import SCHEMA, Unread, Verdict, enforce, findings_to_dict, unread_cause
+from fpconv.core.stats import Norm
 from fpconv.displayed import Displayed
-from fpconv.kernels.stats import Norm
 
 _COUNTS = ("elements", "different", "new_nan", "new_inf", "incomparable")
 
@@ -148,5 +145,4 @@ class DiffReport(Displayed):
         cause = next(causes, None) or unread_cause(self.uncompared)
         cause = cause or next(iter(self.index_faults), None)
         self.gates = [Verdict(f"--tolerance {tolerance:g}", list(dict.fromkeys(failing)), cause)]
-        if cause:
-            raise GateError(f"{self.b} is not within --tolerance of {self.a}: {cause}", self)
+        enforce(self.gates, self, f"{self.b}, against {self.a}")

@@ -5,12 +5,12 @@ import numpy as np
 from fpconv.compare.report import Difference
 from fpconv.containers.base import DType, Tensor
 from fpconv.core.formats import FLOAT64
+from fpconv.core.stats import Norm
 from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.formulas import as_float
 from fpconv.kernels.kernel import Kernel
 from fpconv.kernels.numpy_convert import norm_of, widened
 from fpconv.kernels.scratch import scratch
-from fpconv.kernels.stats import Norm
 
 
 def is_numeric(dtype: DType) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import Format
+from fpconv.core.gates import Unread
 from fpconv.core.globs import Glob
 from fpconv.kernels.conversion import Words
 
@@ -107,14 +108,6 @@ class ReadOptions:
     def drops(self, *names: str) -> bool:
         full = [self.prefix + name for name in names]
         return any(glob.covers(*names, *full) for glob in self.drop)
-
-
-class Unread(NamedTuple):
-    """Something that holds floats, or may, and that was not read. No gate passes over it."""
-
-    name: str
-    reason: str
-    left_out: bool = False  # it is in no output either, so a cast's gates need not mind it
 
 
 @dataclass(eq=False)

@@ -17,8 +17,9 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from fpconv.containers import npy, npy_header
-from fpconv.containers.base import Checkpoint, Entry, ReadOptions, Tensor, Unread, Write, Writer
+from fpconv.containers.base import Checkpoint, Entry, ReadOptions, Tensor, Write, Writer
 from fpconv.core.errors import Error, InputError, first_line, some_of
+from fpconv.core.gates import Unread
 from fpconv.kernels.conversion import Words
 
 _MAX_NAME_BYTES = 65_535  # zip's own

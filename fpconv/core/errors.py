@@ -1,6 +1,6 @@
 """What fpconv raises. A message is one line: the file, the cause, and the way out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from math import inf
 from numbers import Real
@@ -59,11 +59,22 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         ) from error
 
 
-def check_tolerance(tolerance: object) -> None:
+def check_tolerance(tolerance: Any) -> float | None:
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < inf):
         raise UsageError(
             f"the tolerance {tolerance!r} is not a relative error; give a number such as 0.01"
         )
+    return None if tolerance is None else float(tolerance)
+
+
+def check_choice(noun: str, given: str, choices: Collection[str]) -> str:
+    """Return `given`, or raise UsageError with the nearest of `choices` and the rest."""
+    if given not in choices:
+        raise UsageError(
+            f"unknown {noun} {given!r}{did_you_mean(str(given), choices)}; "
+            f"choose from {', '.join(choices)}"
+        )
+    return given
 
 
 def first_line(error: BaseException) -> str:

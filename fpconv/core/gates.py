@@ -9,9 +9,12 @@ from glob import escape
 from math import inf
 from typing import Any, NamedTuple
 
-from fpconv.containers.base import Unread
-from fpconv.core.errors import GateError, UsageError, counted, did_you_mean, some_of
-from fpconv.kernels.stats import EVENTS, Stats
+from fpconv.core.errors import GateError, UsageError, check_choice, counted, some_of
+from fpconv.core.reasons import Kind, Reason
+from fpconv.core.stats import EVENTS, Stats
+
+TOLERANCE = 0.01  # the relative error that a model's outputs may have by default
+SCHEMA = 1  # the version of every command's JSON
 
 Named = Iterable[tuple[str, Stats]]
 
@@ -26,10 +29,21 @@ _VERBS = {
 }
 
 
+class Unread(NamedTuple):
+    """Something that holds floats, or may, and that was not read. No gate passes over it."""
+
+    name: str
+    reason: str
+    left_out: bool = False  # it is in no output either, so a cast's gates need not mind it
+
+
 class Verdict(NamedTuple):
+    """What came of one gate."""
+
     gate: str  # as its flag is typed
     tensors: list[str]  # those that fail it
     cause: str | None = None  # None if it passed
+    way_out: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -55,11 +69,8 @@ class Gate:
     @staticmethod
     def parse(text: str) -> "Gate":
         parts = _SPELLING.fullmatch(text.strip().lower())
-        if parts and parts["event"] not in EVENTS:
-            raise UsageError(
-                f"unknown event {parts['event']!r}{did_you_mean(parts['event'], EVENTS)}; "
-                f"choose from {', '.join(EVENTS)}"
-            )
+        if parts:
+            check_choice("event", parts["event"], EVENTS)
         limit = Fraction(parts["limit"] or 0) if parts else None
         if not parts or limit is None or (limit >= 100 if parts["share"] else limit % 1):
             raise UsageError(
@@ -123,7 +134,33 @@ def within(tolerance: float, named: Named) -> Verdict:
     return Verdict(f"--tolerance {tolerance:g}", names, cause)
 
 
-def raise_failure(where: str, verdicts: Sequence[Verdict], report: object, then: str = "") -> None:
-    if failed := [verdict for verdict in verdicts if not verdict.passed]:
-        causes = "; ".join(f"{verdict.gate} failed: {verdict.cause}" for verdict in failed[:3])
-        raise GateError(f"{where}: {causes}{then}", report)
+def keep_reason(keep_on: Sequence[Gate], stats: Stats) -> Reason | None:
+    """Say why `--keep-on` keeps a tensor whose cast would cost `stats`, if it does."""
+    met = (gate for gate in keep_on if gate.is_met(stats))
+    return next((Reason(Kind.RANGE, f"--keep-on {gate}") for gate in met), None)
+
+
+def enforce(
+    verdicts: Sequence[Verdict], report: object, where: str | None = None, *, writes: bool = False
+) -> None:
+    """Raise GateError, with `report` as its evidence, if any verdict failed. Nothing else does.
+
+    With `where`, the message names it and each gate. Without, each cause must name its own file.
+    `writes` says that the job had an output, which it now will not write.
+    """
+    if failed := [verdict for verdict in verdicts if not verdict.passed][:3]:
+        causes = [f"{v.gate} failed: {v.cause}" if where else str(v.cause) for v in failed]
+        ways_out = dict.fromkeys(verdict.way_out for verdict in failed if verdict.way_out)
+        message = "; ".join([*causes, *["nothing was written"] * writes, *ways_out])
+        raise GateError(f"{where}: {message}" if where else message, report)
+
+
+def findings_to_dict(
+    gates: Sequence[Verdict], unread: Sequence[Unread], dropped: Sequence[str]
+) -> dict[str, Any]:
+    """Build the keys that every command's JSON has."""
+    return {
+        "gates": [verdict.to_dict() for verdict in gates],
+        "unread": [{"name": item.name, "reason": item.reason} for item in unread],
+        **({"dropped": list(dropped)} if dropped else {}),
+    }

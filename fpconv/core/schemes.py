@@ -1,11 +1,14 @@
 """The arithmetic of each way to scale a weight, for reading and for writing.
 
-A weight is a matrix [N, K], or a stack of them. How a file names its parts is in layouts.py.
+A weight is a matrix [N, K], or a stack of them. How a file names its parts is a layout's business.
+The mx schemes follow the OCP Microscaling Formats (MX) Specification, version 1.0, and nvfp4
+follows "Pretraining Large Language Models with NVFP4" (NVIDIA, 2025, arXiv:2509.25149).
 """
 
 from dataclasses import dataclass
 
-from fpconv.core.formats import FLOAT32, Format, get_format
+from fpconv.core.errors import UsageError, did_you_mean
+from fpconv.core.formats import BY_NAME, FLOAT32, Format, get_format
 
 Block = tuple[int | None, int | None]  # the rows and columns under one scale; None is all of them
 PER_TENSOR: Block = (None, None)
@@ -26,6 +29,10 @@ class Scheme:
     has_global_scale: bool = False  # one float32 for the whole weight
 
     def __str__(self) -> str:
+        return self.name
+
+    @property
+    def short_name(self) -> str:
         return self.name
 
     @property
@@ -68,3 +75,19 @@ MXFP4 = Scheme("mxfp4", E2M1, (1, 32), E8M0)
 NVFP4 = Scheme("nvfp4", E2M1, (1, 16), E4M3, has_global_scale=True)
 
 SCHEMES = {s.name: s for s in (FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, MXFP8, MXFP4, NVFP4)}
+
+Target = Format | Scheme  # what a tensor can be cast to
+
+
+def get_target(name: object) -> Target:
+    """Look up the scheme or the format of this name."""
+    key = str(name).strip().lower()
+    if key in SCHEMES:
+        return SCHEMES[key]
+    try:
+        return get_format(name)
+    except UsageError:
+        hint = did_you_mean(key, (*BY_NAME, *SCHEMES))
+        if hint == did_you_mean(key, BY_NAME):
+            raise
+        raise UsageError(f"unknown format {key!r}{hint}; `fpconv formats` lists them") from None

@@ -4,8 +4,6 @@ from dataclasses import asdict, dataclass, field
 from math import inf, isfinite
 from typing import Any
 
-TOLERANCE = 0.01
-
 
 @dataclass(frozen=True)
 class Difference:

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from fpconv.core.errors import InputError, counted, first_line, some_of
-from fpconv.inference.findings import TOLERANCE, Difference, ModelCheck, OutputCheck
+from fpconv.core.gates import TOLERANCE
+from fpconv.inference.findings import Difference, ModelCheck, OutputCheck
 from fpconv.inference.outputs import compare
 from fpconv.inference.running import run, tensors_in
 from fpconv.inference.samples.sample import Sample

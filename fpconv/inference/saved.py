@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fpconv.core.errors import InputError
-from fpconv.source.loaders import CONFIG, PIPELINE_INDEX
-from fpconv.storage.jsonfile import objects_in, read_json_object
+from fpconv.source.loaders import PIPELINE_INDEX
+from fpconv.storage.jsonfile import CONFIG, objects_in, read_json_object
 
 _MODEL_FILES = (CONFIG, "*.safetensors", "*.bin")
 PYTHON_CALL = 'load it yourself, and call fpconv.check(model, inputs, to="fp16") in Python'

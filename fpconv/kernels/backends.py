@@ -2,25 +2,15 @@
 
 from collections import defaultdict
 
-from fpconv.core.errors import Error, UsageError, did_you_mean
+from fpconv.core.errors import Error
 from fpconv.kernels import numba_cache, numba_loader
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_loader import Loop
-
-BACKENDS = ("auto", "numpy", "numba")
+from fpconv.options import check_backend
 
 # As with the savings, only their ratios matter, and those change little between machines.
 _LOAD_SECONDS, _COMPILE_SECONDS = 0.05, 0.1
 _seconds_lost: defaultdict[LoopSpec, float] = defaultdict(float)
-
-
-def check_backend(backend: str) -> str:
-    if backend not in BACKENDS:
-        raise UsageError(
-            f"unknown back end {backend!r}{did_you_mean(str(backend), BACKENDS)}; "
-            f"choose from {', '.join(BACKENDS)}"
-        )
-    return backend
 
 
 def compiled_loop(spec: LoopSpec, backend: str, saving: float) -> Loop | None:

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise, starmap
 
 from fpconv.core.rounding import Mode
+from fpconv.core.stats import Stats
 from fpconv.kernels import numba_calls, numpy_convert, numpy_tuned
-from fpconv.kernels.backends import check_backend, compiled_loop
+from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Conversion, Words, word_type
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.numba_cache import LoopSpec
 from fpconv.kernels.numba_calls import address_of, convert_and_measure, stats_of
 from fpconv.kernels.numba_loader import Loop
 from fpconv.kernels.numpy_tuned import BLOCK, CACHED_BLOCK, Tuned
-from fpconv.kernels.stats import Stats
+from fpconv.options import check_backend
 
 CHUNK = 1 << 18  # values: a power of two (see Noise) whose buffers fit a core's cache
 _CALL_SECONDS = 2e-5  # what NumPy takes for a few values

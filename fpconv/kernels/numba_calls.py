@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fpconv.core.stats import Norm, Stats
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.numba_loader import Loop
-from fpconv.kernels.stats import Norm, Stats
 
 
 class Figure(IntEnum):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fpconv.core.formats import Format
+from fpconv.core.stats import Norm, Stats
 from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, Words, word_type
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.scratch import scratch
-from fpconv.kernels.stats import Norm, Stats
 
 _BLOCK = 1 << 13  # the formulas' temporaries stay in cache, and the allocator reuses them
 _ONE_SEGMENT = np.zeros(1, np.intp)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from fpconv.core.formats import FLOAT32, Format
+from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.numpy_convert import norm_of, widened
 from fpconv.kernels.scaled_search import CANDIDATES, QUOTIENT_SHIFT, QUOTIENTS, STRIP, place_offset
 from fpconv.kernels.scratch import scratch
-from fpconv.kernels.stats import Stats
 
 _U1, _U2, _U4, _INDEX = map(np.dtype, (np.uint8, np.uint16, np.uint32, np.intp))
 _ENTRY = np.dtype(f"V{2 * CANDIDATES}")

@@ -8,13 +8,13 @@ from functools import cache
 import numpy as np
 
 from fpconv.core.rounding import Mode
+from fpconv.core.stats import Stats
 from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, Words, word_type
 from fpconv.kernels.formulas import DRAW_BITS, as_float
 from fpconv.kernels.noise import Noise
 from fpconv.kernels.numpy_convert import convert_drawn, norm_of, widened
 from fpconv.kernels.scratch import scratch
-from fpconv.kernels.stats import Stats
 
 BLOCK = 1 << 18  # with shorter passes, threads spend their time handing over the GIL
 CACHED_BLOCK = 1 << 16  # quicker on one thread, as its buffers fit in a core's cache together

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from fpconv.core.stats import Norm, Stats
 from fpconv.kernels.backends import compiled_loop
 from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.formulas import as_float
@@ -18,7 +19,6 @@ from fpconv.kernels.numpy_scaled_write import NumpyPasses
 from fpconv.kernels.scaled_rules import ScaleRule
 from fpconv.kernels.scaled_search import CANDIDATES, STRIP, best_candidates, error_table
 from fpconv.kernels.scratch import scratch
-from fpconv.kernels.stats import Norm, Stats
 
 LIMIT = 2.0**120  # a larger value could decode to infinity
 TILE = 1 << 19  # values: enough to make little of the many calls that a tile takes

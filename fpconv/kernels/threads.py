@@ -5,14 +5,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from fpconv.core.errors import UsageError
+from fpconv.options import check_threads
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 # Memory and disks are saturated well before this, and each thread holds its own buffers.
 _DEFAULT_LIMIT = 8
-MAX_THREADS = 256
 
 
 def thread_count(threads: int | None) -> int:
@@ -21,8 +20,7 @@ def thread_count(threads: int | None) -> int:
             len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         )
         return min(usable or 1, _DEFAULT_LIMIT)
-    if not 1 <= threads <= MAX_THREADS:
-        raise UsageError(f"cannot run on {threads} threads; give a number from 1 to {MAX_THREADS}")
+    check_threads(threads)
     return threads
 
 

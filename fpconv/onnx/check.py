@@ -1,12 +1,12 @@
 """The verifier on its own, for `fpconv check`."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from fpconv.casting.options import CastOptions
 from fpconv.core.errors import InputError, needs_extra, some_of
 from fpconv.core.formats import FLOAT16, Format
-from fpconv.onnx.options import OnnxOptions
 from fpconv.onnx.summary import GraphReport
+from fpconv.options import Options
 
 with needs_extra("onnx", "checking an ONNX model"):
     from onnx import TensorProto
@@ -20,17 +20,17 @@ with needs_extra("onnx", "checking an ONNX model"):
     from fpconv.onnx.verify.samples import inputs_of
 
 
-def check_onnx(source: Path, other: Path | Format, options: OnnxOptions) -> GraphReport:
+def check_onnx(source: Path, other: Path | Format, options: Options) -> GraphReport:
     """Verify the conversion to a format, or compare with another saved model. Writes nothing.
 
     Raises InputError if a model is damaged, or if the two have other inputs or outputs.
     """
     if isinstance(other, Format):
-        return convert(read_skeleton(source), CastOptions(other), options).graph
+        return convert(read_skeleton(source), replace(options, to=other)).graph
     return _compare(read_skeleton(source), read_skeleton(other), options)
 
 
-def _compare(source: Skeleton, other: Skeleton, options: OnnxOptions) -> GraphReport:
+def _compare(source: Skeleton, other: Skeleton, options: Options) -> GraphReport:
     if differing := sorted(_public_names(source) ^ _public_names(other)):
         raise InputError(
             f"{other.label}: only one of it and {source.label} has {some_of(differing)}; "
@@ -39,8 +39,8 @@ def _compare(source: Skeleton, other: Skeleton, options: OnnxOptions) -> GraphRe
     typed = infer(flatten(other.model, other.label).model, other.label)
     narrow = (TensorProto.BFLOAT16, TensorProto.FLOAT16)
     element = next(filter(typed.has, narrow), TensorProto.FLOAT)
-    engine = Engine(source, CastOptions(FORMATS[element]), options, None, "")
-    failure = engine.compare(other.model, Store(other, CastOptions(FLOAT16)), typed)
+    engine = Engine(source, replace(options, to=FORMATS[element]), None, "")
+    failure = engine.compare(other.model, Store(other, Options(to=FLOAT16)), typed)
     graph = engine.graph
     graph.file, graph.engine = other.label, None
     if failure and element != TensorProto.BFLOAT16:  # for which a CPU has few kernels

@@ -8,16 +8,15 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto, checker, shape_inference
 
-from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import weights_in
 from fpconv.core.errors import UsageError, first_line, needs_extra, some_of
+from fpconv.core.gates import TOLERANCE
 from fpconv.graph import reasons
 from fpconv.graph.flatten import flatten
 from fpconv.graph.flow import Flow, Measurement
 from fpconv.graph.inference import Typed, infer
 from fpconv.onnx.convert.rules.requests import Requests
-from fpconv.onnx.options import TOLERANCE, OnnxOptions
 from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.store import Store
 from fpconv.onnx.summary import NOT_ASKED, GraphReport
@@ -25,6 +24,7 @@ from fpconv.onnx.verify.child import start_children
 from fpconv.onnx.verify.judge import Errors, Judge, Unverifiable
 from fpconv.onnx.verify.runtime import RunError, children_for, runtime_for
 from fpconv.onnx.verify.samples import name_of, read_sample
+from fpconv.options import Options
 
 _MOST_PEAKS = 10
 _MASKS_FROM = 1e30
@@ -37,12 +37,11 @@ class Engine:
     def __init__(
         self,
         source: Skeleton,
-        options: CastOptions,
-        onnx: OnnxOptions,
+        options: Options,
         scratch: Path | None,
         prefix: str,
     ) -> None:
-        self.source, self.options, self.onnx, self.scratch = source, options, onnx, scratch
+        self.source, self.options, self.scratch = source, options, scratch
         self.label = source.label
         if options.target not in TARGETS:
             raise UsageError(
@@ -50,32 +49,32 @@ class Engine:
                 "choose fp16, bf16 or fp32"
             )
         self.target = TARGETS[options.target]
-        if onnx.verify:
+        if options.verify:
             with needs_extra("onnx", f"{self.label}: verifying it"):
                 if not find_spec("onnxruntime"):  # which only the children import
                     raise ImportError("No module named 'onnxruntime'")
             start_children(children_for(source.size, options.threads))
         self.flat = flatten(source.model, self.label)
         self.samples = [
-            (name_of(sample), read_sample(sample, source.model)) for sample in onnx.inputs
+            (name_of(sample), read_sample(sample, source.model)) for sample in options.inputs
         ]
         self.typed = infer(self.flat.model, self.label)
         self.store = Store(source, options)
-        self.requests = Requests(self.flat, self.typed.types, options, onnx, prefix)
+        self.requests = Requests(self.flat, self.typed.types, options, prefix)
         self.weights = weights_in(self.flat.model)
         self.storage: dict[str, Storage] = {}  # by name in the flat model
         self.warnings = self.requests.warnings()
         self.graph = GraphReport(
             self.label,
             options.target.name,
-            onnx.engine,
-            tolerance=TOLERANCE if onnx.tolerance is None else float(onnx.tolerance),
+            options.engine,
+            tolerance=TOLERANCE if options.tolerance is None else float(options.tolerance),
         )
 
     @contextmanager
     def judging(self, flow: Flow) -> Iterator[Judge | None]:
         """A judge with the answers of a flow's model, or None once the report says why not."""
-        if not self.onnx.verify:
+        if not self.options.verify:
             self.graph.unverified = NOT_ASKED
             yield None
             return

@@ -3,10 +3,9 @@
 from pathlib import Path
 from time import perf_counter
 
-from fpconv.casting.options import CastOptions, Progress
 from fpconv.casting.report import Report
 from fpconv.core.errors import UsageError, needs_extra
-from fpconv.onnx.options import OnnxOptions
+from fpconv.options import Options, Progress
 
 with needs_extra("onnx", "converting an ONNX model"):
     from onnx import ModelProto
@@ -27,8 +26,7 @@ with needs_extra("onnx", "converting an ONNX model"):
 def cast_onnx_file(
     source: Path,
     output: Path | None,
-    options: CastOptions,
-    onnx_options: OnnxOptions,
+    options: Options,
     progress: Progress | None = None,
     prefix: str = "",
 ) -> Report:
@@ -40,9 +38,9 @@ def cast_onnx_file(
     skeleton = read_skeleton(source)
     if progress:  # verifying comes first, and may take a while
         progress(0, skeleton.size)
-    result = convert(skeleton, options, onnx_options, output and output.parent, prefix)
+    result = convert(skeleton, options, output and output.parent, prefix)
     result.enforce_tolerance(skeleton.size, prefix)
-    result.source.start_output(options.profile, progress)
+    result.source.start_output(options.html is not None, progress)
     model, store = result.model, result.store
     size = size_in_one_file(model, store)
     if skeleton.data_files or size > PROTOBUF_LIMIT:
@@ -58,13 +56,14 @@ def cast_onnx_file(
 
 
 def cast_in_memory(
-    model: ModelProto | Path, options: CastOptions, onnx_options: OnnxOptions
+    model: ModelProto | Path,
+    options: Options,
 ) -> tuple[ModelProto, Report]:
     if not isinstance(model, ModelProto | Path):
         raise UsageError(f"cannot cast a {type(model).__name__}; pass an onnx.ModelProto or a path")
     start = perf_counter()
     skeleton = read_skeleton(model) if isinstance(model, Path) else skeleton_of(model, "the model")
-    result = convert(skeleton, options, onnx_options)
+    result = convert(skeleton, options)
     result.enforce_tolerance(skeleton.size)
     converted = in_memory(result.model, result.store)
     report = result.report(skeleton.size, size_in_one_file(result.model, result.store))
@@ -75,10 +74,9 @@ def cast_in_memory(
 
 def convert(
     skeleton: Skeleton,
-    options: CastOptions,
-    onnx_options: OnnxOptions,
+    options: Options,
     scratch: Path | None = None,
     prefix: str = "",
 ) -> Result:
-    engine = OwnEngine if onnx_options.engine == "fpconv" else PeerEngine
-    return engine(skeleton, options, onnx_options, scratch, prefix).run()
+    engine = OwnEngine if options.engine == "fpconv" else PeerEngine
+    return engine(skeleton, options, scratch, prefix).run()

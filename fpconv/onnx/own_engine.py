@@ -14,11 +14,11 @@ from fpconv.containers.base import DType
 from fpconv.containers.onnx_model import FORMATS, can_cast
 from fpconv.containers.onnx_weights import weights_in
 from fpconv.core.errors import Error, InputError, UsageError, some_of
+from fpconv.core.stats import Stats
 from fpconv.graph import reasons
 from fpconv.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
 from fpconv.graph.inference import infer
 from fpconv.graph.outline import outline
-from fpconv.kernels.stats import Stats
 from fpconv.onnx.convert.plan import GraphPlanner, Plan
 from fpconv.onnx.convert.rewrite import rewrite
 from fpconv.onnx.convert.rules.measured import finite_peaks
@@ -36,11 +36,13 @@ _MOST_REPAIRS = 5
 
 class OwnEngine(Engine):
     def run(self) -> Result:
-        if self.target == _WIDE and self.onnx.weights_only:
+        if self.target == _WIDE and self.options.weights_only:
             raise UsageError("--weights-only narrows weights, and fp32 widens them; leave it out")
         if self.options.rounding.saturate:
             self.warnings.append("--saturate has no effect, as nothing is clamped in a graph")
-        if self.onnx.rescale and (self.target != TensorProto.FLOAT16 or self.onnx.weights_only):
+        if self.options.rescale and (
+            self.target != TensorProto.FLOAT16 or self.options.weights_only
+        ):
             self.warnings.append("--rescale did nothing, as no activation becomes float16")
         self._model, self._typed = self.flat.model, self.typed  # as they are at each stage
         self._nodes: dict[str, KeptNode | None] = {}
@@ -88,7 +90,7 @@ class OwnEngine(Engine):
     def _planner(self, source: int, target: int) -> GraphPlanner:
         flow = Flow(self._typed, source, target, self._private)
         weights = weights_in(self._model)
-        return GraphPlanner(flow, weights, self.store, self.requests, self.options, self.onnx)
+        return GraphPlanner(flow, weights, self.store, self.requests, self.options)
 
     def _whole(self, flat: ModelProto) -> ModelProto:
         return outline(replace(self.flat, model=flat))
@@ -100,17 +102,17 @@ class OwnEngine(Engine):
         with self.judging(planner.flow) as judge:
             if judge is not None:
                 return self._verified(planner, judge)
-        if not self.onnx.verify or self.target != TensorProto.FLOAT16:
+        if not self.options.verify or self.target != TensorProto.FLOAT16:
             return planner.plan()
         with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
             return self._usable(lambda kept: (planner, planner.plan(kept)), runtime.try_defaults)
 
     def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
         measured = self.measure(judge)
-        if measured and not self.onnx.weights_only:
+        if measured and not self.options.weights_only:
             peaks = finite_peaks(planner.flow, measured.peaks, planner.extents)
             measured = measured._replace(peaks=peaks)
-            if self.onnx.rescale and self.target == TensorProto.FLOAT16:
+            if self.options.rescale and self.target == TensorProto.FLOAT16:
                 planner, measured = self._rescaled(planner, judge, measured)
             planner = planner.calibrated(measured)
         self.record_measurement(measured)
@@ -172,7 +174,7 @@ class OwnEngine(Engine):
 
     def _check_widened(self, result: ModelProto) -> None:
         self.graph.unverified = EXACT
-        if self.onnx.verify:
+        if self.options.verify:
             with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
                 failure = runtime.try_defaults(result)
             self.graph.loads_on_cpu = failure is None
@@ -212,7 +214,7 @@ class OwnEngine(Engine):
         ]
         graph.rescale_may_help = (
             self.target == TensorProto.FLOAT16
-            and not self.onnx.rescale
+            and not self.options.rescale
             and any(
                 node.why == reasons.STREAM or (node.why, node.op) == (reasons.RANGE, "Add")
                 for node in graph.kept
@@ -222,7 +224,7 @@ class OwnEngine(Engine):
             listed = some_of(f"{name} ({why})" for name, why in self._public.items())
             self.warnings.append(f"in spite of --convert-io, these keep their type: {listed}")
         retyped = [n for n in self._private if n in self.storage and not self.storage[n].kept]
-        if retyped and self.flat.model.ir_version >= 4 and self.onnx.convert_io is not True:
+        if retyped and self.flat.model.ir_version >= 4 and self.options.convert_io is not True:
             self.warnings.append(
                 f"weights that are also inputs now take {graph.target} if you feed them: "
                 f"{some_of(sorted(retyped))}; --keep leaves one as it is"

@@ -17,12 +17,12 @@ from fpconv.containers.onnx_weights import weights_in
 from fpconv.core.errors import InputError, UsageError, counted, first_line, needs_extra, some_of
 from fpconv.core.formats import FLOAT16, FLOAT32
 from fpconv.core.rounding import Mode
+from fpconv.core.stats import Stats
 from fpconv.graph import reasons
 from fpconv.graph.edit import nodes_in
 from fpconv.graph.flatten import flatten
 from fpconv.graph.flow import Flow
 from fpconv.graph.inference import infer
-from fpconv.kernels.stats import Stats
 from fpconv.onnx.engine import Engine
 from fpconv.onnx.result import Result, Storage
 from fpconv.onnx.store import Store
@@ -58,17 +58,19 @@ class PeerEngine(Engine):
             "--saturate": rounding.saturate is not None,
             "--flush-subnormals": rounding.flush_subnormals,
             "--keep-on": bool(options.keep_on),
-            "--rescale": self.onnx.rescale,
-            "--convert-io with names": not isinstance(self.onnx.convert_io, bool),
+            "--rescale": self.options.rescale,
+            "--convert-io with names": not isinstance(self.options.convert_io, bool),
         }
         if flags := [flag for flag, given in lacking.items() if given]:
-            raise UsageError(f"{self.onnx.engine} has no {' or '.join(flags)}; leave out --engine")
+            raise UsageError(
+                f"{self.options.engine} has no {' or '.join(flags)}; leave out --engine"
+            )
 
     def _failure(self, what: str) -> InputError:
-        return InputError(f"{self.label}: {self.onnx.engine} {what}; leave out --engine")
+        return InputError(f"{self.label}: {self.options.engine} {what}; leave out --engine")
 
     def _rewritten(self, kept_nodes: list[str]) -> ModelProto:
-        with needs_extra("onnx", f"--engine {self.onnx.engine}"):
+        with needs_extra("onnx", f"--engine {self.options.engine}"):
             from onnxconverter_common import float16
 
         model = in_memory(self.source.model, self.store)
@@ -80,9 +82,9 @@ class PeerEngine(Engine):
             with warnings.catch_warnings(action="ignore"):  # of clamping, which we count
                 converted: ModelProto = float16.convert_float_to_float16(
                     model,
-                    keep_io_types=not self.onnx.convert_io,
+                    keep_io_types=not self.options.convert_io,
                     disable_shape_infer=self.source.size > PROTOBUF_LIMIT,
-                    op_block_list=[*float16.DEFAULT_OP_BLOCK_LIST, *self.onnx.keep_op],
+                    op_block_list=[*float16.DEFAULT_OP_BLOCK_LIST, *self.options.keep_op],
                     node_block_list=kept_nodes,
                 )
         except Exception as error:  # it has no errors of its own
@@ -117,7 +119,7 @@ class PeerEngine(Engine):
                     clamped[name] = int(count)
         if clamped:
             self.warnings.append(
-                f"{self.onnx.engine} clamped {counted(sum(clamped.values()), 'value')} to "
+                f"{self.options.engine} clamped {counted(sum(clamped.values()), 'value')} to "
                 f"magnitudes from 1e-7 to 1e4, in {some_of(clamped)}"
             )
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
-from fpconv.casting.report import Report, TensorReport
+from fpconv.casting.report import Report
 from fpconv.containers.base import DType
 from fpconv.containers.onnx_weights import SMALL_CONSTANT
-from fpconv.core.errors import GateError
 from fpconv.core.formats import FLOAT32, FLOAT64
+from fpconv.core.gates import Verdict, enforce
+from fpconv.core.stats import Norm, Stats
 from fpconv.graph import reasons
-from fpconv.kernels.stats import Norm, Stats
 from fpconv.onnx.store import Payload, Store
 from fpconv.onnx.summary import GraphReport
+from fpconv.stream.report import TensorReport
 
 _LITTLE = 0.9  # of the source's size
 _SIZEABLE = 1 << 14  # bytes of weights
@@ -95,11 +96,12 @@ class Result:
         remedy = "leave out --engine" if graph.engine != "fpconv" else "raise --tolerance"
         if graph.inputs == "made up":
             remedy = f"give real --inputs, which may fare better than made-up ones, or {remedy}"
-        raise GateError(
+        cause = (
             f"{graph.file}: the tolerance of {graph.tolerance:g} cannot be met in {graph.target}, "
-            f"where {name} {fault}; nothing was written: {remedy}",
-            self.report(bytes_in, 0, prefix),
+            f"where {name} {fault}"
         )
+        verdict = Verdict(f"--tolerance {graph.tolerance:g}", [], cause, remedy)
+        enforce([verdict], self.report(bytes_in, 0, prefix), writes=True)
 
 
 def _untouched(dtype: DType, fixed: str | None) -> Storage:

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, helper
 
-from fpconv.casting.options import CastOptions, Progress
 from fpconv.containers.base import Checkpoint, DType, Tensor, Write
 from fpconv.containers.onnx_model import FORMATS, Skeleton
 from fpconv.containers.onnx_weights import Weight, listed_weights, tensor_for
 from fpconv.containers.onnx_wire import location_of, refer
 from fpconv.core.formats import FLOAT32
+from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Conversion, Words
-from fpconv.kernels.stats import Stats
+from fpconv.options import Options, Progress
 from fpconv.shifts.checkpoints import with_shifts
 from fpconv.shifts.tensors import Shift
 from fpconv.storage.positional import OutputFile, pack
@@ -46,7 +46,7 @@ class Payload(NamedTuple):
 class Store:
     """Converting a large weight only notes what to do. The work is done when it is written."""
 
-    def __init__(self, skeleton: Skeleton, options: CastOptions) -> None:
+    def __init__(self, skeleton: Skeleton, options: Options) -> None:
         self._skeleton, self._rounding = skeleton, options.rounding
         self._runner = Runner(options.backend, options.threads, options.seed)
         self._stats: dict[Payload, Stats] = {}

@@ -11,12 +11,12 @@ from fpconv.containers.base import DType, Tensor, Write
 from fpconv.core.errors import UnscalableWeightError
 from fpconv.core.formats import FLOAT32, Format
 from fpconv.core.schemes import E8M0, PER_TENSOR, Scheme, extents, grid
+from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, ScaleRule, TwoLevelScale
 from fpconv.kernels.scaled_write import TILE, ScalingKernel, UnscalableError, peak_of
 from fpconv.kernels.scratch import scratch
-from fpconv.kernels.stats import Stats
 from fpconv.quant.layouts import Layout
 from fpconv.quant.write_config import comfy_note
 

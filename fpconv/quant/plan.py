@@ -9,20 +9,19 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from fpconv.casting.options import CastOptions
 from fpconv.containers.base import Checkpoint, Tensor
-from fpconv.core.errors import Error, InputError, UsageError, some_of
+from fpconv.core.errors import Error, InputError, UsageError, check_choice, some_of
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
-from fpconv.core.schemes import PER_TENSOR
+from fpconv.core.schemes import PER_TENSOR, SCHEMES, Target
 from fpconv.kernels.scaled_write import ScalingKernel, natural_format
+from fpconv.options import Options
 from fpconv.quant import write_config
 from fpconv.quant.encode import Peak, WeightEncoder
-from fpconv.quant.layouts import written_layout
+from fpconv.quant.layouts import WRITTEN_PRODUCERS, written_layout
 from fpconv.quant.select import Asked, Selection, group_key, module_of
 from fpconv.quant.select_layers import EMBEDDING, HEAD, fused_group
 from fpconv.quant.write_limits import changes_dtype, needs_bfloat16, transformers_limits
-from fpconv.source.loaders import CONFIG
-from fpconv.storage.jsonfile import read_json_object
+from fpconv.storage.jsonfile import CONFIG, read_json_object
 
 _MODEL_TYPES = {fmt.name: fmt for fmt in (BFLOAT16, FLOAT16, FLOAT32)}
 
@@ -35,7 +34,7 @@ class ScaledPlan:
     """
 
     def __init__(
-        self, where: object, shards: Sequence[Checkpoint], options: CastOptions, asked: Asked
+        self, where: object, shards: Sequence[Checkpoint], options: Options, asked: Asked
     ) -> None:
         self.where, self.options = where, options
         by_folder: dict[Path | None, list[Tensor]] = defaultdict(list)
@@ -168,7 +167,7 @@ class ScaledPlan:
                 yield f"{share:.0%} of the values stayed dense (the main reason: {reason})"
 
 
-def _dense_format(selection: Selection, options: CastOptions) -> Format:
+def _dense_format(selection: Selection, options: Options) -> Format:
     """The type of the output's other weights."""
     if options.target.name in _MODEL_TYPES:
         return options.target
@@ -177,3 +176,15 @@ def _dense_format(selection: Selection, options: CastOptions) -> Format:
         if fmt := _MODEL_TYPES.get(tensor.dtype.name):
             values[fmt] += tensor.count
     return max(values, key=values.__getitem__, default=BFLOAT16)
+
+
+def check_layout(options: Options) -> None:
+    """Refuse a layout that is unknown, or that has no place for what --to and --rule name."""
+    layout = check_choice("layout", options.layout, WRITTEN_PRODUCERS)
+    held = [scheme for scheme in SCHEMES.values() if written_layout(layout, scheme)]
+    targets: Sequence[Target] = options.schemes or (options.to,)
+    if misfit := next((target for target in targets if target not in held), None):
+        raise UsageError(
+            f"fpconv writes no {misfit} in the {layout} layout; "
+            f"use the scheme --to {some_of(map(str, held))}, or leave out --layout"
+        )

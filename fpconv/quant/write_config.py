@@ -7,8 +7,7 @@ from typing import Any
 
 from fpconv.core.schemes import E8M0, FP8_BLOCK, PER_ROW, PER_TENSOR, Scheme
 from fpconv.quant.select_layers import EXPERT, OUTSIDE_LAYERS, ROUTER, TOWER
-from fpconv.source.loaders import DTYPE_KEYS
-from fpconv.storage.jsonfile import objects_in
+from fpconv.storage.jsonfile import DTYPE_KEYS, objects_in
 
 _HEAD = "lm_head"  # when it is tied, it is in the model but not in the files
 _RENAMED_TO_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)$")

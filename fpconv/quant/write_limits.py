@@ -9,7 +9,7 @@ from fpconv.core.schemes import FP8_BLOCK, MXFP8, NVFP4
 from fpconv.quant.select import Selection, module_of
 from fpconv.quant.select_layers import EXPERT
 from fpconv.quant.write_config import in_groups, with_head
-from fpconv.source.loaders import DTYPE_KEYS
+from fpconv.storage.jsonfile import DTYPE_KEYS
 
 # Model types, which scripts/list_scaling_limits.py finds by building every architecture.
 LIMITS_FILE = Path(__file__).with_name("write_limits.json")

@@ -4,14 +4,15 @@ from collections import Counter, defaultdict
 
 from rich.text import Text
 
-from fpconv.casting.report import Report, TensorReport
+from fpconv.casting.report import Report
 from fpconv.core.errors import counted, some_of
 from fpconv.core.formats import BY_NAME
 from fpconv.core.schemes import SCHEMES
-from fpconv.kernels.stats import Stats
+from fpconv.core.stats import Stats
 from fpconv.render.findings import findings_lines
 from fpconv.render.sections import INDENT, UNWRAPPED, and_more, named_table, section
 from fpconv.render.text import figure, printable, share, shortened, size
+from fpconv.stream.report import TensorReport
 
 _MOST_TENSORS = 6
 _MOST_REASONS = 4

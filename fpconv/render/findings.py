@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from fpconv.containers.base import Unread
 from fpconv.core.errors import some_of
-from fpconv.core.gates import Verdict
+from fpconv.core.gates import Unread, Verdict
 from fpconv.render.sections import section
 
 _MOST_REASONS = 4

@@ -4,26 +4,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fpconv.casting.options import Strings, as_tuple
-from fpconv.containers.base import ReadOptions
 from fpconv.containers.registry import container_by_extension
 from fpconv.core.errors import GateError, UsageError
-from fpconv.core.formats import get_format
-from fpconv.core.globs import Glob
 from fpconv.source.model import Model
 from fpconv.source.source import StrPath
 from fpconv.storage.transaction import Place, transaction
 
 Result = TypeVar("Result")
-
-
-def reading(
-    from_: object, key: str | None, drop: Strings = (), backend: str = "auto", *, flat: bool = True
-) -> ReadOptions:
-    source_format = None if from_ is None else get_format(from_)
-    return ReadOptions(
-        source_format, key, flat, backend=backend, drop=tuple(map(Glob, as_tuple(drop)))
-    )
 
 
 def with_page(

@@ -3,8 +3,9 @@
 from typing import Any
 
 from fpconv.checking.options import CheckOptions
-from fpconv.core.errors import GateError, UsageError, needs_extra
+from fpconv.core.errors import UsageError, needs_extra
 from fpconv.core.formats import BFLOAT16, FLOAT16, Format
+from fpconv.core.gates import Verdict, enforce
 from fpconv.inference.saved import SavedModel
 from fpconv.shifts.report import RescaleReport
 from fpconv.source.model import Model
@@ -41,6 +42,5 @@ def _check_target(target: Format) -> None:
 
 
 def _enforced(report: RescaleReport) -> RescaleReport:
-    if report.failure:
-        raise GateError(report.failure, report)
+    enforce([Verdict("--rescale", [], report.failure)], report)
     return report

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from fpconv.containers.base import Checkpoint, ReadOptions, Unread
+from fpconv.containers.base import Checkpoint, ReadOptions
 from fpconv.containers.detect import NoTensorsError, UnknownContentError, detect
 from fpconv.containers.registry import CONTAINERS, container_by_extension
 from fpconv.core.errors import Error, InputError, UsageError, first_line, some_of
+from fpconv.core.gates import Unread
 from fpconv.source.folder import Folder, Index, scan_folder
 from fpconv.source.folder_files import (
     LOADER_NAME,
@@ -19,10 +20,10 @@ from fpconv.source.folder_files import (
     weights_of,
     why_unread,
 )
-from fpconv.source.loaders import CONFIG, PIPELINE_INDEX, Loader
+from fpconv.source.loaders import PIPELINE_INDEX, Loader
 from fpconv.source.model import Model, WeightSet
 from fpconv.source.weight_sets import add_weights, read_checkpoint
-from fpconv.storage.jsonfile import read_json_object
+from fpconv.storage.jsonfile import CONFIG, read_json_object
 
 
 def read_distributed(model: Model, found: list[PurePosixPath]) -> None:

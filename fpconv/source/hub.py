@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from fpconv.containers.base import ReadOptions, Unread
+from fpconv.containers.base import ReadOptions
 from fpconv.containers.dcp.layout import METADATA
 from fpconv.containers.detect import detect
 from fpconv.containers.registry import CONTAINERS
@@ -23,6 +23,7 @@ from fpconv.core.errors import (
     needs_extra,
     some_of,
 )
+from fpconv.core.gates import Unread
 from fpconv.quant.cleanup import CONFIG_FILES
 from fpconv.source.folder import listed_shards
 from fpconv.source.folder_files import (
@@ -32,9 +33,9 @@ from fpconv.source.folder_files import (
     may_hold_numbers,
     sort_files,
 )
-from fpconv.source.loaders import CONFIG, PIPELINE_INDEX
+from fpconv.source.loaders import PIPELINE_INDEX
 from fpconv.source.model import Model
-from fpconv.storage.jsonfile import read_json_object
+from fpconv.storage.jsonfile import CONFIG, read_json_object
 
 _ADDRESS = re.compile(
     r"hf://(?:models/(?=[^/@]+/))?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"

@@ -1,5 +1,6 @@
 """`fpconv.load`: every tensor of a source as a NumPy array."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,30 @@ from fpconv.core.errors import InputError, first_line
 from fpconv.core.formats import FLOAT32
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.numpy_convert import widened
+from fpconv.options import Options, Use, takes
 from fpconv.source.model import Model
+from fpconv.source.source import StrPath, open_source, read_options
 
 
-def load(model: Model) -> dict[str, NDArray[Any]]:
+@takes(Use.LOAD)
+def load(path: StrPath, **flags: Any) -> dict[str, NDArray[Any]]:
+    """Every tensor of a source, by name. bfloat16 and float8 have ml_dtypes' types.
+
+    Args:
+        path: A file, a folder or an `hf://` address.
+        from_: The format of raw bytes, or of a NumPy file that cannot say.
+        key: The subtree of a nested PyTorch file.
+
+    Raises:
+        UsageError, InputError, MissingExtraError: As `cast_file` does.
+    """
+    with open_source(path, read_options(Options.parse(Use.LOAD, flags))) as model:
+        for warning in model.warnings:
+            warnings.warn(f"{model.label}: {warning}", stacklevel=2)
+        return read_arrays(model)
+
+
+def read_arrays(model: Model) -> dict[str, NDArray[Any]]:
     arrays: dict[str, NDArray[Any]] = {}
     for shard in model.shards:
         with shard.reading():

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fpconv.core.formats import Format
-from fpconv.storage.jsonfile import objects_in
+from fpconv.storage.jsonfile import DTYPE_KEYS, objects_in
 
-CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
-DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 @dataclass(frozen=True, slots=True)

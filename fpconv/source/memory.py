@@ -12,9 +12,10 @@ from fpconv.arrays.casting import as_arrays
 from fpconv.arrays.dtypes import format_of
 from fpconv.arrays.strided import as_words, read_range
 from fpconv.arrays.trees import MAX_DEPTH, identity, is_array
-from fpconv.containers.base import Checkpoint, DType, ReadOptions, Tensor, Unread
+from fpconv.containers.base import Checkpoint, DType, ReadOptions, Tensor
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import BY_NAME
+from fpconv.core.gates import Unread
 from fpconv.kernels.conversion import Words
 from fpconv.source.loaders import Loader
 from fpconv.source.model import Model, WeightSet

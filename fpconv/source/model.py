@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from fpconv.containers.base import Checkpoint, ReadOptions, Tensor, Unread
+from fpconv.containers.base import Checkpoint, ReadOptions, Tensor
 from fpconv.core.errors import Error, InputError
+from fpconv.core.gates import Unread
 from fpconv.source.folder import Folder, Index
 from fpconv.source.loaders import Loader
 

@@ -16,10 +16,10 @@ from fpconv.source.folder_files import (
     is_index,
 )
 from fpconv.source.folder_reading import read_distributed, read_folder
-from fpconv.source.loaders import CONFIG, Loader
+from fpconv.source.loaders import Loader
 from fpconv.source.model import Model, WeightSet
 from fpconv.source.weight_sets import add_weights, read_checkpoint
-from fpconv.storage.jsonfile import read_json_object
+from fpconv.storage.jsonfile import CONFIG, read_json_object
 
 TREES = ("torch", "dcp")  # the containers whose tensors may lie in a tree
 

@@ -13,6 +13,8 @@ from typing import Any, TypeGuard
 
 from fpconv.containers.base import ReadOptions
 from fpconv.core.errors import Error, GateError, InputError, UsageError, first_line
+from fpconv.core.globs import Glob
+from fpconv.options import Options
 from fpconv.source.folder_files import is_index
 from fpconv.source.model import Model
 from fpconv.source.reading import read_weights
@@ -130,3 +132,9 @@ def _spooled(label: str) -> Iterator[Path]:
         except Error as error:
             error.args = (str(error).replace(str(copy), name),)
             raise
+
+
+def read_options(options: Options, *, flat: bool = True) -> ReadOptions:
+    """Pick out the options that decide how a source is read."""
+    drop = tuple(map(Glob, options.drop))
+    return ReadOptions(options.source_format, options.key, flat, backend=options.backend, drop=drop)

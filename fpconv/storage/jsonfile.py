@@ -10,6 +10,9 @@ from fpconv.core.errors import InputError, first_line
 MAX_BYTES = 100_000_000
 MAX_DEPTH = 100
 
+CONFIG = "config.json"
+DTYPE_KEYS = ("dtype", "torch_dtype")  # what new and old releases of transformers call it
+
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:

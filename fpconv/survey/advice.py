@@ -11,7 +11,7 @@ from fpconv.core.errors import counted, some_of
 from fpconv.core.formats import Format, get_format
 from fpconv.core.rounding import Rounding
 from fpconv.core.schemes import SCHEMES
-from fpconv.kernels.stats import Stats
+from fpconv.core.stats import Stats
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Value
 from fpconv.source.labels import check_command, command_line

@@ -1,39 +1,19 @@
-"""`fpconv.stats`, `fpconv.diff` and `fpconv.load`, which only read. Each imports its job late."""
+"""`fpconv.stats`"""
 
-from __future__ import annotations
-
-import warnings
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fpconv.casting.options import Progress, Strings
-from fpconv.core.errors import check_tolerance
-from fpconv.render.with_page import reading, with_page
-from fpconv.source.source import Source, StrPath, open_source, open_sources
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from fpconv.compare.report import DiffReport
-    from fpconv.survey.report import StatsReport
+from fpconv.core.errors import UsageError
+from fpconv.core.schemes import get_target
+from fpconv.options import Need, Options, Use, takes
+from fpconv.render.with_page import with_page
+from fpconv.source.source import Source, open_sources, read_options
+from fpconv.survey.report import StatsReport, sort_key
+from fpconv.survey.survey import survey
 
 
-def stats(
-    src: Source,
-    to: object = ("fp16", "bf16"),
-    *,
-    select: Strings = (),
-    drop: Strings = (),
-    sort: str | None = None,
-    fail_on: Strings = (),
-    from_: object = None,
-    key: str | None = None,
-    html: StrPath | None = None,
-    force: bool = False,
-    backend: str = "auto",
-    threads: int | None = None,
-    progress: Progress | None = None,
-) -> StatsReport:
+@takes(Use.STATS)
+def stats(src: Source, to: object = ("fp16", "bf16"), **flags: Any) -> StatsReport:
     """What `src` holds, and what a cast to each format of `to` would cost. Nothing is converted.
 
     Args:
@@ -46,73 +26,18 @@ def stats(
         UsageError, InputError, OutputError, MissingExtraError: As `cast_file` does.
         GateError: A gate of `fail_on` failed. Its `report` holds the evidence.
     """
-    from fpconv.survey.survey import StatsOptions, survey
-
-    options = StatsOptions.parse(locals())
-    how = reading(from_, key, drop, backend, flat=False)
-    with open_sources(src, how, side_files=bool(options.fail_on)) as models:
-        if fail_on and not options.fail_on:
-            models[0].notices.append("it names no event, so --fail-on did nothing")
-        if force and html is None:
-            models[0].notices.append("there is no --html page to replace, so --force did nothing")
-        return with_page(html, force, partial(survey, models, options), models)
-
-
-def diff(
-    a: Source,
-    b: Source,
-    *,
-    tolerance: float | None = None,
-    drop: Strings = (),
-    from_a: object = None,
-    from_b: object = None,
-    key_a: str | None = None,
-    key_b: str | None = None,
-    backend: str = "auto",
-    threads: int | None = None,
-    progress: Progress | None = None,
-) -> DiffReport:
-    """Compare the values of two sources. Errors are relative to `a`.
-
-    Args:
-        a, b: Each is a path or an address, or an array, a tensor, a torch module or a state dict.
-        tolerance: The relative error that each tensor may have.
-        The other keywords are the flags of `fpconv diff`.
-
-    Raises:
-        UsageError, InputError, MissingExtraError: As `cast_file` does.
-        GateError: They differ by more than `tolerance`. Its `report` holds the evidence.
-    """
-    from fpconv.compare.compare import compare
-    from fpconv.kernels.backends import check_backend
-
-    check_tolerance(tolerance)
-    check_backend(backend)
-    gated = tolerance is not None
-    with (
-        open_source(a, reading(from_a, key_a, drop, backend), side_files=gated) as first,
-        open_source(b, reading(from_b, key_b, drop, backend), side_files=gated) as second,
-    ):
-        report = compare(first, second, backend, threads, progress)
-        if tolerance is not None:
-            report.enforce(tolerance)
-    return report
-
-
-def load(path: StrPath, *, from_: object = None, key: str | None = None) -> dict[str, NDArray[Any]]:
-    """Every tensor of a source, by name. bfloat16 and float8 have ml_dtypes' types.
-
-    Args:
-        path: A file, a folder or an `hf://` address.
-        from_: The format of raw bytes, or of a NumPy file that cannot say.
-        key: The subtree of a nested PyTorch file.
-
-    Raises:
-        UsageError, InputError, MissingExtraError: As `cast_file` does.
-    """
-    from fpconv.source.load import load
-
-    with open_source(path, reading(from_, key)) as model:
-        for warning in model.warnings:
-            warnings.warn(f"{model.label}: {warning}", stacklevel=2)
-        return load(model)
+    options = Options.parse(Use.STATS, flags)
+    listed = to.split(",") if isinstance(to, str) else to if isinstance(to, list | tuple) else [to]
+    casts = [
+        Options(to=target, backend=options.backend, threads=options.threads)
+        for target in dict.fromkeys(map(get_target, listed))
+    ]
+    if not casts:
+        raise UsageError("no format to try; name one, such as fp16")
+    if options.sort:
+        sort_key(options.sort, [cast.to.name for cast in casts])  # to refuse it early
+    reading = read_options(options, flat=False)
+    with open_sources(src, reading, side_files=bool(options.fail_on)) as models:
+        models[0].notices += options.idle_flags([Need.PAGE] if options.html is None else [])
+        job = partial(survey, models, casts, options)
+        return with_page(options.html, options.force, job, models)

@@ -8,16 +8,13 @@ from operator import attrgetter
 from typing import Any
 
 from fpconv.arrays.dtypes import stored_as
-from fpconv.casting.options import get_target
-from fpconv.casting.report import SCHEMA, findings_to_dict
-from fpconv.containers.base import Unread
 from fpconv.core.errors import UsageError, did_you_mean
 from fpconv.core.formats import Format, get_format
-from fpconv.core.gates import Verdict
-from fpconv.core.schemes import SCHEMES
+from fpconv.core.gates import SCHEMA, Unread, Verdict, findings_to_dict
+from fpconv.core.schemes import SCHEMES, get_target
+from fpconv.core.stats import Stats
 from fpconv.displayed import Displayed
 from fpconv.kernels.profile import Profile
-from fpconv.kernels.stats import Stats
 from fpconv.survey.columns import SORT_COLUMNS
 
 

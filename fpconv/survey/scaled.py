@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fpconv.casting.options import CastOptions
 from fpconv.casting.plan import Planner, Step
 from fpconv.containers.base import Tensor
 from fpconv.core.errors import InputError, UnscalableWeightError
+from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words
-from fpconv.kernels.stats import Stats
+from fpconv.options import Options
 from fpconv.source.model import WeightSet
 from fpconv.stream.runner import Job, Runner
 from fpconv.survey.report import TensorStats
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class SchemeCosts:
-    def __init__(self, label: str, sets: Sequence[WeightSet], casts: Sequence[CastOptions]) -> None:
+    def __init__(self, label: str, sets: Sequence[WeightSet], casts: Sequence[Options]) -> None:
         self._steps: dict[str, dict[Tensor, Step]] = {}
         self.refused: dict[str, InputError] = {}
         self.limits: dict[str, list[str]] = {}
@@ -28,11 +28,11 @@ class SchemeCosts:
             try:
                 planner = Planner(cast, {}, (label, shards))
             except InputError as error:
-                self.refused[cast.name] = error
+                self.refused[cast.to.name] = error
                 continue
             if limits := planner.scaled and planner.scaled.limits():
-                self.limits[cast.name] = limits
-            self._steps[cast.name] = {
+                self.limits[cast.to.name] = limits
+            self._steps[cast.to.name] = {
                 step.tensor: step
                 for weights in sets
                 for shard in weights.shards

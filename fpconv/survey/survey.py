@@ -1,19 +1,18 @@
 """One read of the sources, through every candidate format's kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cache
 
-from fpconv.casting.options import CastOptions, Flags, Progress, as_tuple, get_target, parse_gates
 from fpconv.casting.plan import Planner, unmatched
-from fpconv.containers.base import Tensor, Unread
+from fpconv.containers.base import Tensor
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import FLOAT64, Format
-from fpconv.core.gates import Gate, Verdict, raise_failure
+from fpconv.core.gates import Gate, Unread, Verdict, enforce
 from fpconv.core.globs import Glob
+from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.profile import Profile
-from fpconv.kernels.stats import Stats
+from fpconv.options import Options
 from fpconv.source.labels import idle_drops, label_of
 from fpconv.source.model import Model, WeightSet
 from fpconv.source.reading import read_side_files
@@ -24,56 +23,25 @@ from fpconv.survey.report import StatsReport, TensorStats, sort_key
 from fpconv.survey.scaled import SchemeCosts
 
 
-@dataclass(frozen=True, kw_only=True)
-class StatsOptions:
-    casts: tuple[CastOptions, ...]  # one for each format to try
-    select: tuple[str, ...]
-    sort: str | None
-    fail_on: tuple[Gate, ...]
-    progress: Progress | None
-
-    @staticmethod
-    def parse(flags: Flags) -> "StatsOptions":
-        to = flags["to"]
-        listed = (
-            to.split(",") if isinstance(to, str) else to if isinstance(to, list | tuple) else [to]
-        )
-        targets = list(dict.fromkeys(map(get_target, listed)))
-        if not targets:
-            raise UsageError("no format to try; name one, such as fp16")
-        if flags["sort"]:
-            sort_key(flags["sort"], [target.name for target in targets])  # to refuse it early
-        speed = {"backend": flags["backend"], "threads": flags["threads"]}
-        return StatsOptions(
-            casts=tuple(CastOptions.to(target, **speed) for target in targets),
-            select=as_tuple(flags["select"]),
-            sort=flags["sort"],
-            fail_on=parse_gates(flags["fail_on"]),
-            progress=flags["progress"],
-        )
-
-
-def survey(models: Sequence[Model], options: StatsOptions) -> StatsReport:
+def survey(models: Sequence[Model], casts: Sequence[Options], options: Options) -> StatsReport:
     sets = [weights for model in models for weights in model.sets]
     # A gate passes only on what was read, so it reads the files beside the weights too.
     beside = (
         [s for m in models for s in read_side_files(m, left_out=True)] if options.fail_on else []
     )
-    first = options.casts[0]
+    first = casts[0]
     runner = Runner(first.backend, first.threads, profile=True)
-    schemes = SchemeCosts(label_of(models), sets, [cast for cast in options.casts if cast.scheme])
-    options = replace(
-        options, casts=tuple(c for c in options.casts if c.name not in schemes.refused)
-    )
-    if not options.casts:
-        raise schemes.refused[first.name]
-    tensors = _measure(sets, beside, options, runner, schemes)
+    schemes = SchemeCosts(label_of(models), sets, [cast for cast in casts if cast.scheme])
+    casts = [cast for cast in casts if cast.to.name not in schemes.refused]
+    if not casts:
+        raise schemes.refused[first.to.name]
+    tensors = _measure(sets, beside, casts, options, runner, schemes)
 
     everything = [tensor for weights in (*sets, *beside) for tensor in weights.tensors]
     warnings = [*dict.fromkeys(warning for model in models for warning in model.warnings)]
     warnings += unmatched("--select", options.select, everything) + idle_drops(models)
     warnings += schemes.warnings
-    names = [cast.name for cast in options.casts]
+    names = [cast.to.name for cast in casts]
     report = StatsReport(label_of(models), names, tensors, dict(runner.take_exponents()), warnings)
     report.unread = [item for model in models for item in model.unread]
     report.dropped = [name for model in models for name in model.dropped]
@@ -91,20 +59,21 @@ def survey(models: Sequence[Model], options: StatsOptions) -> StatsReport:
     globs = list(map(Glob, options.select))
     unread = [u for u in report.unread if not globs or any(g.covers(u.name) for g in globs)]
     report.gates = [_judge(gate, report, unread) for gate in options.fail_on]
-    raise_failure(report.source, report.gates, report)
+    enforce(report.gates, report, report.source)
     return report
 
 
 def _measure(
     sets: list[WeightSet],
     beside: list[WeightSet],
-    options: StatsOptions,
+    casts: Sequence[Options],
+    options: Options,
     runner: Runner,
     schemes: SchemeCosts,
 ) -> list[TensorStats]:
-    casts = [cast for cast in options.casts if not cast.scheme]
+    casts = [cast for cast in casts if not cast.scheme]
     globs, planners = list(map(Glob, options.select)), [Planner(cast, {}) for cast in casts]
-    names = [cast.name for cast in casts]
+    names = [cast.to.name for cast in casts]
 
     @cache
     def conversions(source: Format | None) -> tuple[Conversion, ...]:

@@ -15,11 +15,11 @@ import fpconv
 from fpconv.arrays import casting
 from fpconv.core.formats import CATALOGUE
 from fpconv.core.rounding import Mode, Rounding
+from fpconv.core.stats import COUNTS
 from fpconv.kernels import formulas, numba_loader, numba_target
 from fpconv.kernels.conversion import Conversion, word_type
 from fpconv.kernels.kernel import CHUNK, Kernel
 from fpconv.kernels.noise import Noise
-from fpconv.kernels.stats import COUNTS
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Kind, decode
 from tests.oracles import (

@@ -12,7 +12,7 @@ from fpconv.core.formats import FLOAT16
 from fpconv.graph import reasons
 from fpconv.onnx import cast_model
 from fpconv.onnx.check import check_onnx
-from fpconv.onnx.options import OnnxOptions
+from fpconv.options import Options
 from tests.onnx import oracles
 from tests.onnx.graphs import (
     F16,
@@ -234,14 +234,14 @@ def test_each_reason_is_in_the_docs():
 
 def test_check_in_a_format_and_against_a_saved_model(here):
     text = "g (float[4] x) => (float[4] y) { n = Neg(x) [square] s = Mul(n, n) y = Div(s, x) }"
-    source, options = here / "a.onnx", OnnxOptions(inputs={"x": np.float32([1, 2, 3, 300])})
+    source, options = here / "a.onnx", Options(inputs=({"x": np.float32([1, 2, 3, 300])},))
     onnx.save(parsed(text), source)
     fpconv.cast_file(source, "blind.onnx", to="fp16", verify=False, convert_io=True)
     in_target = check_onnx(source, FLOAT16, options)
     assert in_target.verified and in_target.kept[0].name == "square"
     blind = check_onnx(source, here / "blind.onnx", options)
     assert (blind.verified, blind.target, blind.peaks["s"]) == (False, "float16", 90_000)
-    assert check_onnx(source, here / "blind.onnx", OnnxOptions()).verified
+    assert check_onnx(source, here / "blind.onnx", Options()).verified
     onnx.save(parsed(text.replace("y", "z")), "other.onnx")
     with pytest.raises(fpconv.InputError, match="the output y, the output z"):
         check_onnx(source, here / "other.onnx", options)

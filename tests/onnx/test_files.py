@@ -11,12 +11,11 @@ import pytest
 from onnx import helper, numpy_helper
 
 import fpconv
-from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx import read
 from fpconv.core.formats import FLOAT16, FLOAT32
 from fpconv.onnx import cast_model
 from fpconv.onnx.files import cast_onnx_file
-from fpconv.onnx.options import OnnxOptions
+from fpconv.options import Options, Use
 from tests.onnx import oracles
 from tests.onnx.graphs import normal, parsed, perceptron, weight
 
@@ -46,7 +45,7 @@ def cast(tmp_path):
     def call(source, target=FLOAT16, progress=None, **options):
         output = call.folder / "out.onnx"
         report = cast_onnx_file(
-            source, output, CastOptions(target), OnnxOptions(**options), progress
+            source, output, Options.parse(Use.CAST, options, to=target), progress
         )
         assert report.bytes_out == sum(file.stat().st_size for file in call.folder.iterdir())
         return output, report
@@ -81,7 +80,7 @@ def test_a_file_is_what_cast_model_gives(tmp_path, cast, settings, engine):
 def test_a_dry_run_reports_the_same_and_writes_nothing(tmp_path, cast, external):
     source = saved(tmp_path / "in", external=external)
     before = sorted(tmp_path.rglob("*"))
-    dry = cast_onnx_file(source, None, CastOptions(FLOAT16), OnnxOptions(), None)
+    dry = cast_onnx_file(source, None, Options(to=FLOAT16), None)
     assert sorted(tmp_path.rglob("*")) == before
     real = cast(source)[1]
     assert dry.tensors == real.tensors

@@ -12,7 +12,7 @@ from onnxconverter_common import float16
 
 import fpconv
 from fpconv.onnx import cast_model
-from fpconv.onnx.options import OnnxOptions
+from fpconv.options import Options, Use
 from tests.onnx import oracles
 from tests.onnx.graphs import (
     BF16,
@@ -210,15 +210,15 @@ def test_saturate_is_not_ignored_in_silence():
 
 
 def test_options_can_be_sent_to_another_process():
-    options = OnnxOptions(keep_op="Relu, Add", inputs="a.npz")
-    assert pickle.loads(pickle.dumps(options)) == OnnxOptions(
+    options = Options.parse(Use.CAST, {"keep_op": "Relu, Add", "inputs": "a.npz"})
+    assert pickle.loads(pickle.dumps(options)) == Options(
         keep_op=("Relu", "Add"), inputs=("a.npz",)
     )
 
 
 def test_importing_is_light_and_a_missing_extra_is_one_line():
     script = """
-import sys, fpconv.onnx, fpconv.onnx.options
+import sys, fpconv.onnx
 assert not {"onnx", "numpy"} & set(sys.modules)
 sys.modules["onnx"] = None
 try:

@@ -11,11 +11,10 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 import fpconv
-from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx import read
 from fpconv.core.formats import BFLOAT16, FLOAT16
 from fpconv.onnx.files import cast_onnx_file
-from fpconv.onnx.options import OnnxOptions
+from fpconv.options import Options
 from tests.onnx.graphs import normal, parsed, perceptron
 
 NAMES = ["offset", "w", "w#2", "Scale/gain"]
@@ -56,8 +55,8 @@ def test_every_command_sees_the_same_names(scoped, run):
 @pytest.mark.parametrize("start", ["", "net.onnx/"])
 @pytest.mark.parametrize("name", NAMES)
 def test_keep_takes_those_names(scoped, name, start):
-    options = CastOptions(FLOAT16, keep=(start + name,))
-    report = cast_onnx_file(scoped, None, options, OnnxOptions(verify=False), prefix="net.onnx/")
+    options = Options(to=FLOAT16, keep=(start + name,), verify=False)
+    report = cast_onnx_file(scoped, None, options, prefix="net.onnx/")
     assert [t.name for t in report.tensors if t.kept == "--keep"] == [f"net.onnx/{name}"]
 
 

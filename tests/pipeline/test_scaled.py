@@ -366,7 +366,7 @@ def test_a_scaled_source_goes_straight_to_another_scheme(llama, tmp_path, first,
 def test_threads_back_ends_and_workers_write_the_same_bytes(llama, tmp_path):
     fpconv.cast_file(llama, tmp_path / "one", "nvfp4", threads=1, backend="numpy")
     with ProcessPoolExecutor(2, get_context("spawn")) as workers:
-        fpconv.cast_file(llama, tmp_path / "many", "nvfp4", backend="numba", scheduler=workers)
+        fpconv.cast_file(llama, tmp_path / "many", "nvfp4", backend="numba", executor=workers)
     assert contents(tmp_path / "many") == contents(tmp_path / "one")
 
 

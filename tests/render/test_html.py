@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import fpconv
-from fpconv.kernels.stats import Stats
+from fpconv.core.stats import Stats
 from fpconv.render.html import charts, frame, notebook_html, page_of
 from fpconv.shifts.report import Rescaled, RescaleReport
 from fpconv.shifts.tensors import Shift

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -36,17 +35,6 @@ class PlannedFile(NamedTuple):
     container: str
     steps: list[Step]
     source: Checkpoint  # its metadata and structure
-
-
-def parse_size(size: str | int | None) -> int | None:
-    if size is None:
-        return None
-    parts = _SIZE.fullmatch(str(size).strip())
-    if parts:
-        power = " kmgt".index((parts["unit"] or " ").lower())
-        if count := int(Decimal(parts["number"]) * (1024 if parts["binary"] else 1000) ** power):
-            return count
-    raise UsageError(f"cannot read the size {size!r}; write it like 5GB or 500MiB")
 
 
 def gathered(model: Model, steps: list[Step], container: str) -> PlannedFile:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from fpconv.containers.base import ReadOptions, Tensor, Unread
+from fpconv.containers.base import ReadOptions, Tensor
 from fpconv.containers.detect import NoTensorsError
 from fpconv.containers.torch.choice import (
     WHOLE_TREE,
@@ -25,6 +25,7 @@ from fpconv.containers.torch.quantised import fixed_by_quantisation
 from fpconv.containers.torch.tree import Found, Keys, Place, Role, Tree, flattened
 from fpconv.containers.torch.views import Bands
 from fpconv.core.errors import UsageError, some_of
+from fpconv.core.gates import Unread
 
 _RUNS_IN_FLOAT32 = "DenseReluDense.wo.weight"  # T5 casts this layer's input to suit it
 

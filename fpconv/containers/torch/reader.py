@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fpconv.containers.base import Checkpoint, ReadOptions, Unread
+from fpconv.containers.base import Checkpoint, ReadOptions
 from fpconv.containers.torch.archive import Archive, load, storages_in
 from fpconv.containers.torch.choice import WHOLE_TREE
 from fpconv.containers.torch.leaves import may_hold_floats
@@ -15,6 +15,7 @@ from fpconv.containers.torch.records import Source
 from fpconv.containers.torch.script import state_names
 from fpconv.containers.torch.tree import Tree
 from fpconv.core.errors import some_of
+from fpconv.core.gates import Unread
 from fpconv.storage.positional import Reader
 
 

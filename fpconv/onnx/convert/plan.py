@@ -11,9 +11,9 @@ from functools import cached_property
 
 from onnx import TensorProto
 
-from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx_model import FORMATS
 from fpconv.containers.onnx_weights import Weight
+from fpconv.core.gates import keep_reason
 from fpconv.graph import reasons
 from fpconv.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
 from fpconv.onnx.convert.rules import (
@@ -28,9 +28,9 @@ from fpconv.onnx.convert.rules import (
 )
 from fpconv.onnx.convert.rules.relaxing import Prescale
 from fpconv.onnx.convert.rules.requests import Requests
-from fpconv.onnx.options import OnnxOptions
 from fpconv.onnx.store import Extent, Store
 from fpconv.onnx.summary import StandIn
+from fpconv.options import Options
 
 _MEASURABLE = (
     *FORMATS,
@@ -81,11 +81,10 @@ class GraphPlanner:
         weights: dict[str, Weight],
         store: Store,
         requests: Requests,
-        options: CastOptions,
-        onnx: OnnxOptions,
+        options: Options,
     ) -> None:
         self.flow, self.weights = flow, weights
-        self._store, self._requests, self._options, self._onnx = store, requests, options, onnx
+        self._store, self._requests, self._options = store, requests, options
         self._narrows = flow.source == TensorProto.FLOAT
         self._limits = extremes.Limits.of(FORMATS[flow.target], options.rounding.flush_subnormals)
         self._own = [w for w in weights.values() if w.tensor.data_type == flow.source]
@@ -94,7 +93,7 @@ class GraphPlanner:
         self.extents = self._scan_weights() if self._narrows else {}
         self._extreme = extremes.out_of_range(flow, self.extents, self._limits)
         # --rescale implies --all for a checkpoint's weights, but a graph's squares still overflow.
-        by_rule = self._narrows and (onnx.rescale or not options.narrow_fragile)
+        by_rule = self._narrows and (options.rescale or not options.all)
         self._norms = list(norms.find(flow, self.data.__contains__)) if by_rule else []
         self._lossy = self._with_events()
         self._measured: Measurement | None = None
@@ -166,7 +165,7 @@ class GraphPlanner:
             yield flow.around([name]), why
         if not self._narrows:
             return
-        if self._onnx.weights_only:
+        if self._options.weights_only:
             yield (unit for unit in flow.units if unit.computes), reasons.WEIGHTS_ONLY
         yield from ((units, reasons.NORM) for units in self._norms)
         yield from extremes.find(flow, self._extreme, self._limits, self._measured is not None)
@@ -183,8 +182,10 @@ class GraphPlanner:
         if not self._options.keep_on:
             return {}
         every = self._store.stats([self._store.payload(w, self.flow.target) for w in self._own])
-        pairs = zip(self._own, map(self._options.keeps, every), strict=True)
-        return {weight.name: why for weight, why in pairs if why}
+        pairs = zip(
+            self._own, (keep_reason(self._options.keep_on, stats) for stats in every), strict=True
+        )
+        return {weight.name: why.detail for weight, why in pairs if why}
 
     def _tied_to_inputs(self, kept: dict[Unit, str]) -> Findings:
         """An input has the type of its default, and of the output of the same name."""

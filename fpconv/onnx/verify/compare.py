@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpconv.kernels.stats import Norm
+from fpconv.core.stats import Norm
 
 _BLOCK = 1 << 20
 

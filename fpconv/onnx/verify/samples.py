@@ -13,8 +13,8 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from fpconv.core.errors import InputError, did_you_mean, first_line, some_of
 from fpconv.graph.edit import initializers_of, tensor_type_in
-from fpconv.onnx.options import Sample
 from fpconv.onnx.verify.runtime import Feed
+from fpconv.options import Sample
 
 _LISTED = 8  # inputs in a message
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from math import inf
 
-from fpconv.kernels.stats import Stats
+from fpconv.core.stats import Stats
 from fpconv.render.html import frame
 from fpconv.render.html.charts import by_layer
 

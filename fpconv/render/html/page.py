@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fpconv.casting.report import Report
 from fpconv.core.errors import UsageError, some_of
 from fpconv.core.formats import Format, get_format
-from fpconv.kernels.stats import Stats
+from fpconv.core.stats import Stats
 from fpconv.render import cast, stats
 from fpconv.render.html import frame, tables
 from fpconv.render.html.charts import histogram

@@ -7,7 +7,6 @@ over `keep`, as it does in a checkpoint.
 
 from collections.abc import Iterable
 
-from fpconv.casting.options import CastOptions
 from fpconv.containers.onnx_model import FORMATS
 from fpconv.core.errors import UsageError, did_you_mean
 from fpconv.core.formats import FLOAT32
@@ -17,7 +16,7 @@ from fpconv.graph.edit import domain_of, nodes_in, note_on
 from fpconv.graph.flatten import Flat
 from fpconv.graph.flow import Flow
 from fpconv.onnx.convert.rules import Findings
-from fpconv.onnx.options import OnnxOptions
+from fpconv.options import Options
 
 KEPT_NOTE = "fpconv.kept"
 
@@ -32,16 +31,15 @@ class Requests:
         self,
         flat: Flat,
         values: Iterable[str],
-        options: CastOptions,
-        onnx: OnnxOptions,
+        options: Options,
         prefix: str,
     ) -> None:
-        self._options, self._keep_op, self._prefix = options, onnx.keep_op, prefix
+        self._options, self._keep_op, self._prefix = options, options.keep_op, prefix
         self._matched: set[str] = set()
         self._rules = [(Glob(pattern), fmt) for pattern, fmt in options.rules]
         self._keep = list(map(Glob, options.keep))
         public = [label.name for label in (*flat.model.graph.input, *flat.model.graph.output)]
-        patterns = ("*",) if onnx.convert_io is True else onnx.convert_io or ()
+        patterns = ("*",) if options.convert_io is True else options.convert_io or ()
         by_pattern = {p: list(filter(Glob(p).matches, public)) for p in patterns}
         self.converted_io = {name for names in by_pattern.values() for name in names}
         self._idle_io = [

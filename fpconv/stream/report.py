@@ -1,0 +1,35 @@
+"""What a cast did to one tensor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fpconv.core.stats import Stats
+
+
+@dataclass(slots=True)
+class TensorReport:
+    name: str
+    shape: tuple[int, ...]
+    source: str  # a format's name, or a type such as "int64"
+    target: str
+    kept: str | None  # why it was left as it is
+    stats: Stats
+    scaled: bool = False  # it was decoded from `source` elements and their scales
+    loaded_as: str | None = None  # a narrower format that its loader will cast it to
+    on_load: Stats | None = None  # what that will cost
+
+    @property
+    def was_cast(self) -> bool:
+        return not self.kept and (self.source != self.target or bool(self.stats.inexact))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "shape": list(self.shape),
+            "from": self.source,
+            "to": self.target,
+            "kept": self.kept,
+            **({"scaled": True} if self.scaled else {}),
+            **({"loaded_as": self.loaded_as} if self.loaded_as else {}),
+            **self.stats.to_dict(),
+        }
