@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.rescale.planted import language_model, planted
+from tests.rescaling.planted import language_model, planted
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

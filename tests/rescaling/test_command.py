@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from fpconv.inference.samples.built_in import built_in_sample
 from fpconv.inference.saved import find_models
-from tests.activations.zoo import edit_config
-from tests.rescale.planted import PLANTED, error, language_model, output, planted, scale, tokens
+from tests.checking.zoo import edit_config
+from tests.rescaling.planted import PLANTED, error, language_model, output, planted, scale, tokens
 
 WEIGHTS = "model.safetensors"
 

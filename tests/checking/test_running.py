@@ -15,7 +15,7 @@ from fpconv.inference.running import run, tensors_in
 from fpconv.inference.samples.built_in import built_in_sample
 from fpconv.inference.samples.sample import Sample
 from fpconv.inference.saved import find_models
-from tests.activations import zoo
+from tests.checking import zoo
 
 
 def error(found, wanted):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fpconv
-from tests.activations import zoo
-from tests.rescale.planted import error, language_model, output, planted, scale, tokens
+from tests.checking import zoo
+from tests.rescaling.planted import error, language_model, output, planted, scale, tokens
 
 
 @pytest.mark.parametrize("name", ["(1 + w) norms that feed the stream", "fused experts"])

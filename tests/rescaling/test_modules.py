@@ -13,7 +13,7 @@ import fpconv
 from fpconv.render.rescale import summary
 from fpconv.shifts.report import Rescaled, RescaleReport
 from fpconv.shifts.tensors import Shift
-from tests.rescale.planted import BIG, Net, error, output, scale
+from tests.rescaling.planted import BIG, Net, error, output, scale
 
 D = 16
 WAYS = {}

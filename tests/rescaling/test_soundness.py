@@ -14,8 +14,8 @@ from fpconv.rescaling.trace.search import Repair, Trace
 from fpconv.shifts.degree import Degree
 from fpconv.shifts.program import Program
 from fpconv.shifts.solve import Solution
-from tests.activations import zoo
-from tests.rescale.planted import error, language_model, output, tokens
+from tests.checking import zoo
+from tests.rescaling.planted import error, language_model, output, tokens
 
 
 def shift_at_random(module, sample):

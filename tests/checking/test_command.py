@@ -16,8 +16,8 @@ import fpconv
 from fpconv.checking.options import CheckOptions
 from fpconv.checking.sources import can_check, check_output
 from fpconv.core.formats import FLOAT16
-from tests.activations import zoo
 from tests.browser import browser, open_page  # noqa: F401
+from tests.checking import zoo
 
 WO = "encoder.block.1.layer.1.DenseReluDense.wo"
 
