@@ -15,7 +15,7 @@ import click
 
 from fpconv import __version__
 from fpconv.core.errors import Error, did_you_mean, first_line
-from fpconv.render.text import printable
+from fpconv.report.text import printable
 
 COMMANDS = ("cast", "check", "stats", "diff", "inspect", "formats")
 

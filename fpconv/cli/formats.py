@@ -24,9 +24,9 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
       fpconv formats fp16 bf16 e6m9
       fpconv formats nvfp4 --json
     """
-    from fpconv.render.columns import Page
     from fpconv.render.formats import report, scheme_as_json
-    from fpconv.render.json import print_json
+    from fpconv.report.columns import Page
+    from fpconv.report.json import print_json
     from fpconv.scalar import limits
 
     schemes = [SCHEMES[name.lower()] for name in names if name.lower() in SCHEMES]

@@ -13,9 +13,9 @@ from fpconv.core.errors import Error, UsageError
 from fpconv.core.formats import get_format
 from fpconv.core.rounding import Rounding
 from fpconv.core.schemes import SCHEMES
-from fpconv.render.json import print_json
 from fpconv.render.notes import Note, other_readings, refusal
-from fpconv.render.text import printable
+from fpconv.report.json import print_json
+from fpconv.report.text import printable
 from fpconv.scalar.describe import MODES, Inspector, Result, deterministic_rounding
 from fpconv.scalar.digits import hex_bits
 from fpconv.scalar.dumps import Source, find_bytes, get_source
@@ -255,9 +255,9 @@ def _print(answers: Iterable[Answer], rounding: Rounding, as_json: bool) -> None
         return
     from rich.text import Text
 
-    from fpconv.render.columns import Page, folded
     from fpconv.render.inspection import report
     from fpconv.render.values import value_table
+    from fpconv.report.columns import Page, folded
 
     page = Page()
     for count, (results, notes) in enumerate(answers):

@@ -7,9 +7,9 @@ from contextlib import nullcontext, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from fpconv.core.errors import GateError
-from fpconv.render.json import print_json
-from fpconv.render.progress import progress_bar
-from fpconv.render.text import printable
+from fpconv.report.json import print_json
+from fpconv.report.progress import progress_bar
+from fpconv.report.text import printable
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -39,7 +39,7 @@ def run_and_report(
         if as_json:
             print_json(report.to_dict())
         elif not quiet:
-            from fpconv.render.columns import Page
+            from fpconv.report.columns import Page
 
             page = Page()
             page.show(lines(report, page.width))
@@ -52,7 +52,7 @@ def run_and_report(
 def warn(warning: str) -> None:
     line = f"fpconv: warning: {printable(warning)}"
     if sys.stderr.isatty():  # a log keeps each warning on one line
-        from fpconv.render.columns import folded
+        from fpconv.report.columns import folded
 
         line = "\n  ".join(folded(line, (os.get_terminal_size(2).columns or 80) - 2))
     print(line, file=sys.stderr)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from fpconv.core.formats import Format
-from fpconv.render.columns import GAP, LABEL
+from fpconv.report.columns import GAP, LABEL
 
 COLOURS = {"sign": "bright_blue", "exponent": "green", "mantissa": "yellow"}
 

@@ -10,8 +10,8 @@ from fpconv.core.formats import BY_NAME
 from fpconv.core.schemes import SCHEMES
 from fpconv.core.stats import Stats
 from fpconv.render.findings import findings_lines
-from fpconv.render.sections import INDENT, UNWRAPPED, and_more, named_table, section
-from fpconv.render.text import figure, printable, share, shortened, size
+from fpconv.report.terminal import INDENT, UNWRAPPED, and_more, named_table, section
+from fpconv.report.text import figure, printable, share, shortened, size
 from fpconv.stream.report import TensorReport
 
 _MOST_TENSORS = 6

@@ -8,8 +8,8 @@ from fpconv.checking.report import CheckReport, cause_of
 from fpconv.core.errors import counted, some_of
 from fpconv.core.formats import FLOAT16
 from fpconv.inference.findings import Difference, Layer, ModelCheck
-from fpconv.render.sections import INDENT, and_more, named_table, section
-from fpconv.render.text import printable, share
+from fpconv.report.terminal import INDENT, and_more, named_table, section
+from fpconv.report.text import printable, share
 
 _MOST_PEAKS = 5
 _MOST_OUTPUTS = 4

@@ -7,8 +7,8 @@ from rich.text import Text
 from fpconv.compare.report import DiffReport, TensorDiff
 from fpconv.core.errors import counted, some_of
 from fpconv.render.findings import findings_lines
-from fpconv.render.sections import and_more, named_table, section
-from fpconv.render.text import figure, share
+from fpconv.report.terminal import and_more, named_table, section
+from fpconv.report.text import figure, share
 
 _MOST = 6
 

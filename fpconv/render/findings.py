@@ -7,7 +7,7 @@ from rich.text import Text
 
 from fpconv.core.errors import some_of
 from fpconv.core.gates import Unread, Verdict
-from fpconv.render.sections import section
+from fpconv.report.terminal import section
 
 _MOST_REASONS = 4
 

@@ -8,7 +8,7 @@ from rich.text import Text
 from fpconv.core.formats import CATALOGUE, FLOAT32, Format
 from fpconv.core.schemes import Scheme
 from fpconv.quant.layouts import WRITTEN_PRODUCERS, written_layout
-from fpconv.render.columns import LABEL, folded, labelled, table
+from fpconv.report.columns import LABEL, folded, labelled, table
 from fpconv.scalar.digits import all_digits, to_digits
 from fpconv.scalar.limits import decimal_digits, exact_integers, named_values
 

@@ -6,9 +6,9 @@ from math import ceil, log1p
 from rich.text import Text
 
 from fpconv.core.formats import Format
-from fpconv.render.columns import LABEL
 from fpconv.render.ranges import columns, zone
-from fpconv.render.sections import INDENT
+from fpconv.report.columns import LABEL
+from fpconv.report.terminal import INDENT
 
 _HEIGHT = 4
 _BARS = " ▁▂▃▄▅▆▇█"

@@ -5,10 +5,10 @@ from rich.text import Text
 from fpconv.core.formats import Format
 from fpconv.core.rounding import Rounding
 from fpconv.render.bits import Aligned, under_ruler
-from fpconv.render.columns import GAP, LABEL, folded, labelled, table
 from fpconv.render.explain import class_name, facts, outcome, signed_figure
 from fpconv.render.steps import step_lines
-from fpconv.render.text import shortened
+from fpconv.report.columns import GAP, LABEL, folded, labelled, table
+from fpconv.report.text import shortened
 from fpconv.scalar.describe import Result
 from fpconv.scalar.digits import hex_bits
 from fpconv.scalar.inspection import Inspection, format_of

@@ -5,8 +5,8 @@ from decimal import Decimal
 from rich.text import Text
 
 from fpconv.core.formats import Format
-from fpconv.render.columns import LABEL
 from fpconv.render.explain import abridged
+from fpconv.report.columns import LABEL
 from fpconv.scalar.digits import decimal_context
 from fpconv.scalar.inspection import Inspection
 

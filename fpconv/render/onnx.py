@@ -6,8 +6,8 @@ from rich.text import Text
 
 from fpconv.core.errors import counted, some_of
 from fpconv.onnx.summary import EXACT, NOT_ASKED, NOTHING_CHANGED, GraphReport
-from fpconv.render.sections import INDENT, section
-from fpconv.render.text import figure, printable, share, shortened
+from fpconv.report.terminal import INDENT, section
+from fpconv.report.text import figure, printable, share, shortened
 
 _MOST_REASONS = 6
 _MOST_OUTPUTS = 3

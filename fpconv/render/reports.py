@@ -10,7 +10,7 @@ from fpconv.render.check import check_lines
 from fpconv.render.diff import diff_lines
 from fpconv.render.rescale import rescale_lines
 from fpconv.render.stats import TOP, stats_lines
-from fpconv.render.text import printable
+from fpconv.report.text import printable
 from fpconv.shifts.report import RescaleReport
 from fpconv.survey.report import StatsReport
 

@@ -5,8 +5,8 @@ from collections import Counter
 from rich.text import Text
 
 from fpconv.core.errors import counted, some_of
-from fpconv.render.sections import section
-from fpconv.render.text import share
+from fpconv.report.terminal import section
+from fpconv.report.text import share
 from fpconv.shifts.report import Rescaled, RescaleReport, why_stuck
 from fpconv.shifts.solve import Stuck
 

@@ -8,11 +8,11 @@ from rich.text import Text
 from fpconv.core.errors import counted
 from fpconv.core.formats import get_format
 from fpconv.core.schemes import SCHEMES
-from fpconv.render.columns import folded
 from fpconv.render.findings import findings_lines
 from fpconv.render.histogram import histogram_lines
-from fpconv.render.sections import INDENT, and_more, named_table, section
-from fpconv.render.text import figure, printable, share, shortened_apart, size
+from fpconv.report.columns import folded
+from fpconv.report.terminal import INDENT, and_more, named_table, section
+from fpconv.report.text import figure, printable, share, shortened_apart, size
 from fpconv.survey.report import StatsReport, TensorStats, sort_column, worst_first
 
 TOP = 5

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from fpconv.core.rounding import Rounding
-from fpconv.render.columns import LABEL, folded
 from fpconv.render.explain import abridged, what_rounding_did
-from fpconv.render.text import shortened
+from fpconv.report.columns import LABEL, folded
+from fpconv.report.text import shortened
 from fpconv.scalar.inspection import Step, format_of
 
 _MOST_DIGITS = 24

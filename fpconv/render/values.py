@@ -6,8 +6,8 @@ from rich.text import Text
 
 from fpconv.core.formats import Format
 from fpconv.render.bits import fields
-from fpconv.render.columns import table
 from fpconv.render.explain import abridged, class_name, outcome
+from fpconv.report.columns import table
 from fpconv.scalar.describe import Result
 from fpconv.scalar.digits import hex_bits
 from fpconv.scalar.inspection import format_of

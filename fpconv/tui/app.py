@@ -10,7 +10,7 @@ from textual.widgets import Footer, Input
 
 from fpconv.core.errors import Error
 from fpconv.core.formats import Format
-from fpconv.render.text import shortened
+from fpconv.report.text import shortened
 from fpconv.tui.dialogs import CopyDialog, FormatsDialog, ValuesDialog
 from fpconv.tui.panels import BitsPanel, DetailsPanel
 from fpconv.tui.reading import has_byte_order, reading

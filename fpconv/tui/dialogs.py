@@ -13,8 +13,8 @@ from textual.widgets import Footer, Input, OptionList, SelectionList, Static
 from fpconv.core.errors import Error
 from fpconv.core.formats import CATALOGUE, Format, get_format
 from fpconv.render.bits import binary
-from fpconv.render.text import printable, shortened
 from fpconv.render.values import value_table
+from fpconv.report.text import printable, shortened
 from fpconv.scalar.describe import Inspector
 from fpconv.scalar.digits import hex_bits
 from fpconv.scalar.inspection import Inspection

@@ -14,11 +14,11 @@ from textual.widgets import Static
 from fpconv.core.formats import Format
 from fpconv.core.rounding import Rounding
 from fpconv.render.bits import Aligned
-from fpconv.render.columns import GAP, LABEL, folded, labelled
 from fpconv.render.explain import abridged, facts, outcome
 from fpconv.render.number_line import number_line
 from fpconv.render.steps import step_lines
-from fpconv.render.text import printable
+from fpconv.report.columns import GAP, LABEL, folded, labelled
+from fpconv.report.text import printable
 from fpconv.scalar.describe import MAX_LISTED_BITS
 from fpconv.scalar.digits import hex_bits
 from fpconv.scalar.inspection import Inspection

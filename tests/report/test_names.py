@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fpconv.render.sections import named_table
-from fpconv.render.text import printable, shortened_apart
+from fpconv.report.terminal import named_table
+from fpconv.report.text import printable, shortened_apart
 
 UNET = [
     f"model.diffusion_model.{side}_blocks.{block}.1.transformer_blocks.0.{attn}.to_{part}.weight"

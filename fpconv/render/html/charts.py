@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fpconv.core.formats import Format
 from fpconv.render.html.frame import note, text
 from fpconv.render.ranges import ZONES, columns, zone
-from fpconv.render.text import figure, shortened_apart
+from fpconv.report.text import figure, shortened_apart
 
 _HEIGHT = 180
 _ROW = 20

@@ -8,7 +8,7 @@ from importlib.resources import files
 from string import Template
 from typing import Literal
 
-from fpconv.render.text import printable
+from fpconv.report.text import printable
 
 Tone = Literal["failed", "passed", "warning"]
 

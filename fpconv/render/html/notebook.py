@@ -9,8 +9,8 @@ from fpconv.render.html import tables
 from fpconv.render.html.frame import text
 from fpconv.render.html.tables import scientific
 from fpconv.render.html.verdict import notices
-from fpconv.render.sections import UNWRAPPED, labelled_in
-from fpconv.render.text import share
+from fpconv.report.terminal import UNWRAPPED, labelled_in
+from fpconv.report.text import share
 from fpconv.survey.report import StatsReport, worst_first
 
 _MOST_TENSORS = 10

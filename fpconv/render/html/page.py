@@ -15,7 +15,7 @@ from fpconv.render.html.charts import histogram
 from fpconv.render.html.layers import error_by_layer
 from fpconv.render.html.tables import Cell, Column
 from fpconv.render.html.verdict import notices
-from fpconv.render.sections import UNWRAPPED, labelled_in
+from fpconv.report.terminal import UNWRAPPED, labelled_in
 from fpconv.survey.report import StatsReport, worst_first
 
 if TYPE_CHECKING:

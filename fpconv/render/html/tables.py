@@ -6,7 +6,7 @@ from math import isfinite
 from typing import Literal, NamedTuple
 
 from fpconv.render.html.frame import text
-from fpconv.render.text import printable
+from fpconv.report.text import printable
 
 Cell = str | float | None
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fpconv.render.text import printable
+from fpconv.report.text import printable
 
 
 @contextmanager

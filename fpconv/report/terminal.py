@@ -5,8 +5,8 @@ from itertools import takewhile
 
 from rich.text import Text
 
-from fpconv.render.columns import GAP, LABEL, folded
-from fpconv.render.text import printable, shortened, shortened_apart
+from fpconv.report.columns import GAP, LABEL, folded
+from fpconv.report.text import printable, shortened, shortened_apart
 
 INDENT = 11
 UNWRAPPED = 500  # a width for lines that a browser will wrap
