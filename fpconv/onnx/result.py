@@ -31,6 +31,19 @@ class Storage:
 
 
 @dataclass
+class GraphCast:
+    """What the cast of one ONNX model did. If a verdict failed, nothing was written."""
+
+    graph: GraphReport
+    tensors: list[TensorReport]
+    warnings: list[str]
+    bytes_in: int
+    bytes_out: int
+    exponents: dict[int, int]  # how many source values lie in [2^e, 2^(e+1)), for a page
+    verdicts: list[Verdict]  # those that failed
+
+
+@dataclass
 class Result:
     model: ModelProto  # a skeleton, whose data is in `store`
     store: Store
@@ -62,6 +75,12 @@ class Result:
             )
         return report
 
+    def summarize(self, bytes_in: int, bytes_out: int, prefix: str = "") -> GraphCast:
+        r = self.report(bytes_in, bytes_out, prefix)
+        return GraphCast(
+            self.graph, r.tensors, r.warnings, bytes_in, bytes_out, r.exponents, self.failures()
+        )
+
     def _little_saved(self, bytes_in: int, bytes_out: int) -> Iterator[str]:
         graph, tensors = self.graph, self.source.listed
         stored = sum(tensor.size for tensor in tensors.values())
@@ -87,11 +106,15 @@ class Result:
         yield f"next to nothing was saved: the result is {share}, as {cause}"
 
     def enforce_tolerance(self, bytes_in: int, prefix: str = "") -> None:
+        if failed := self.failures():
+            enforce(failed, self.report(bytes_in, 0, prefix), writes=True)
+
+    def failures(self) -> list[Verdict]:
         graph = self.graph
         errors = {name: error for name, error in graph.errors.items() if error is not None}
         name = max(errors, key=errors.__getitem__, default=None)
         if name is None or errors[name] <= graph.tolerance:
-            return
+            return []
         fault = "breaks" if errors[name] == float("inf") else f"is off by {errors[name]:.3g}"
         remedy = "leave out --engine" if graph.engine != "fpconv" else "raise --tolerance"
         if graph.inputs == "made up":
@@ -100,8 +123,7 @@ class Result:
             f"{graph.file}: the tolerance of {graph.tolerance:g} cannot be met in {graph.target}, "
             f"where {name} {fault}"
         )
-        verdict = Verdict(f"--tolerance {graph.tolerance:g}", [], cause, remedy)
-        enforce([verdict], self.report(bytes_in, 0, prefix), writes=True)
+        return [Verdict(f"--tolerance {graph.tolerance:g}", [], cause, remedy)]
 
 
 def _untouched(dtype: DType, fixed: str | None) -> Storage:

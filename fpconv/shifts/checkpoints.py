@@ -22,7 +22,7 @@ VERSION = 1
 History = dict[str, list[Shift]]  # by `Tensor.name`
 
 
-def with_shifts(checkpoint: Checkpoint, shifts: Mapping[str, Shift]) -> Checkpoint:
+def apply_shifts(checkpoint: Checkpoint, shifts: Mapping[str, Shift]) -> Checkpoint:
     """The file as it reads once shifted, with these shifts added to its record."""
     own = {t.name: [shifts[t.name]] for t in checkpoint.tensors if t.name in shifts}
     if not own:
@@ -32,6 +32,15 @@ def with_shifts(checkpoint: Checkpoint, shifts: Mapping[str, Shift]) -> Checkpoi
         history[name] = history.get(name, []) + added
     result = replace(checkpoint, tensors=shifted_all(checkpoint.tensors, own))
     return with_record(result, history)
+
+
+with_shifts = apply_shifts
+
+
+def merge_records(merged: Checkpoint, shards: Iterable[Checkpoint]) -> Checkpoint:
+    """Give a file that holds tensors of these shards the record of just those tensors."""
+    metadata = {key: value for key, value in merged.metadata.items() if key != KEY}
+    return with_record(replace(merged, metadata=metadata), recorded(shards))
 
 
 def with_record(checkpoint: Checkpoint, history: History) -> Checkpoint:
