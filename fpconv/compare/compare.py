@@ -102,7 +102,7 @@ def _renamed(
 def _is_nameless(shard: Checkpoint) -> bool:
     container = CONTAINERS.get(shard.container)
     by_stem = [tensor.name for tensor in shard.tensors] == [shard.path.stem]
-    return by_stem or bool(container and container.nameless)
+    return by_stem or bool(container and container.one_array)
 
 
 def _add_tied_names(side: dict[str, Held], other: dict[str, Held]) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fpconv.containers.registry import CONTAINERS, MEMORY, Container
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import Format
 from fpconv.core.gates import Unread
@@ -115,7 +116,7 @@ class Checkpoint:
     """The tensors of one file."""
 
     path: Path
-    container: str
+    container: "Container | Any"
     tensors: list[Tensor]
     metadata: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -126,6 +127,9 @@ class Checkpoint:
     unread: list[Unread] = field(default_factory=list)
     data_files: list[Path] = field(default_factory=list)  # what it reads besides `path`
     dropped: list[str] = field(default_factory=list)  # the names that `ReadOptions.drop` took out
+
+    def __post_init__(self) -> None:
+        self.container = CONTAINERS.get(self.container, MEMORY)
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -93,9 +93,9 @@ def detect(path: Path, *, raw_allowed: bool = False) -> str:
     if head.startswith(b"PK\x03\x04"):
         return _kind_of_zip(path)
     likely = next(
-        (c for c in CONTAINERS.values() if c.start and re.match(c.start, head, re.S)), None
+        (c for c in CONTAINERS.values() if c.magic and re.match(c.magic, head, re.S)), None
     )
-    if likely and likely.start_is_proof:
+    if likely and likely.magic_is_proof:
         return likely.name
     _refuse(path, head, _FAILED_DOWNLOADS, InputError)
     _refuse(path, head, _OTHER_FORMATS)
@@ -140,7 +140,7 @@ def _kind_of_zip(path: Path) -> str:
             f"{path}: a broken or truncated zip archive; download or save it again"
         ) from error
     for container in CONTAINERS.values():
-        if container.member and any(re.fullmatch(container.member, n, re.S) for n in names):
+        if container.zip_member and any(re.fullmatch(container.zip_member, n, re.S) for n in names):
             return container.name
     if any(
         name.endswith(("/archive_format", "serialized_exported_program.json")) for name in names

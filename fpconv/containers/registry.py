@@ -1,11 +1,14 @@
-"""The containers. A new one is a module beside this, and a line in `CONTAINERS`."""
+"""The containers and their abilities. A new one is a module beside this and a line in `CONTAINERS`.
+
+Code outside this package asks what a container can do, and never what it is called.
+"""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from pathlib import Path, PurePath
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 from fpconv.core.errors import InputError, UsageError, did_you_mean, first_line, needs_extra
 
@@ -13,75 +16,139 @@ if TYPE_CHECKING:
     from fpconv.containers.base import Checkpoint, ReadOptions, Writer
 
 
-@dataclass(frozen=True)
-class Container:
-    """Its module has `read` and, if it has extensions, `Output`. It is imported on first use."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Container(str):
+    """A file format that holds tensors.
+
+    Its module, which is imported on first use, has `read(path, options) -> Checkpoint` and, if
+    the container has extensions, a `Writer` subclass called `Output`.
+    """
 
     name: str
-    extensions: tuple[str, ...]
-    start: bytes | None = None  # a regular expression for a file's first bytes
-    member: str | None = None  # or for a name in the zip archive that it is
-    start_is_proof: bool = True  # raw numbers would never start so
-    nameless: bool = False  # it holds one array, which is named after the file
-    takes: tuple[str, ...] = ()  # which of --from and --key apply to it
-    extra: str | None = None
-    module: str | None = None  # if it is not named as the container is
+    extensions: tuple[str, ...] = ()  # a new file gets the first
+    _: KW_ONLY
+
+    holds_trees: bool = False  # tensors may lie in nested dicts and lists, among other objects
+    holds_graph: bool = False  # it is a program as well, so weights alone cannot make one
+    holds_metadata: bool = False  # free text by key, where a cast can record what it did
+    holds_scales: bool = False  # runtimes load scaled weights from it
+    holds_sparse: bool = False
+    holds_ties: bool = False  # several names can share one copy of their values
+    omits_ties: bool = False  # loaders expect tied weights under one of their names only
+    one_array: bool = False  # it holds a single array, which is named after the file
+    is_data: bool = False  # a folder of these is a data set, and not a model
+    headerless: bool = False  # bare values, which only --from can explain; any name suits it
+    on_disk: bool = True
+    loader_name: str | None = None  # the file that transformers looks for in a model's folder
+
+    magic: bytes | None = None  # a regular expression for a file's first bytes
+    magic_is_proof: bool = True  # bare values would never start so
+    zip_member: str | None = None  # a regular expression for a name in its zip archive
+    extra: str | None = None  # of the package, that it needs
+    module: str | None = None  # if that is not named as the container is
+
+    def __new__(cls, name: str, *args: Any, **kwargs: Any) -> Self:
+        return super().__new__(cls, name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def writable(self) -> bool:
+        return bool(self.extensions)
+
+    @property
+    def holds_shards(self) -> bool:
+        """Whether loaders read a model from several such files and an index."""
+        return self.loader_name is not None
 
     def read(self, path: Path, options: "ReadOptions") -> "Checkpoint":
-        if options.key is not None and "--key" not in self.takes:
+        """Read a file's headers. Its values are read when a tensor is asked for them."""
+        if options.key is not None and not self.holds_trees:
             raise UsageError(f"{path}: only PyTorch files have subtrees; leave out --key")
-        if options.source_format and "--from" not in self.takes:
-            raise UsageError(f"{path}: a {self.name} file states its own formats; leave out --from")
+        if options.source_format and not (self.is_data or self.headerless):
+            raise UsageError(f"{path}: a {self} file states its own formats; leave out --from")
         try:
-            checkpoint: Checkpoint = self._module(path).read(path, options)
+            checkpoint: Checkpoint = self._import(path).read(path, options)
         except OSError as error:
             raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
         return checkpoint
 
     def writer(self, path: Path) -> "type[Writer]":
-        output: type[Writer] = self._module(path).Output
+        """Return the class that writes such files. `path` is what an error would name."""
+        output: type[Writer] = self._import(path).Output
         return output
 
-    def _module(self, path: Path) -> ModuleType:
+    def _import(self, path: Path) -> ModuleType:
         with needs_extra(self.extra, f"{path}: this file") if self.extra else nullcontext():
             return import_module(f"fpconv.containers.{self.module or self.name}")
 
 
-_TORCH_BEFORE_ZIP = (
-    rb"L119547037146038801333356L\n"
-    rb"|\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+SAFETENSORS = Container(
+    "safetensors",
+    (".safetensors", ".sft"),
+    holds_metadata=True,
+    holds_scales=True,
+    omits_ties=True,
+    loader_name="model.safetensors",
+    magic=rb".{4}\x00{4}\s*\{\s*[\"}]",
 )
-_TORCH_EXTENSIONS = (".pt", ".pth", ".bin", ".ckpt")
-_ONNX = rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"
+TORCH = Container(
+    "torch",
+    (".pt", ".pth", ".bin", ".ckpt"),
+    holds_trees=True,
+    holds_sparse=True,
+    holds_ties=True,
+    loader_name="pytorch_model.bin",
+    # Before the zip format, a file began with a pickle of torch's magic number.
+    magic=rb"L119547037146038801333356L\n"
+    rb"|\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19",
+    zip_member=r"[^/]*/data\.pkl",
+)
+DCP = Container("dcp", holds_trees=True, module="dcp.reader")
+NPY = Container("npy", (".npy",), one_array=True, is_data=True, magic=rb"\x93NUMPY")
+NPZ = Container("npz", (".npz",), is_data=True, magic=rb"PK\x05\x06", zip_member=r".*\.npy")
+RAW = Container("raw", (".raw", ".dat"), one_array=True, headerless=True)
+ONNX = Container(
+    "onnx",
+    (".onnx",),
+    holds_graph=True,
+    magic=rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]",
+    magic_is_proof=False,
+    extra="onnx",
+)
+MEMORY = Container("memory", on_disk=False)  # a state dict that a program passed in
 
-CONTAINERS = {
-    container.name: container
-    for container in (
-        Container("safetensors", (".safetensors", ".sft"), rb".{4}\x00{4}\s*\{\s*[\"}]"),
-        Container(
-            "torch", _TORCH_EXTENSIONS, _TORCH_BEFORE_ZIP, r"[^/]*/data\.pkl", takes=("--key",)
-        ),
-        Container("dcp", (), takes=("--key",), module="dcp.reader"),
-        Container("npy", (".npy",), rb"\x93NUMPY", nameless=True, takes=("--from",)),
-        Container("npz", (".npz",), rb"PK\x05\x06", r".*\.npy", takes=("--from",)),
-        Container("raw", (".raw", ".dat"), nameless=True, takes=("--from",)),
-        Container("onnx", (".onnx",), _ONNX, start_is_proof=False, extra="onnx"),
-    )
+CONTAINERS: dict[str, Container] = {
+    each.name: each for each in (SAFETENSORS, TORCH, DCP, NPY, NPZ, RAW, ONNX)
 }
-WRITABLE = tuple(name for name, container in CONTAINERS.items() if container.extensions)
-_BY_EXTENSION = {suffix: c.name for c in CONTAINERS.values() for suffix in c.extensions}
+DEFAULT = SAFETENSORS  # for an output, where the source's own container will not do
+WRITABLE = tuple(name for name, container in CONTAINERS.items() if container.writable)
+_BY_EXTENSION = {suffix: each for each in CONTAINERS.values() for suffix in each.extensions}
+_FOREIGN = (".gguf", ".h5", ".hdf5", ".keras", ".msgpack", ".tflite", ".pkl", ".zip", ".json")
 
 
-def container_by_extension(path: PurePath) -> str | None:
+def container_by_extension(path: PurePath) -> Container | None:
     return _BY_EXTENSION.get(path.suffix.lower())
 
 
-def container_named(name: str) -> str:
-    """What `--container` means: a container's name, or one of its extensions."""
-    known = name if name in WRITABLE else _BY_EXTENSION.get(f".{name.lower().lstrip('.')}")
-    if known is None:
+def container_for_output(path: PurePath) -> Container | None:
+    """Pick a container by an output's extension. Refuse one that promises another format."""
+    container, suffix = container_by_extension(path), path.suffix.lower()
+    if not container and suffix in _FOREIGN:
         raise UsageError(
-            f"unknown container {name!r}{did_you_mean(name, WRITABLE)}; "
-            f"choose from {', '.join(WRITABLE)}"
+            f"{path}: fpconv does not write {suffix} files; use .safetensors, .pt, .npz or .npy"
         )
-    return known
+    return container
+
+
+def container_named(name: str) -> Container:
+    """Parse `--container`, which takes a container's name or one of its extensions."""
+    if name in WRITABLE:
+        return CONTAINERS[name]
+    if container := _BY_EXTENSION.get(f".{name.lower().lstrip('.')}"):
+        return container
+    raise UsageError(
+        f"unknown container {name!r}{did_you_mean(name, WRITABLE)}; "
+        f"choose from {', '.join(WRITABLE)}"
+    )

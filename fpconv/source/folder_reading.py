@@ -189,7 +189,7 @@ def _read_arrays(model: Model, folder: Folder) -> None:
     for relative in arrays:
         path = folder.root / relative
         container, options = detect(path), model.options
-        if CONTAINERS[container].nameless:
+        if CONTAINERS[container].one_array:
             prefix = _subfolder(model, relative)
         else:
             options = replace(options, prefix=(prefix := f"{options.prefix}{relative}/"))

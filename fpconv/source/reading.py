@@ -69,7 +69,7 @@ def _read_file(model: Model) -> None:
         with suppress(InputError):  # a file that only lies beside a config is read without it
             weights.loader = Loader.of(read_json_object(path.with_name(CONFIG)))
     add_weights(model, weights, path, options.prefix)
-    if options.prefix and CONTAINERS[shard.container].nameless:
+    if options.prefix and CONTAINERS[shard.container].one_array:
         for tensor in shard.tensors:
             tensor.name = model.label
 

@@ -13,7 +13,7 @@ def read_checkpoint(model: Model, path: Path, container: str, options: ReadOptio
     shard = CONTAINERS[container].read(path, options)
     shard.release()
     model.watch(*shard.data_files)
-    for tensor in shard.tensors if CONTAINERS[container].nameless else ():
+    for tensor in shard.tensors if CONTAINERS[container].one_array else ():
         tensor.follows_model = True  # a file's name says nothing of what its array is for
     return shard
 
