@@ -32,8 +32,6 @@ class Container(str):
     holds_graph: bool = False  # it is a program as well, so weights alone cannot make one
     holds_metadata: bool = False  # free text by key, where a cast can record what it did
     holds_scales: bool = False  # runtimes load scaled weights from it
-    holds_sparse: bool = False
-    holds_ties: bool = False  # several names can share one copy of their values
     omits_ties: bool = False  # loaders expect tied weights under one of their names only
     one_array: bool = False  # it holds a single array, which is named after the file
     is_data: bool = False  # a folder of these is a data set, and not a model
@@ -97,8 +95,6 @@ TORCH = Container(
     "torch",
     (".pt", ".pth", ".bin", ".ckpt"),
     holds_trees=True,
-    holds_sparse=True,
-    holds_ties=True,
     loader_name="pytorch_model.bin",
     # Before the zip format, a file began with a pickle of torch's magic number.
     magic=rb"L119547037146038801333356L\n"
