@@ -1,1 +1,1 @@
-"""Running torch models: finding and loading them, sample inputs, and what a run shows."""
+"""Running a model: one `Evaluator` interface, with a folder for each runtime."""
