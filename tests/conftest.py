@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the ONNX oracles import onnxruntime themselves
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

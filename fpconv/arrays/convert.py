@@ -11,12 +11,10 @@ from fpconv.core.errors import UsageError
 from fpconv.core.formats import Format
 from fpconv.core.rounding import Rounding
 from fpconv.core.stats import Stats
-from fpconv.kernels.conversion import Conversion, Words, nan_refusal
+from fpconv.kernels.compiled import address_of
+from fpconv.kernels.conversion import Conversion, Noise, Words, nan_refusal
 from fpconv.kernels.kernel import CHUNK, Kernel
-from fpconv.kernels.noise import Noise
-from fpconv.kernels.numba_calls import address_of
-from fpconv.kernels.scratch import scratch
-from fpconv.kernels.threads import map_on_threads
+from fpconv.kernels.threads import map_on_threads, scratch
 from fpconv.options import check_backend
 
 _SPAN = 8 * CHUNK  # a thread's share at a time: threads that share a huge page wait for each other

@@ -20,7 +20,7 @@ from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Conversion, carrier_of, nan_refusal
 from fpconv.kernels.formulas import as_float
 from fpconv.kernels.kernel import CHUNK
-from fpconv.kernels.numpy_convert import widened
+from fpconv.kernels.numpy_convert import widen_words
 from fpconv.stream.other_floats import scan
 from fpconv.stream.report import TensorReport
 from fpconv.stream.runner import Job, Runner
@@ -180,7 +180,7 @@ def _collides(step: Step, stats: Stats) -> bool:
     seen: set[float] = set()
     for start in range(0, tensor.count, CHUNK):
         words = tensor.read(start, np.empty(min(CHUNK, tensor.count - start), tensor.dtype.word))
-        values = np.abs(as_float(widened(words, source, carrier_of(source))))
+        values = np.abs(as_float(widen_words(words, source, carrier_of(source))))
         with np.errstate(invalid="ignore"):
             if not np.array_equal(values, np.rint(values)):
                 return False

@@ -9,8 +9,8 @@ from fpconv.core.stats import Norm
 from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.formulas import as_float
 from fpconv.kernels.kernel import Kernel
-from fpconv.kernels.numpy_convert import norm_of, widened
-from fpconv.kernels.scratch import scratch
+from fpconv.kernels.numpy_convert import norm_of, widen_words
+from fpconv.kernels.threads import scratch
 
 
 def is_numeric(dtype: DType) -> bool:
@@ -58,7 +58,7 @@ def _read(tensor: Tensor, side: str, start: int, size: int) -> Words:
 def _numbers(words: Words, dtype: DType) -> Words:
     fmt = dtype.format
     values: Words = (
-        as_float(widened(words, fmt, carrier_of(fmt))) if fmt else words.view(dtype.name)
+        as_float(widen_words(words, fmt, carrier_of(fmt))) if fmt else words.view(dtype.name)
     )
     with np.errstate(invalid="ignore"):
         return values.astype(np.result_type(values, np.float64))

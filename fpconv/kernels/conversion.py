@@ -1,8 +1,9 @@
-"""What a kernel is specialised by."""
+"""The terms that kernels work in: words, carriers, a conversion and its random stream."""
 
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from hashlib import blake2b
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,17 +18,18 @@ Words = NDArray[Any]
 
 @cache
 def word_type(fmt: Format) -> np.dtype[Any]:
+    """Return the narrowest unsigned integer type that holds a value's bits."""
     return np.dtype(f"u{next(size for size in (1, 2, 4, 8) if fmt.bits <= 8 * size)}")
 
 
 def _carries(carrier: Format, fmt: Format) -> bool:
-    """The formulas need the normal values to stay normal, but for e8m0's lowest."""
+    # The formulas need normal values to stay normal. Only e8m0's lowest need not.
     return carrier.holds(fmt) and fmt.min_exponent + (not fmt.has_zero) >= carrier.min_exponent
 
 
 @cache
 def carrier_of(*formats: Format) -> Format:
-    """The narrower of float32 and float64 that holds every value of the formats."""
+    """Return the narrower of float32 and float64 that holds every value of the formats."""
     for carrier in (FLOAT32, FLOAT64):
         if all(_carries(carrier, fmt) for fmt in formats):
             return carrier
@@ -62,3 +64,26 @@ class Conversion:
     def dropped(self) -> int:
         """How many of the carrier's mantissa bits a normal value loses."""
         return self.carrier.mantissa_bits - self.target.mantissa_bits
+
+
+class Noise(NamedTuple):
+    """A place in a tensor's random stream, for stochastic rounding.
+
+    A draw is a hash of the keys and a value's index, so chunks may be rounded in any order.
+    """
+
+    first: int = 0  # the index of the chunk's first value, modulo 2^32
+    low_key: int = 0
+    high_key: int = 0
+
+    @staticmethod
+    def at(seed: int, name: str, index: int) -> "Noise":
+        """Find the place of value `index` of the tensor `name`."""
+        # Kernels count in 32 bits. Chunks are aligned powers of two, so none spans two laps.
+        lap, first = divmod(index, 1 << 32)
+        key = blake2b(f"{seed}:{lap}:{name!a}".encode(), digest_size=8).digest()
+        return Noise(first, int.from_bytes(key[:4], "little"), int.from_bytes(key[4:], "little"))
+
+    def after(self, count: int) -> "Noise":
+        """Move `count` values on, within a chunk."""
+        return Noise(self.first + count, self.low_key, self.high_key)

@@ -2,7 +2,13 @@
 
 NumPy runs them on arrays. Run on `numba_ir`'s values, they become vector instructions with the
 formats' constants folded in. A value is first widened, exactly, to a *carrier* (float32 or
-float64), and then rounded once.
+float64), and then rounded once. A *code* is a bit pattern without its sign.
+
+The rounding directions and overflow follow IEEE 754-2019, clauses 4.3 and 7.4. The 8-bit formats
+and their saturation follow the OCP 8-bit Floating Point Specification (OFP8) 1.0, and the 6- and
+4-bit ones the OCP Microscaling Formats (MX) Specification 1.0. Stochastic rounding adds random bits
+below the last place and truncates, as in Croci et al., "Stochastic rounding: implementation, error
+analysis and applications" (2022), https://doi.org/10.1098/rsos.211631.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +24,7 @@ DRAW_FACTORS = (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9)
 
 
 def as_float(words: Any) -> Any:
-    """The same bits, read as floats."""
+    """View words as the floats with the same bits."""
     return words.view(f"f{words.itemsize}")
 
 
@@ -27,18 +33,18 @@ def as_word(floats: Any) -> Any:
 
 
 def rebias(fmt: Format, carrier: Format) -> int:
-    """What a normal value's code gains in the carrier, once their mantissas are lined up."""
+    """Return what a normal value's code gains in the carrier, once their mantissas are lined up."""
     return carrier.bias - fmt.bias << carrier.mantissa_bits
 
 
 def largest_code(conversion: Conversion) -> int:
-    """The carrier's code for the target's largest value. Nothing up to it can overflow."""
+    """Return the carrier's code for the target's largest value. Nothing up to it overflows."""
     target, carrier = conversion.target, conversion.carrier
     return rebias(target, carrier) + (target.max_code << conversion.dropped)
 
 
 def _widen_code(code: Any, fmt: Format, carrier: Format) -> Any:
-    """Finite code of `fmt` -> the carrier's code for the same magnitude."""
+    """Turn a finite code of `fmt` into the carrier's code for the same magnitude."""
     code = code << carrier.mantissa_bits - fmt.mantissa_bits
     if fmt.min_exponent == carrier.min_exponent:
         return code
@@ -52,7 +58,7 @@ def _widen_code(code: Any, fmt: Format, carrier: Format) -> Any:
 
 
 def widen(bits: Any, fmt: Format, carrier: Format) -> Any:
-    """Any pattern of `fmt` -> the carrier's pattern."""
+    """Turn any pattern of `fmt` into the carrier's pattern for the same value."""
     word, pad = word_type(carrier).type, carrier.mantissa_bits - fmt.mantissa_bits
     bits = bits.astype(word)
     if fmt.has_infinity and (fmt.exponent_bits, fmt.bias) == (carrier.exponent_bits, carrier.bias):
@@ -68,7 +74,7 @@ def widen(bits: Any, fmt: Format, carrier: Format) -> Any:
 
 
 def _round_code(code: Any, sign: Any, draws: Any, conversion: Conversion) -> Any:
-    """The carrier's code -> the target's code, as if its exponent had no upper limit."""
+    """Round the carrier's code to the target's, as if its exponent had no upper limit."""
     target, carrier, mode = conversion.target, conversion.carrier, conversion.rounding.mode
     word, widest = word_type(carrier).type, carrier.bits - 1
     shift = word(conversion.dropped)
@@ -102,7 +108,7 @@ def _round_code(code: Any, sign: Any, draws: Any, conversion: Conversion) -> Any
 
 
 def _beyond_range(code: Any, sign: Any, conversion: Conversion) -> Any:
-    """The carrier's code -> the target's code for a NaN, an infinity or an overflow."""
+    """Choose the target's code for a NaN, an infinity or an overflow."""
     target, carrier, rounding = conversion.target, conversion.carrier, conversion.rounding
     word, infinity = word_type(carrier).type, carrier.max_code + 1
     nan, largest, top = word(target.nan_bits), word(target.max_code), word(target.max_code + 1)
@@ -118,7 +124,7 @@ def _beyond_range(code: Any, sign: Any, conversion: Conversion) -> Any:
     return np.where(code > infinity, nan, np.where(code == infinity, for_infinity, for_finite))
 
 
-class Converted(NamedTuple):
+class Rounded(NamedTuple):
     """What became of a value. The magnitudes are carrier codes, which order as their values do."""
 
     bits: Any
@@ -130,8 +136,11 @@ class Converted(NamedTuple):
     after: Any  # the result's magnitude, or zero if beyond
 
 
-def convert(bits: Any, draws: Any, conversion: Conversion, *, in_range: bool = False) -> Converted:
-    """`draws` serve stochastic rounding. `in_range` is quicker, and wrong for what is beyond."""
+def convert(bits: Any, draws: Any, conversion: Conversion, *, in_range: bool = False) -> Rounded:
+    """Round patterns of the source to the target. Only stochastic rounding needs `draws`.
+
+    `in_range` is quicker, but wrong for a NaN, an infinity or an overflow.
+    """
     target, carrier = conversion.target, conversion.carrier
     flush = conversion.rounding.flush_subnormals
     wide = widen(bits, conversion.source, carrier)
@@ -154,11 +163,15 @@ def convert(bits: Any, draws: Any, conversion: Conversion, *, in_range: bool = F
         result = code | sign >> carrier.bits - target.bits
     if conversion.stored != target:
         result = widen(result, target, carrier_of(target))
-    return Converted(result, magnitude, beyond, vanished, tiny, before, after)
+    return Rounded(result, magnitude, beyond, vanished, tiny, before, after)
 
 
 def draw(index: Any, low_key: Any, high_key: Any) -> Any:
-    """DRAW_BITS uniform bits from three 32-bit words: a keyed multiply-and-fold hash."""
+    """Hash an index and two 32-bit keys to DRAW_BITS uniform bits.
+
+    This counter-based generator extends the finaliser of Appleby's MurmurHash3 (`fmix32`) by one
+    round, with a key added before each of the first two.
+    """
     first, second, golden = DRAW_FACTORS
     x = index * golden + low_key
     x = (x ^ x >> 16) * first

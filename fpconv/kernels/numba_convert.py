@@ -14,7 +14,7 @@ from fpconv.core.rounding import Mode
 from fpconv.kernels import formulas
 from fpconv.kernels.conversion import Conversion, word_type
 from fpconv.kernels.formulas import as_float, as_word
-from fpconv.kernels.numba_calls import Figure
+from fpconv.kernels.kernel import Figure
 from fpconv.kernels.numba_ir import Function, Loop
 
 # Sums run in the carrier's precision for one block, which is short enough to keep them accurate.
@@ -23,12 +23,12 @@ _FAR = 1 << 19  # so many values do not come from the core's own cache
 _LINE = 64  # bytes
 
 
-def conversion_loop(conversion: Conversion, measure: bool) -> tuple[str, str]:
-    """(words, out, count, figures). Only measuring and stochastic rounding touch the figures."""
-    return _Builder(conversion, measure).build()
+def conversion_loop(conversion: Conversion, measure: bool) -> str:
+    """Build loop(words, out, count, figures). Only statistics and noise use the figures."""
+    return _LoopBuilder(conversion, measure).build()
 
 
-class _Builder:
+class _LoopBuilder:
     def __init__(self, conversion: Conversion, measure: bool) -> None:
         self.conversion, self.measure = conversion, measure
         self.word = word_type(conversion.carrier)
@@ -39,10 +39,10 @@ class _Builder:
         # With the carrier's own range, tiny values are as rare as huge ones.
         self.tiny_is_rare = conversion.target.bias == conversion.carrier.bias
 
-    def build(self) -> tuple[str, str]:
+    def build(self) -> str:
         function, figures = self.function, self.figures
         # A line of the cache at each turn, unless the totals need the registers.
-        lanes = (function.target.vector_bytes if self.measure else _LINE) // self.word.itemsize
+        lanes = (function.cpu.vector_bytes if self.measure else _LINE) // self.word.itemsize
         whole, careful = self.count & -lanes, function.local(np.uint8)
         scaled: Any = False
         if self.measure:
@@ -56,17 +56,17 @@ class _Builder:
                 careful[0] = self._pass(start, stop, lanes, quick=False) | scaled
         with function.when(whole < self.count):
             self._pass(whole, self.count, 1, quick=False)
-        return function.finished()
+        return function.finish()
 
     def _pass(self, start: Any, stop: Any, lanes: int, *, quick: bool) -> Any:
-        """Gives whether these values need the careful pass."""
+        """Convert a range of values, and return whether they need the careful pass."""
         function, carrier = self.function, self.conversion.carrier
         with function.loop(start, stop, lanes) as loop:
-            if lanes > 1 and function.target.prefetches:
+            if lanes > 1 and function.cpu.prefetches:
                 self._prefetch(loop, start, lanes)
             words, draws = self.words.load(loop.index, lanes), self._draws(loop, start, lanes)
             if quick:
-                result = self._quickly(words, draws)
+                result = self._convert_in_range(words, draws)
             else:
                 result = formulas.convert(words, draws, self.conversion)
             self.out[loop.index] = result.bits
@@ -85,13 +85,13 @@ class _Builder:
         return unusual
 
     def _prefetch(self, loop: Loop, start: Any, lanes: int) -> None:
-        """Memory is quicker with four streams, so fetch the next block's quarters by turns."""
+        """Fetch the next block's quarters by turns, as memory is quicker with four streams."""
         with loop.outside():
             far = self.count >= _FAR
             step: Any = np.where(far, (_BLOCK + lanes) // 4, lanes)
             ahead = start + np.where(far, _BLOCK, _BLOCK // 4)
         self.words.prefetch(ahead + (loop.carry(0, step, lambda at: at + step) & _BLOCK - 1))
-        if self.function.target.prefetches_output:
+        if self.function.cpu.prefetches_output:
             self.out.prefetch(loop.index + _BLOCK // 4)
 
     def _draws(self, loop: Loop, start: Any, lanes: int) -> Any:
@@ -105,10 +105,10 @@ class _Builder:
         indices = loop.carry(previous, previous, lambda indices: indices + lanes)
         return formulas.draw(indices, *keys)
 
-    def _quickly(self, words: Any, draws: Any) -> Any:
-        """The CPU's float16 instructions differ from the formulas only on NaN and overflow."""
+    def _convert_in_range(self, words: Any, draws: Any) -> Any:
+        """Convert values that are neither NaN nor overflow, by float16 instructions if any."""
         conversion, rounding = self.conversion, self.conversion.rounding
-        if self.function.target.converts_float16 and conversion.carrier == FLOAT32:
+        if self.function.cpu.converts_float16 and conversion.carrier == FLOAT32:
             if conversion.source == FLOAT16:
                 words = as_word(as_float(words).astype(np.float32))
                 conversion = replace(conversion, source=FLOAT32)
@@ -156,8 +156,8 @@ class _Builder:
                 figures[figure] = figures[figure] + total.sum().astype(np.float64)
 
 
-def _to_float16(wide: Any) -> formulas.Converted:
+def _to_float16(wide: Any) -> formulas.Rounded:
     half = as_float(wide).astype(np.float16)
     before, after = wide & FLOAT32.code_mask, as_word(half.astype(np.float32)) & FLOAT32.code_mask
     tiny = after.view(np.int32) < np.float32(FLOAT16.smallest_normal).view(np.int32)
-    return formulas.Converted(as_word(half), before, False, after == 0, tiny, before, after)
+    return formulas.Rounded(as_word(half), before, False, after == 0, tiny, before, after)

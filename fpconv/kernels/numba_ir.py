@@ -1,6 +1,6 @@
 """Loops written straight in LLVM's vector instructions, with NumPy's operators.
 
-A `Value` computes nothing: each operation on it adds an instruction to its `Function`. This uses
+An `Operand` computes nothing: each operation on it adds an instruction to its `Function`. This uses
 Numba's LLVM but not its front end, which needs seconds for what takes a tenth of one here, and it
 leaves nothing to a vectoriser's judgement. What is not in the tables below is not supported.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from fpconv.kernels import numba_target
+from fpconv.kernels import compiled
 
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 _LANE, _BYTE = ir.IntType(32), ir.IntType(8)
@@ -60,7 +60,7 @@ def _constant(dtype: np.dtype[Any], data: bytes) -> Any:
     return _ir_type(dtype, len(items))(items if len(items) > 1 else items[0])
 
 
-class Value(NDArrayOperatorsMixin):
+class Operand(NDArrayOperatorsMixin):
     """A scalar or a vector. Operands must share a dtype; constants and scalars are broadcast."""
 
     def __init__(self, function: "Function", code: Any, dtype: Any) -> None:
@@ -72,30 +72,32 @@ class Value(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         raise TypeError("a value is not known until the loop runs; use np.where or `when`")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **unused: Any) -> "Value":
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: Any, **unused: Any
+    ) -> "Operand":
         function, builder, column = self.function, self.function.builder, self._column
         operands = function.operands(inputs, self.dtype)
         if ufunc in _COMPARISONS:
             compare = (builder.icmp_unsigned, builder.icmp_signed, builder.fcmp_ordered)[column]
-            return Value(function, compare(_COMPARISONS[ufunc], *operands), np.bool_)
+            return Operand(function, compare(_COMPARISONS[ufunc], *operands), np.bool_)
         if ufunc in _INTRINSICS:
             code = function.intrinsic(_INTRINSICS[ufunc][column], operands[0].type, operands)
         else:
             code = getattr(builder, _INSTRUCTIONS[ufunc][column])(*operands)
-        return Value(function, code, self.dtype)
+        return Operand(function, code, self.dtype)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func is not np.where:
             return NotImplemented
         dtype = np.result_type(*(getattr(choice, "dtype", choice) for choice in args[1:]))
         operands = self.function.operands(args, dtype)
-        return Value(self.function, self.function.builder.select(*operands), dtype)
+        return Operand(self.function, self.function.builder.select(*operands), dtype)
 
-    def view(self, dtype: Any) -> "Value":
+    def view(self, dtype: Any) -> "Operand":
         wanted = _ir_type(np.dtype(dtype), self.lanes)
-        return Value(self.function, self.function.builder.bitcast(self.code, wanted), dtype)
+        return Operand(self.function, self.function.builder.bitcast(self.code, wanted), dtype)
 
-    def astype(self, dtype: Any) -> "Value":
+    def astype(self, dtype: Any) -> "Operand":
         to = np.dtype(dtype)
         narrower = to.itemsize < self.itemsize
         if to.kind == "f":
@@ -103,18 +105,18 @@ class Value(NDArrayOperatorsMixin):
         else:
             name = (*(("trunc", "trunc") if narrower else ("zext", "sext")), "fptosi")[self._column]
         convert = getattr(self.function.builder, name)  # each does nothing between equal types
-        return Value(self.function, convert(self.code, _ir_type(to, self.lanes)), to)
+        return Operand(self.function, convert(self.code, _ir_type(to, self.lanes)), to)
 
-    def sum(self) -> "Value":
-        return self._reduced(np.add)
+    def sum(self) -> "Operand":
+        return self._reduce(np.add)
 
-    def min(self) -> "Value":
-        return self._reduced(np.minimum)
+    def min(self) -> "Operand":
+        return self._reduce(np.minimum)
 
-    def max(self) -> "Value":
-        return self._reduced(np.maximum)
+    def max(self) -> "Operand":
+        return self._reduce(np.maximum)
 
-    def _reduced(self, ufunc: np.ufunc) -> "Value":
+    def _reduce(self, ufunc: np.ufunc) -> "Operand":
         builder, value = self.function.builder, self
         while value.lanes > 1:
             half, code = value.lanes // 2, value.code
@@ -125,11 +127,13 @@ class Value(NDArrayOperatorsMixin):
                 else builder.extract_element(code, _LANE(n))
                 for n in (0, half)
             )
-            value = ufunc(*(Value(self.function, part, self.dtype) for part in parts))
+            value = ufunc(*(Operand(self.function, part, self.dtype) for part in parts))
         return value
 
 
 class Pointer:
+    """An array in memory, whose items are loaded and stored by index."""
+
     def __init__(self, function: "Function", code: Any, dtype: Any) -> None:
         self.function, self.code, self.dtype = function, code, np.dtype(dtype)
 
@@ -143,11 +147,11 @@ class Pointer:
 
     def load(self, index: Any, lanes: int) -> Any:
         address = self._at(index, _ir_type(self.dtype, lanes))
-        return Value(self.function, self.function.builder.load(address, align=1), self.dtype)
+        return Operand(self.function, self.function.builder.load(address, align=1), self.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Store all of the value's lanes, converted to this pointer's dtype."""
-        value = value.astype(self.dtype) if isinstance(value, Value) else value
+        value = value.astype(self.dtype) if isinstance(value, Operand) else value
         (code,) = self.function.operands([value], self.dtype)
         self.function.builder.store(code, self._at(index, code.type), align=1)
 
@@ -167,11 +171,11 @@ class Loop:
         self.index: Any = None
 
     def outside(self) -> Any:
-        """A `with` block whose instructions run once, before the loop."""
+        """Open a `with` block whose instructions run once, before the loop."""
         return self.function.builder.goto_block(self._before)
 
-    def carry(self, initial: Any, like: Value, step: Callable[[Any], Any]) -> Any:
-        """`step` of what the last turn's `step` gave."""
+    def carry(self, initial: Any, like: Operand, step: Callable[[Any], Any]) -> Any:
+        """Carry a value from turn to turn: start at `initial`, and apply `step` in each."""
         builder, here = self.function.builder, self.function.builder.block
         with self.outside():
             (first,) = self.function.operands([initial], like.dtype, like.lanes)
@@ -179,69 +183,71 @@ class Loop:
         previous = builder.phi(first.type)
         previous.add_incoming(first, self._before)
         builder.position_at_end(here)
-        result = step(Value(self.function, previous, like.dtype))
+        result = step(Operand(self.function, previous, like.dtype))
         self.carried.append((previous, result.code))
         return result
 
-    def sum(self, value: Value) -> Any:
+    def sum(self, value: Operand) -> Any:
         return self.carry(0, value, lambda total: total + value)
 
-    def count(self, flags: Value, dtype: Any) -> Any:
+    def count(self, flags: Operand, dtype: Any) -> Any:
         return self.sum(flags.astype(dtype))
 
-    def min(self, value: Value) -> Any:
+    def min(self, value: Operand) -> Any:
         return self.carry(np.iinfo(value.dtype).max, value, partial(np.minimum, value))
 
-    def max(self, value: Value) -> Any:
+    def max(self, value: Operand) -> Any:
         return self.carry(np.iinfo(value.dtype).min, value, partial(np.maximum, value))
 
-    def sum_of_squares(self, value: Value) -> Any:
-        def step(total: Value) -> Value:
+    def sum_of_squares(self, value: Operand) -> Any:
+        def step(total: Operand) -> Operand:
             operands = [value.code, value.code, total.code]
             code = self.function.intrinsic("fmuladd", total.code.type, operands)
-            return Value(self.function, code, value.dtype)
+            return Operand(self.function, code, value.dtype)
 
         return self.carry(0, value, step)
 
 
 class Function:
-    """Each parameter is `int`, or the dtype that it points to."""
+    """A function under construction. Each parameter is `int`, or the dtype that it points to."""
 
     def __init__(self, *parameters: Any) -> None:
-        self.target = numba_target.host()
+        self.cpu = compiled.host_cpu()
         types = [
             ir.IntType(64) if kind is int else _ir_type(np.dtype(kind)).as_pointer()
             for kind in parameters
         ]
         self._module = ir.Module()
-        self._module.triple = self.target.triple
-        self._code = ir.Function(self._module, ir.FunctionType(ir.VoidType(), types), "loop")
+        self._module.triple = self.cpu.triple
+        self._code = ir.Function(
+            self._module, ir.FunctionType(ir.VoidType(), types), compiled.ENTRY
+        )
         self._code.attributes.add("nounwind")
         self.builder = ir.IRBuilder(self._code.append_basic_block())
         self.arguments: list[Any] = [
-            Value(self, code, np.int64) if kind is int else Pointer(self, code, kind)
+            Operand(self, code, np.int64) if kind is int else Pointer(self, code, kind)
             for code, kind in zip(self._code.args, parameters, strict=True)
         ]
 
-    def finished(self) -> tuple[str, str]:
-        """What a builder returns: LLVM IR, and the name of the loop in it."""
+    def finish(self) -> str:
+        """End the function and return its LLVM IR, which is what a builder returns."""
         self.builder.ret_void()
-        return str(self._module), self._code.name
+        return str(self._module)
 
     def local(self, dtype: Any, count: int = 1) -> Pointer:
-        """Room on the stack. Ask for it before any loop."""
+        """Reserve room on the stack. Do so before any loop."""
         return Pointer(self, self.builder.alloca(_ir_type(np.dtype(dtype)), count), dtype)
 
     def constant(self, values: Any) -> Any:
-        """A NumPy scalar or a row of them."""
-        return Value(self, _constant(values.dtype, values.tobytes()), values.dtype)
+        """Make a constant of a NumPy scalar, or of a row of them."""
+        return Operand(self, _constant(values.dtype, values.tobytes()), values.dtype)
 
-    def when(self, condition: Value) -> Any:
+    def when(self, condition: Operand) -> Any:
         return self.builder.if_then(condition.code)
 
     @contextmanager
     def loop(self, start: Any, stop: Any, step: Any) -> Iterator[Loop]:
-        """Like `range`, but there is always a first turn."""
+        """Open a loop over `range(start, stop, step)`, which always takes its first turn."""
         loop = Loop(self)
         self.builder.branch(loop.top)
         self.builder.position_at_end(loop.top)
@@ -255,11 +261,11 @@ class Function:
         self.builder.position_at_end(after)
 
     def operands(self, values: Any, dtype: np.dtype[Any], lanes: int = 1) -> list[Any]:
-        """The values' codes, all with as many lanes as the widest."""
+        """Return the values' LLVM operands, each broadcast to the lanes of the widest."""
         lanes = max(lanes, *(getattr(value, "lanes", 1) for value in values))
         codes = []
         for value in values:
-            if not isinstance(value, Value):
+            if not isinstance(value, Operand):
                 value = self.constant(np.full(lanes, value, dtype))
             code = value.code
             if value.lanes < lanes:

@@ -1,24 +1,35 @@
-"""What values are like before any conversion: their range, moments and exponents."""
+"""Describing values before any conversion: their range, moments and exponents."""
 
+import ctypes
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import partial
 from math import isfinite, sqrt
 
 import numpy as np
 
 from fpconv.core.formats import FLOAT32, FLOAT64, Format
-from fpconv.kernels import numba_calls
-from fpconv.kernels.backends import compiled_loop
+from fpconv.kernels.compiled import LoopSpec, address_of, compiled_loop
 from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.formulas import as_float, as_word
-from fpconv.kernels.numba_cache import LoopSpec
-from fpconv.kernels.numpy_convert import widened
+from fpconv.kernels.numpy_convert import count_segments, widen_words
+
+# The compiled loop keeps this many tables of 256 exponents. Neighbours often share an exponent,
+# and would wait for each other on one counter.
+TALLIES = 4
+
+
+class ProfileFigure(IntEnum):
+    """Places in the doubles that the compiled loop takes. The first three start at a pivot."""
+
+    PIVOT, LOW, HIGH, NAN, INF, ZEROS, TOTAL, SQUARES = range(8)
 
 
 @dataclass(slots=True)
 class Profile:
-    """The range and the moments are those of the finite values."""
+    """Counts of a run of values, with the range and moments of the finite ones."""
 
     elements: int = 0
     nan: int = 0
@@ -75,15 +86,18 @@ class Profiler:
             self._loop = compiled_loop(spec, backend, elements * 5e-9)
 
     def take_exponents(self) -> dict[int, int]:
-        """How many values lie in [2^e, 2^(e+1)). The carrier's subnormals share the lowest e."""
+        """Return how many values lay in each [2^e, 2^(e+1)), and start the tally afresh.
+
+        The carrier's subnormals share the lowest e.
+        """
         counts = self._tally[:-1].tolist()
         counts[0] -= self._zeros
         self._tally[:] = self._zeros = 0
         return {field - self.carrier.bias: count for field, count in enumerate(counts) if count}
 
     def profile(self, words: Words, starts: Sequence[int]) -> list[Profile]:
-        """One for each segment. Its first NaN and infinity are counted from the segment's start."""
-        compiled = self._compiled(words) if len(starts) == 1 else None
+        """Profile each segment. Its first NaN and infinity are counted from its own start."""
+        compiled = self._with_loop(words) if len(starts) == 1 else None
         profiles, tally = compiled or self._with_numpy(words, starts)
         with self._lock:
             self._tally += tally
@@ -96,11 +110,11 @@ class Profiler:
         return profiles
 
     def _floats(self, words: Words) -> Words:
-        values: Words = as_float(widened(words, self.format, self.carrier))
+        values: Words = as_float(widen_words(words, self.format, self.carrier))
         return values
 
-    def _compiled(self, words: Words) -> tuple[list[Profile], Words] | None:
-        """The loop sums float32 offsets from a typical value. None if that is not accurate."""
+    def _with_loop(self, words: Words) -> tuple[list[Profile], Words] | None:
+        """Sum float32 offsets from a typical value. Return None if that would be inaccurate."""
         if not self._loop:
             return None
         sample = sorted(
@@ -109,15 +123,17 @@ class Profiler:
         if not sample:
             return None
         pivot = sample[len(sample) // 2]
-        figures, tally = numba_calls.profile(self._loop, words, pivot)
-        low, high, nan, inf, zeros, total, squares = figures
+        figures = (ctypes.c_double * len(ProfileFigure))(pivot, pivot, pivot)
+        tallies = np.zeros((TALLIES, 256), np.uint32)
+        self._loop(address_of(words), address_of(tallies), words.size, figures)
+        low, high, nan, inf, zeros, total, squares = figures[ProfileFigure.LOW :]
         profile = Profile(words.size, int(nan), int(inf), int(zeros), low, high)
         offset = total / profile.finite
         variance = squares / profile.finite - offset * offset
         if low < high and not (1e-15 < high - low < 1e15 and offset**2 < 100 * variance):
             return None
         profile.mean, profile.std = pivot + offset, sqrt(variance)
-        return [profile], tally
+        return [profile], tallies.sum(axis=0, dtype=np.int64)
 
     def _with_numpy(self, words: Words, starts: Sequence[int]) -> tuple[list[Profile], Words]:
         carrier, edges = self.carrier, np.array(starts)
@@ -127,10 +143,7 @@ class Profiler:
         fields &= len(self._tally) - 1
         tally = np.bincount(fields, minlength=len(self._tally))
 
-        def count(flags: Words) -> Words:
-            if len(edges) == 1:
-                return np.array([np.count_nonzero(flags)])
-            return np.add.reduceat(flags, edges, dtype=np.int64)
+        count = partial(count_segments, edges)
 
         def spread_over(each: Words) -> Words:
             return each if len(edges) == 1 else np.repeat(each, sizes)
@@ -139,11 +152,8 @@ class Profiler:
             nan = inf = np.zeros_like(sizes)
             zeros, values = count(values == 0), values.astype(np.float64)
             if tally[-1]:
-                nan, inf, odd = (
-                    count(np.isnan(values)),
-                    count(np.isinf(values)),
-                    ~np.isfinite(values),
-                )
+                nan, inf = count(np.isnan(values)), count(np.isinf(values))
+                odd = ~np.isfinite(values)
                 values[odd] = np.nan
             low, high = (np.nan_to_num(pick.reduceat(values, edges)) for pick in (np.fmin, np.fmax))
             finite, unit = np.maximum(sizes - nan - inf, 1), np.ones_like(low)

@@ -1,7 +1,11 @@
-"""From a block's largest magnitude to its scale: one rule for each kind of scale.
+"""Choosing each block's scale from its largest magnitude (amax): one rule for each kind of scale.
 
 A rule deals in *codes*, the scales' bit patterns as stored. `plain` follows compressed-tensors
 step for step, down to the precision of each step, so that the bytes can be compared.
+
+A search tries eight scales near the plain one. A value's error under each depends only on its
+quotient by the first, so one look-up in `error_table` gives all eight squared errors, as whole
+numbers. Their sums are exact in any order, and every back end therefore picks the same scale.
 """
 
 from abc import ABC, abstractmethod
@@ -13,8 +17,16 @@ from fpconv.core.formats import FLOAT32, Format
 from fpconv.core.rounding import Rounding
 from fpconv.kernels.conversion import Conversion, Words, word_type
 from fpconv.kernels.kernel import Kernel
-from fpconv.kernels.numpy_convert import widened
-from fpconv.kernels.scaled_search import CANDIDATES, Ratios
+from fpconv.kernels.numpy_convert import widen_words
+from fpconv.kernels.threads import scratch
+
+STRIP = 16  # kernels take values in runs of this many, each run under one scale
+CANDIDATES = 8
+QUOTIENTS = 1024  # eight binades of seven mantissa bits, ending one above the element's top
+QUOTIENT_SHIFT = 16
+_LARGEST_ENTRY = 0xFFFF // STRIP
+
+Ratios = tuple[tuple[float, ...], ...]  # rows of each candidate's size beside the first
 
 
 def _codes(values: Words, fmt: Format) -> Words:
@@ -32,35 +44,37 @@ def _kernel(fmt: Format) -> Kernel:
 
 
 def _values(codes: Words, fmt: Format) -> Words:
-    return widened(codes, fmt, FLOAT32, "scale values").view(np.float32).copy()
+    return widen_words(codes, fmt, FLOAT32, "scale values").view(np.float32).copy()
 
 
-def _rounded(values: Words, fmt: Format) -> Words:
+def _round_to(values: Words, fmt: Format) -> Words:
     return _values(_codes(values, fmt), fmt)
 
 
 class ScaleRule(ABC):
-    """Arrays are flat, with an item for each block."""
+    """How a scheme derives its scales. Arrays are flat, with an item for each block."""
 
     ratios: Ratios = ()  # empty if there is nothing to search
 
     @abstractmethod
-    def plain(self, peaks: Words) -> Words: ...
+    def plain(self, amaxes: Words) -> Words:
+        """Return the codes of the usual scales, which map an amax to the top of the range."""
 
     @abstractmethod
-    def divisors(self, codes: Words) -> Words: ...
+    def divisors(self, codes: Words) -> Words:
+        """Return the float32 by which each block's values are divided."""
 
     @abstractmethod
     def candidate(self, codes: Words, chosen: Words) -> Words:
-        """The codes of the chosen candidates, given the plain ones."""
+        """Return the codes of the chosen candidates, given the plain ones."""
 
     def ratio_rows(self, codes: Words) -> Words:
-        """Which row of `ratios` describes each block's candidates."""
+        """Say which row of `ratios` describes each block's candidates."""
         return np.zeros(codes.size, np.uint8)
 
 
 class FloatScale(ScaleRule):
-    """Any value of `stored`. An octave of candidates tries each way that the values can fall."""
+    """A scale that is any value of `stored`. Its candidates span one octave."""
 
     ratios = (tuple(2 ** (n / CANDIDATES) for n in range(CANDIDATES)),)
 
@@ -68,8 +82,8 @@ class FloatScale(ScaleRule):
         self.element, self.stored = element, stored
         self._for_zeros = _codes(np.array([stored.eps], np.float32), stored)
 
-    def plain(self, peaks: Words) -> Words:
-        codes = _codes(peaks / np.float32(self.element.max), self.stored)
+    def plain(self, amaxes: Words) -> Words:
+        codes = _codes(amaxes / np.float32(self.element.max), self.stored)
         return np.where(codes == 0, self._for_zeros, codes)
 
     def divisors(self, codes: Words) -> Words:
@@ -81,7 +95,11 @@ class FloatScale(ScaleRule):
 
 
 class PowerOfTwoScale(ScaleRule):
-    """MX: the peak's exponent, rounded up from a significand of 1.75, less the element's."""
+    """An e8m0 scale: the amax's exponent less the element's.
+
+    The OCP Microscaling Formats (MX) Specification 1.0, section 6.3, rounds that exponent down.
+    Like compressed-tensors, this rounds it up from a significand of 1.75, which clips less.
+    """
 
     _STEPS = np.array([0, -1, 1, 0, 0, 0, 0, 0], np.int16)
 
@@ -90,8 +108,8 @@ class PowerOfTwoScale(ScaleRule):
         if element.bits < 8:  # fp8 has range to spare, so another exponent gives the same values
             self.ratios = (tuple(2.0 ** int(step) for step in self._STEPS),)
 
-    def plain(self, peaks: Words) -> Words:
-        exponents = peaks.view(np.int32) + (1 << 21) >> 23
+    def plain(self, amaxes: Words) -> Words:
+        exponents = amaxes.view(np.int32) + (1 << 21) >> 23
         codes: Words = np.maximum(exponents - self.element.max_exponent, 0).astype(np.uint8)
         return codes
 
@@ -105,19 +123,25 @@ class PowerOfTwoScale(ScaleRule):
 
 
 class TwoLevelScale(ScaleRule):
-    """NVFP4: an fp8 scale over a global one. The candidates are the neighbouring codes."""
+    """An fp8 scale over a global one. Its candidates are the neighbouring codes.
+
+    See NVIDIA, "Pretraining Large Language Models with NVFP4", https://arxiv.org/abs/2509.25149.
+    """
 
     _STEPS = np.array([0, -1, 1, 2, 3, 4, 5, 6], np.int16)
     _FOR_ZEROS = 0.125
 
     def __init__(
-        self, element: Format, stored: Format, working: Format, peak: float, headroom: bool
+        self, element: Format, stored: Format, working: Format, amax: float, headroom: bool
     ) -> None:
-        """`peak` is that of all under the global scale. `headroom` leaves an octave to search."""
+        """Derive the global scale from the amax of all that share it.
+
+        `headroom` halves it, which leaves an octave to search.
+        """
         self.element, self.stored, self.working = element, stored, working
         with np.errstate(divide="ignore", over="ignore"):
-            inverse = _rounded(1 / np.array([peak], np.float32), working)
-            scale = _rounded(inverse * np.float32(stored.max * element.max), working)
+            inverse = _round_to(1 / np.array([amax], np.float32), working)
+            scale = _round_to(inverse * np.float32(stored.max * element.max), working)
         if not 0 < scale[0] < working.max:
             scale[0] = 1
         self.global_scale = scale / 2 if headroom else scale
@@ -126,8 +150,8 @@ class TwoLevelScale(ScaleRule):
         self._divisors /= self.global_scale
         self.ratios = _neighbours(stored, tuple(self._STEPS.tolist()))
 
-    def plain(self, peaks: Words) -> Words:
-        local = _rounded(peaks / np.float32(self.element.max), self.working)
+    def plain(self, amaxes: Words) -> Words:
+        local = _round_to(amaxes / np.float32(self.element.max), self.working)
         codes = _codes(local * self.global_scale, self.stored)
         return np.where(codes == 0, self._for_zeros, codes)
 
@@ -139,7 +163,7 @@ class TwoLevelScale(ScaleRule):
         return moved.astype(np.uint8)
 
     def ratio_rows(self, codes: Words) -> Words:
-        """Clear of the subnormals, the ratios repeat with each binade."""
+        # Clear of the subnormals, the ratios repeat with each binade.
         binade = self.stored.min_normal_code
         rows: Words = np.minimum(codes, (codes & binade - 1) + 2 * binade)
         return rows
@@ -152,3 +176,40 @@ def _neighbours(stored: Format, steps: tuple[int, ...]) -> Ratios:
 
     codes = range(3 * stored.min_normal_code)
     return tuple(tuple(size(code + step) / size(code) for step in steps) for code in codes)
+
+
+def _first_quotient(element: Format) -> int:
+    """Return the table's first quotient, as a float32's leading bits."""
+    return (127 + element.max_exponent + 2 << 7) - QUOTIENTS
+
+
+def place_offset(element: Format) -> int:
+    """Return what to add to a quotient's bits so that a shift gives its place in the table."""
+    return (1 << QUOTIENT_SHIFT - 1) - (_first_quotient(element) << QUOTIENT_SHIFT)
+
+
+@cache
+def error_table(element: Format, ratios: Ratios) -> Words:
+    """Tabulate each candidate's squared error, as uint16 [rows × QUOTIENTS, CANDIDATES]."""
+    bits = np.arange(QUOTIENTS, dtype=np.uint32) + _first_quotient(element) << QUOTIENT_SHIFT
+    quotients = bits.view(np.float32)[:, None]
+    quotients[0] = 0  # it stands for all below it
+    sizes = np.array(ratios, np.float32)[:, None, :]
+    scaled = np.minimum(quotients / sizes, element.max)
+    exponents = np.maximum(np.frexp(scaled)[1] - 1, element.min_exponent)
+    steps = np.ldexp(np.float32(1), exponents - element.mantissa_bits)
+    errors = np.rint(scaled / steps) * steps * sizes - quotients
+    top_step = 2.0 ** (element.max_exponent - element.mantissa_bits)
+    entries = np.rint(np.square(errors / top_step) * _LARGEST_ENTRY)
+    table: Words = np.minimum(entries, _LARGEST_ENTRY).astype(np.uint16).reshape(-1, CANDIDATES)
+    return table
+
+
+def best_candidates(errors: Words) -> Words:
+    """Find the place of the least error in each row, and of the first among equals."""
+    keys = scratch("keys", np.dtype(np.uint32), errors.size).reshape(CANDIDATES, -1)
+    keys[...] = errors.T  # argmin is slow along a short axis
+    keys *= CANDIDATES
+    keys += np.arange(CANDIDATES, dtype=np.uint32)[:, None]
+    best: Words = keys.min(axis=0) & CANDIDATES - 1
+    return best

@@ -14,12 +14,10 @@ import numpy as np
 from fpconv.containers.base import DType, Tensor
 from fpconv.core.formats import FLOAT64, Format
 from fpconv.core.schemes import PER_TENSOR, Block, extents, grid
-from fpconv.kernels.backends import compiled_loop
+from fpconv.kernels.compiled import CompiledLoop, LoopSpec, compiled_loop
 from fpconv.kernels.conversion import Words
-from fpconv.kernels.numba_cache import LoopSpec
-from fpconv.kernels.numba_loader import Loop
-from fpconv.kernels.numpy_convert import widened
-from fpconv.kernels.scratch import scratch
+from fpconv.kernels.numpy_convert import widen_words
+from fpconv.kernels.threads import scratch
 from fpconv.quant.views import from_rows, reshaped, rows_of, transposed
 
 _INDEX, _DOUBLE = np.dtype(np.intp), np.dtype(np.float64)
@@ -36,7 +34,7 @@ class Integer(NamedTuple):
         return f"int{self.bits}"
 
 
-LoopChooser = Callable[[Format | Integer], Loop | None]
+LoopChooser = Callable[[Format | Integer], CompiledLoop | None]
 
 
 @dataclass(frozen=True)
@@ -69,12 +67,12 @@ def _values_by_code(element: Format | Integer) -> Words:
     codes = np.arange(256, dtype=np.uint8) & (1 << element.bits) - 1
     if isinstance(element, Integer):
         return codes - float(1 << element.bits - 1)
-    return widened(codes, element, FLOAT64).view(_DOUBLE).copy()
+    return widen_words(codes, element, FLOAT64).view(_DOUBLE).copy()
 
 
 def floats(words: Words, dtype: DType) -> Words:
     assert dtype.format
-    wide = widened(words.reshape(-1), dtype.format, FLOAT64, "scales")
+    wide = widen_words(words.reshape(-1), dtype.format, FLOAT64, "scales")
     return wide.view(_DOUBLE).reshape(words.shape).copy()
 
 
@@ -82,9 +80,9 @@ def loop_chooser(backend: str, elements: int) -> LoopChooser:
     """One choice of back end for a whole model's weights, made when the first is read."""
 
     @cache
-    def choose(element: Format | Integer) -> Loop | None:
+    def choose(element: Format | Integer) -> CompiledLoop | None:
         kind = element.bits if isinstance(element, Integer) else element
-        spec = LoopSpec("numba_scaled_read.scaling_loop", (kind,), 7)
+        spec = LoopSpec("numba_scaled.scaling_loop", (kind,), 7)
         return compiled_loop(spec, backend, elements * 2e-9)
 
     return choose

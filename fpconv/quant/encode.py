@@ -15,8 +15,8 @@ from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, ScaleRule, TwoLevelScale
-from fpconv.kernels.scaled_write import TILE, ScalingKernel, UnscalableError, peak_of
-from fpconv.kernels.scratch import scratch
+from fpconv.kernels.scaled_write import TILE, ScalingKernel, UnscalableError, find_amax
+from fpconv.kernels.threads import scratch
 from fpconv.quant.layouts import Layout
 from fpconv.quant.write_config import comfy_note
 
@@ -52,7 +52,7 @@ class Peak:
         tensor = self.tensor
         assert tensor.dtype.format
         buffer = scratch("peak", tensor.dtype.word, min(CHUNK, tensor.count - start))
-        return peak_of(tensor.read(start, buffer), tensor.dtype.format)
+        return find_amax(tensor.read(start, buffer), tensor.dtype.format)
 
 
 class WeightEncoder:
@@ -121,7 +121,7 @@ class WeightEncoder:
         peak, rule = self._peak() if self._whole else None, self._rule
         with _naming(self.where, self.tensor):
             elements, scales, stats = self._kernel().scale(
-                words.reshape(-1, self._columns), self._block, rule, search=self._search, peak=peak
+                words.reshape(-1, self._columns), self._block, rule, search=self._search, amax=peak
             )
         if writes:
             writes[0](start // self.scheme.per_byte, elements)

@@ -11,8 +11,8 @@ from fpconv.containers.base import DType, Tensor
 from fpconv.core.errors import InputError
 from fpconv.core.formats import BFLOAT16
 from fpconv.kernels.conversion import Words, carrier_of
-from fpconv.kernels.numpy_convert import widened
-from fpconv.kernels.scratch import scratch
+from fpconv.kernels.numpy_convert import widen_words
+from fpconv.kernels.threads import scratch
 
 
 class Shift(NamedTuple):
@@ -73,7 +73,7 @@ def shifted(tensor: Tensor, *shifts: Shift) -> Tensor:
 
     def read(start: int, out: Words) -> Words:
         words = tensor.read(start, scratch("unshifted", tensor.dtype.word, out.size))
-        values = widened(words, fmt, carrier).view(f"f{wide.itemsize}")
+        values = widen_words(words, fmt, carrier).view(f"f{wide.itemsize}")
         bits = scratch("shifted", wide, out.size) if stays_bfloat16 else out
         result = bits.view(values.dtype)
         for factors, shift in steps:

@@ -11,7 +11,7 @@ from fpconv.containers.base import Tensor
 from fpconv.core.errors import InputError, first_line
 from fpconv.core.formats import FLOAT32
 from fpconv.kernels.kernel import CHUNK
-from fpconv.kernels.numpy_convert import widened
+from fpconv.kernels.numpy_convert import widen_words
 from fpconv.options import Options, Use, takes
 from fpconv.source.model import Model
 from fpconv.source.source import StrPath, open_source, read_options
@@ -64,7 +64,7 @@ def _array(tensor: Tensor, label: str) -> NDArray[Any]:
             with np.errstate(all="ignore"):
                 part[:] = words.view(np.float64)
         else:
-            words = widened(words, fmt, FLOAT32) if fmt and not has_dtype(fmt) else words
+            words = widen_words(words, fmt, FLOAT32) if fmt and not has_dtype(fmt) else words
             part.view(words.dtype)[:] = words
     try:
         return array.reshape(tensor.shape)

@@ -10,12 +10,10 @@ from typing import NamedTuple
 from fpconv.containers.base import Tensor, Write
 from fpconv.core.formats import Format
 from fpconv.core.stats import Stats
-from fpconv.kernels.conversion import Conversion, Words
+from fpconv.kernels.conversion import Conversion, Noise, Words
 from fpconv.kernels.kernel import CHUNK, Kernel
-from fpconv.kernels.noise import Noise
 from fpconv.kernels.profile import Profile, Profiler
-from fpconv.kernels.scratch import scratch
-from fpconv.kernels.threads import map_on_threads
+from fpconv.kernels.threads import map_on_threads, scratch
 
 Advance = Callable[[int], None]  # source bytes just finished; called from any thread
 

@@ -13,12 +13,10 @@ import pytest
 
 import fpconv
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32
-from fpconv.kernels import backends, numba_cache, numba_compiler, numba_loader, numba_target
+from fpconv.kernels import compiled
+from fpconv.kernels.compiled import Cpu, LoopSpec, address_of
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.kernel import Kernel
-from fpconv.kernels.numba_cache import LoopSpec
-from fpconv.kernels.numba_calls import address_of
-from fpconv.kernels.numba_target import Target
 
 CAST = """
 import sys, numpy as np, fpconv
@@ -33,9 +31,9 @@ names = ("llvmlite", "numba", "fpconv.kernels.numba_convert")
 print(*(name for name in names if sys.modules.get(name)))
 """
 NUMPY, LOADED, COMPILED = [], ["llvmlite"], ["llvmlite", "fpconv.kernels.numba_convert"]
-AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+f16c,+fma")
-AVX512 = AVX2._replace(cpu="icelake-server", features="+avx512bw,+f16c")
-ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+AVX2 = Cpu("x86_64-unknown-linux-gnu", "haswell", "+avx2,+f16c,+fma")
+AVX512 = AVX2._replace(name="icelake-server", features="+avx512bw,+f16c")
+ARM = Cpu("aarch64-unknown-linux-gnu", "generic", "+neon")
 
 
 @pytest.fixture
@@ -87,17 +85,17 @@ def test_a_stream_of_small_casts_ends_up_on_the_compiled_loop(cache, monkeypatch
 
 def test_a_broken_compiler_stops_only_those_who_asked_for_it(cache, monkeypatch):
     spec, attempts = LoopSpec("numba_convert.no_such_loop", ()), []
-    build = numba_loader.compile_object
-    monkeypatch.setattr(numba_loader, "compile_object", lambda s: attempts.append(s) or build(s))
-    assert [backends.compiled_loop(spec, "auto", 100) for _ in range(3)] == [None] * 3
+    build = compiled._compile
+    monkeypatch.setattr(compiled, "_compile", lambda s: attempts.append(s) or build(s))
+    assert [compiled.compiled_loop(spec, "auto", 100) for _ in range(3)] == [None] * 3
     assert len(attempts) == 1
     with pytest.raises(fpconv.Error, match="--backend numpy"):
-        backends.compiled_loop(spec, "numba", 0)
+        compiled.compiled_loop(spec, "numba", 0)
 
 
 def test_the_key_covers_every_file_that_a_builder_can_import():
-    keyed = set(numba_cache.source_files())
-    root = Path(fpconv.__file__).parents[1]
+    keyed = {path.resolve() for path in compiled.source_files()}
+    root = Path(fpconv.__file__).resolve().parents[1]
     assert keyed >= set((root / "fpconv/kernels").rglob("*.py"))
     modules = {
         node.module
@@ -106,7 +104,8 @@ def test_the_key_covers_every_file_that_a_builder_can_import():
         if isinstance(node, ast.ImportFrom) and node.module.startswith("fpconv.")
     }
     files = {root / f"{name.replace('.', '/')}.py" for name in modules - {"fpconv.kernels"}}
-    assert files - keyed == {root / "fpconv/errors.py"}
+    # These serve only the code that calls a loop.
+    assert {path.stem for path in files - keyed} == {"errors", "options", "stats"}
 
 
 def test_an_arrays_address_is_the_one_that_numpy_gives():
@@ -129,8 +128,8 @@ def test_an_arrays_address_is_the_one_that_numpy_gives():
 def test_each_cpu_gets_its_vector_instructions(cpu, target, instruction, measure, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    monkeypatch.setattr(numba_target, "host", lambda: cpu)
+    monkeypatch.setattr(compiled, "host_cpu", lambda: cpu)
     spec = LoopSpec("numba_convert.conversion_loop", (Conversion(FLOAT32, target, target), measure))
-    assembly = cpu.machine().emit_assembly(numba_compiler.optimised(spec))
+    assembly = cpu.machine().emit_assembly(compiled.build_module(spec))
     assert re.search(instruction, assembly)
     assert not re.search(r"\n\t(callq?|bl)\t", assembly)

@@ -16,10 +16,9 @@ from fpconv.arrays import casting
 from fpconv.core.formats import CATALOGUE
 from fpconv.core.rounding import Mode, Rounding
 from fpconv.core.stats import COUNTS
-from fpconv.kernels import formulas, numba_loader, numba_target
-from fpconv.kernels.conversion import Conversion, word_type
+from fpconv.kernels import compiled, formulas
+from fpconv.kernels.conversion import Conversion, Noise, word_type
 from fpconv.kernels.kernel import CHUNK, Kernel
-from fpconv.kernels.noise import Noise
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Kind, decode
 from tests.oracles import (
@@ -102,16 +101,16 @@ def test_numba_gives_the_same_bits_and_counts(case):
 @pytest.fixture(params=["host", "avx2", "baseline"])
 def each_cpu(request, monkeypatch):
     """Loops for this CPU, and for older ones whose instructions it has."""
-    host = numba_target.host()
+    host = compiled.host_cpu()
     if request.param == "avx2" and "+avx2" not in host.features:
         pytest.skip("this CPU has no AVX2")
     cpu = {
         "host": host,
-        "avx2": host._replace(cpu="haswell", features="+avx2,+f16c,+fma"),
-        "baseline": host._replace(cpu="generic", features=""),
+        "avx2": host._replace(name="haswell", features="+avx2,+f16c,+fma"),
+        "baseline": host._replace(name="generic", features=""),
     }[request.param]
-    monkeypatch.setattr(numba_target, "host", lambda: cpu)
-    monkeypatch.setattr(numba_loader, "_loaded", {})
+    monkeypatch.setattr(compiled, "host_cpu", lambda: cpu)
+    monkeypatch.setattr(compiled, "_loaded", {})
     monkeypatch.setattr(casting, "_kept_caster", cache(casting._new_caster))
 
 

@@ -10,9 +10,8 @@ import fpconv
 from fpconv.core.formats import FLOAT16, FLOAT32, FLOAT64, Format, Specials
 from fpconv.core.rounding import Mode, Rounding
 from fpconv.kernels import formulas
-from fpconv.kernels.conversion import Conversion, carrier_of, word_type
+from fpconv.kernels.conversion import Conversion, Noise, carrier_of, word_type
 from fpconv.kernels.kernel import Kernel
-from fpconv.kernels.noise import Noise
 from fpconv.kernels.numpy_convert import convert_drawn
 
 

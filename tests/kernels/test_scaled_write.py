@@ -8,7 +8,7 @@ from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from fpconv.core.schemes import E8M0, FP8_BLOCK, FP8_CHANNEL, MXFP4, MXFP8, NVFP4, extents
 from fpconv.kernels import scaled_write
 from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, TwoLevelScale
-from fpconv.kernels.scaled_write import ScalingKernel, UnscalableError, peak_of
+from fpconv.kernels.scaled_write import ScalingKernel, UnscalableError, find_amax
 
 SCHEMES = (FP8_CHANNEL, FP8_BLOCK, MXFP8, MXFP4, NVFP4)
 DTYPES = {BFLOAT16: ml_dtypes.bfloat16, FLOAT16: "f2", FLOAT32: "f4", FLOAT64: "f8"}
@@ -24,7 +24,9 @@ def scale(values, scheme, source=FLOAT32, backend="numpy", search=True):
     values = values.astype(DTYPES[source])
     words, element = values.view(f"u{values.itemsize}"), scheme.element
     if scheme.has_global_scale:
-        rule = TwoLevelScale(element, scheme.scale, FLOAT32, peak_of(words.ravel(), source), search)
+        rule = TwoLevelScale(
+            element, scheme.scale, FLOAT32, find_amax(words.ravel(), source), search
+        )
     else:
         rule = PowerOfTwoScale(element) if scheme.scale == E8M0 else FloatScale(element, FLOAT32)
     height, width = extents(scheme.block, *values.shape)

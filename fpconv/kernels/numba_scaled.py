@@ -1,8 +1,9 @@
-"""Builders of the compiled passes that scale a weight. `NumpyPasses` is their twin.
+"""Builders of the compiled loops that encode and decode scaled weights.
 
-A strip is one vector.
+The encoding loops do what `NumpyPasses` does, with a strip of values as one vector.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from fpconv.core.formats import FLOAT32, Format
 from fpconv.kernels.conversion import word_type
 from fpconv.kernels.formulas import as_float, as_word, widen
 from fpconv.kernels.numba_ir import Function
-from fpconv.kernels.scaled_search import CANDIDATES, QUOTIENT_SHIFT, QUOTIENTS, STRIP, place_offset
+from fpconv.kernels.scaled_rules import CANDIDATES, QUOTIENT_SHIFT, QUOTIENTS, STRIP, place_offset
 
 _BATCH = 128  # strips: few enough for accurate sums, and for a page or two of the stack
 
@@ -20,18 +21,18 @@ def _magnitudes(words: Any, source: Format) -> Any:
     return as_float(widen(words & source.code_mask, source, FLOAT32))
 
 
-def peaks_loop(source: Format) -> tuple[str, str]:
-    """(words, peaks, strips)."""
+def amax_loop(source: Format) -> str:
+    """Build loop(words, amaxes, strips), which finds each strip's largest magnitude."""
     function = Function(word_type(source), np.float32, int)
-    words, peaks, strips = function.arguments
+    words, amaxes, strips = function.arguments
     with function.loop(0, strips, 1) as loop:
         strip = words.load(loop.index * STRIP, STRIP)
-        peaks[loop.index] = _magnitudes((strip & source.code_mask).max(), source)
-    return function.finished()
+        amaxes[loop.index] = _magnitudes((strip & source.code_mask).max(), source)
+    return function.finish()
 
 
-def errors_loop(source: Format, element: Format) -> tuple[str, str]:
-    """(words, divisors, table, rows, errors, strips)."""
+def errors_loop(source: Format, element: Format) -> str:
+    """Build loop(words, divisors, table, rows, errors, strips), which scores candidate scales."""
     function = Function(word_type(source), np.float32, np.uint16, np.uint8, np.uint16, int)
     words, divisors, table, rows, errors, strips = function.arguments
     entries = function.local(np.int32, _BATCH * STRIP)
@@ -49,11 +50,11 @@ def errors_loop(source: Format, element: Format) -> tuple[str, str]:
             errors[loop.index * CANDIDATES] = sum(
                 table.load(entry.astype(np.int64), CANDIDATES) for entry in found
             )
-    return function.finished()
+    return function.finish()
 
 
-def round_loop(source: Format, element: Format, quotient: Format) -> tuple[str, str]:
-    """(words, divisors, codes, strips, figures). `NumbaPasses.round` names the figures."""
+def round_loop(source: Format, element: Format, quotient: Format) -> str:
+    """Build loop(words, divisors, codes, strips, figures). `NumbaPasses` names the figures."""
     function = Function(word_type(source), np.float32, np.uint8, int, np.float64)
     words, divisors, codes, strips, figures = function.arguments
     unit = figures[0].astype(np.float32)
@@ -61,12 +62,12 @@ def round_loop(source: Format, element: Format, quotient: Format) -> tuple[str, 
         with function.loop(batch.index, np.minimum(batch.index + _BATCH, strips), 1) as loop:
             strip, divisor = words.load(loop.index * STRIP, STRIP), divisors[loop.index]
             before = _magnitudes(strip, source)
-            code, rounded = _rounded(as_word(before / divisor), element, quotient)
+            code, rounded = _round_to_element(as_word(before / divisor), element, quotient)
             negative = strip >= source.sign_mask + (element.bits < 8)
             codes[loop.index * STRIP] = np.where(negative, code | element.sign_mask, code)
 
             error = abs(rounded * divisor - before)
-            error_peak = loop.max(as_word(error))
+            max_error = loop.max(as_word(error))
             sums = (
                 loop.count(as_word(before) == 0, np.uint32),
                 loop.count(code == 0, np.uint32),
@@ -75,14 +76,14 @@ def round_loop(source: Format, element: Format, quotient: Format) -> tuple[str, 
                 loop.sum_of_squares(before * unit),
                 loop.sum_of_squares(error * unit),
             )
-        figures[1] = np.maximum(figures[1], as_float(error_peak.max()).astype(np.float64))
+        figures[1] = np.maximum(figures[1], as_float(max_error.max()).astype(np.float64))
         for figure, total in enumerate(sums, 2):
             figures[figure] = figures[figure] + total.sum().astype(np.float64)
-    return function.finished()
+    return function.finish()
 
 
-def _rounded(bits: Any, element: Format, quotient: Format) -> tuple[Any, Any]:
-    """The nearest element's code and value, found by adding a power of two."""
+def _round_to_element(bits: Any, element: Format, quotient: Format) -> tuple[Any, Any]:
+    """Find the nearest element's code and value, by adding a power of two."""
     if early := FLOAT32.mantissa_bits - quotient.mantissa_bits:
         bits = bits + (bits >> early & 1) + ((1 << early - 1) - 1) >> early << early
     dropped = FLOAT32.mantissa_bits - element.mantissa_bits
@@ -92,3 +93,37 @@ def _rounded(bits: Any, element: Format, quotient: Format) -> tuple[Any, Any]:
     addend = binade + (dropped << FLOAT32.mantissa_bits)
     total = as_float(bits) + as_float(addend)
     return as_word(total) - addend + (binade - lowest >> dropped), total - as_float(addend)
+
+
+def scaling_loop(element: Format | int) -> str:
+    """Build the loop that multiplies rows of codes, one to a byte, by their blocks' scales.
+
+    An int `element` is the width of an integer code. Each row has `length` codes, in blocks of
+    `width`, and `scale_starts` gives its first scale.
+    """
+    function = Function(np.uint8, np.float64, np.int64, np.float64, int, int, int)
+    codes, scales, scale_starts, out, rows, length, width = function.arguments
+    vector = function.cpu.vector_bytes // 4
+
+    def value_of(code: Any) -> Any:
+        if isinstance(element, int):
+            return code.astype(np.float64) - float(1 << element - 1)
+        bits = widen(code, element, FLOAT32)
+        return as_float(bits).astype(np.float64)
+
+    def scale_range(start: Any, stop: Any, scale_at: Callable[[Any, int], Any]) -> None:
+        whole = start + (stop - start & -vector)
+        for first, last, lanes in ((start, whole, vector), (whole, stop, 1)):
+            with function.when(first < last), function.loop(first, last, lanes) as loop:
+                at = loop.index
+                out[at] = value_of(codes.load(at, lanes)) * scale_at(at, lanes)
+
+    with function.loop(0, rows, 1) as row:
+        start, first = row.index * length, scale_starts[row.index]
+        end = start + length
+        with function.when(width == 1):
+            scale_range(start, end, lambda at, lanes: scales.load(first + at - start, lanes))
+        with function.when(width > 1), function.loop(start, end, width) as block:
+            scale = scales[block.carry(first, first, lambda index: index + 1) - 1]
+            scale_range(block.index, np.minimum(block.index + width, end), lambda *_: scale)
+    return function.finish()
