@@ -9,7 +9,7 @@ from fpconv.core.schemes import SCHEMES
 
 @click.command("formats", short_help="List the float formats and their limits.")
 @click.argument(
-    "names", metavar="[FMT]...", nargs=-1, shell_complete=completing(*BY_NAME, *SCHEMES)
+    "names", metavar="[FMT]...", nargs=-1, shell_complete=completing((*BY_NAME, *SCHEMES))
 )
 @json_option
 def command(names: tuple[str, ...], as_json: bool) -> None:
