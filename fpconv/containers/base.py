@@ -1,12 +1,8 @@
-"""The interface between the pipeline and file formats.
-
-A container is a module with `read(path, options) -> Checkpoint` and, if it can be written, a
-`Writer` subclass called `Output`. Values cross it as native-order words, one value to a word.
-"""
+"""What containers read and write. Values pass as native-order words, one value to a word."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from math import prod
@@ -21,6 +17,7 @@ from fpconv.core.formats import Format
 from fpconv.core.gates import Unread
 from fpconv.core.globs import Glob
 from fpconv.kernels.conversion import Words
+from fpconv.storage.positional import OutputFile
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,8 @@ Write = Callable[[int, Words], None]
 
 @dataclass(slots=True, eq=False)
 class Tensor:
+    """A tensor's description, and a function that reads any range of its values."""
+
     name: str
     shape: tuple[int, ...]
     dtype: DType
@@ -78,12 +77,12 @@ class Tensor:
 
     @property
     def type_name(self) -> str:
-        """What a report calls its format."""
+        """The name of its format in a report."""
         return self.element or self.dtype.name
 
     @property
     def names(self) -> tuple[str, ...]:
-        """All that a pattern may call it."""
+        """The names that a pattern may match it by."""
         return self.name, self.local_name, *(part.name for part in self.parts[:1])
 
     @property
@@ -133,7 +132,7 @@ class Checkpoint:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Wrap each pass over its tensors."""
+        """Wrap a pass over its tensors, to verify what was read and then close the files."""
         try:
             yield
             self.verify()
@@ -154,7 +153,7 @@ class Entry(NamedTuple):
 
 
 class Writer(ABC):
-    """Making one lays the file out and refuses what it cannot hold. `open` touches the disk."""
+    """Writes one file. Making one lays the file out, and refuses what it cannot hold."""
 
     holds_sparse = False
     keeps_ties = False
@@ -173,21 +172,27 @@ class Writer(ABC):
 
     @abstractmethod
     def open(self, path: Path) -> list[Write]:
-        """One function for each entry."""
+        """Create the file, and return a function that writes each entry's values."""
 
     def reorder(self) -> dict[Tensor, Read]:
-        """Call before `open` if values may come in any order, and then read these tensors so."""
+        """Let values come in any order, and return the new `read` of each tensor that gains by it.
+
+        Call it before `open`, or not at all.
+        """
         return {}
+
+    def create(self, path: Path) -> OutputFile:
+        """Make the output, of `size` bytes, and have it closed with `resources`."""
+        return self.resources.enter_context(closing(OutputFile(path, self.size)))
 
     def only_entry(self, kind: str) -> Entry:
         if len(self.entries) != 1:
             raise UsageError(
                 f"{self.source.path}: it holds {len(self.entries):,} tensors, "
-                f"and {kind} holds one; "
-                "write .safetensors or .npz instead"
+                f"and {kind} holds one; write .safetensors or .npz instead"
             )
         return self.entries[0]
 
     def finish(self) -> None:
-        """Called once every value is written, before `resources` is closed."""
+        """Complete the file, once every value is written and before `resources` is closed."""
         return

@@ -3,8 +3,17 @@
 import re
 from pathlib import Path
 
-from fpconv.containers.registry import CONTAINERS, container_by_extension
+from fpconv.containers.registry import (
+    CONTAINERS,
+    ONNX,
+    RAW,
+    SAFETENSORS,
+    Container,
+    container_by_extension,
+)
 from fpconv.core.errors import InputError, first_line
+
+METADATA = ".metadata"  # the index of a distributed checkpoint
 
 _RESAVE = "load it with its own library and save the weights as safetensors"
 _UNPACK = "unpack it first"
@@ -59,11 +68,11 @@ _OTHER_EXTENSIONS = {
 
 
 class UnknownContentError(InputError):
-    """It is no container of ours, which may be fine for a file that merely lies in a folder."""
+    """A file is in no container of ours, which may be fine if it merely lies in a folder."""
 
 
 class NoTensorsError(InputError):
-    """It holds only other things, such as a trainer's arguments, which may be fine likewise."""
+    """A PyTorch file holds only other things, such as a trainer's arguments."""
 
 
 def head_of(path: Path) -> bytes:
@@ -81,32 +90,32 @@ def is_text(head: bytes) -> bool:
     return not re.search(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]", head)
 
 
-def detect(path: Path, *, raw_allowed: bool = False) -> str:
-    """The name of the file's container. Whatever it is instead, the error says so."""
+def detect(path: Path, *, raw_allowed: bool = False) -> Container:
+    """Find a file's container. If it is none of ours, the error says what it is instead."""
     head = head_of(path)
-    if path.suffix == ".distcp" or path.name == ".metadata":
+    if path.suffix == ".distcp" or path.name == METADATA:
         raise InputError(
             f"{path}: this is one part of a distributed checkpoint; name its folder, {path.parent}"
         )
     if not head and not raw_allowed:
         raise InputError(f"{path}: the file is empty; download or save it again")
     if head.startswith(b"PK\x03\x04"):
-        return _kind_of_zip(path)
+        return _detect_zip(path)
     likely = next(
         (c for c in CONTAINERS.values() if c.magic and re.match(c.magic, head, re.S)), None
     )
     if likely and likely.magic_is_proof:
-        return likely.name
+        return likely
     _refuse(path, head, _FAILED_DOWNLOADS, InputError)
     _refuse(path, head, _OTHER_FORMATS)
     if what := _OTHER_EXTENSIONS.get(path.suffix.lower()):
         raise InputError(f"{path}: this is {what}; {_AS_NPY}")
     if raw_allowed:
-        return "raw"
+        return RAW
     if likely:
-        return likely.name
+        return likely
     _refuse(path, head, _LIKELY_OTHER_FORMATS)
-    if (claimed := container_by_extension(path)) in ("safetensors", "onnx"):
+    if (claimed := container_by_extension(path)) in (SAFETENSORS, ONNX) and claimed:
         return claimed  # its reader can say best what is wrong
     if len(head) > 15 and head.isascii() and is_text(head):
         raise UnknownContentError(f"{path}: this is text; if it lists numbers, {_AS_NPY}")
@@ -127,7 +136,7 @@ def _refuse(
             raise error(f"{path}: this is {what}; {way_out}")
 
 
-def _kind_of_zip(path: Path) -> str:
+def _detect_zip(path: Path) -> Container:
     import zipfile
 
     try:
@@ -141,7 +150,7 @@ def _kind_of_zip(path: Path) -> str:
         ) from error
     for container in CONTAINERS.values():
         if container.zip_member and any(re.fullmatch(container.zip_member, n, re.S) for n in names):
-            return container.name
+            return container
     if any(
         name.endswith(("/archive_format", "serialized_exported_program.json")) for name in names
     ):

@@ -4,7 +4,6 @@ import lzma
 import os
 import re
 import struct
-import tempfile
 import threading
 import zipfile
 import zlib
@@ -16,11 +15,13 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from fpconv.containers import npy, npy_header
+from fpconv.containers import npy
 from fpconv.containers.base import Checkpoint, Entry, ReadOptions, Tensor, Write, Writer
+from fpconv.containers.registry import NPZ
 from fpconv.core.errors import Error, InputError, first_line, some_of
 from fpconv.core.gates import Unread
 from fpconv.kernels.conversion import Words
+from fpconv.storage.positional import Spool
 
 _MAX_NAME_BYTES = 65_535  # zip's own
 _DIRECTORY_ENTRY = b"PK\x01\x02"
@@ -38,20 +39,20 @@ _DAMAGE = (
 
 
 class _Archive:
-    """Keeps one member open, so that consecutive reads never start it over."""
+    """A .npz to read. It keeps one member open, so that consecutive reads never start it over."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._zip: zipfile.ZipFile | None = None
         self._member: IO[bytes] | None = None
-        self._unpacked: tuple[str, IO[bytes]] | None = None
+        self._spool = Spool(path)
         self._lock = threading.RLock()
 
     def close(self) -> None:
-        for opened in (self._member, self._unpacked and self._unpacked[1], self._zip):
+        for opened in (self._member, self._spool, self._zip):
             if opened:
                 opened.close()
-        self._member = self._unpacked = self._zip = None
+        self._member = self._zip = None
 
     def listing(self) -> list[zipfile.ZipInfo]:
         with self._reading("its list of arrays") as archive:
@@ -97,18 +98,11 @@ class _Archive:
             buffer.view(np.uint8)[:] = np.frombuffer(data, np.uint8)
 
     def read_anywhere(self, name: str, buffer: Words, offset: int) -> None:
-        """C order jumps all over a Fortran array, so the one being read is unpacked to disk."""
+        """Read a Fortran array, all over which C order jumps. One at a time is unpacked to disk."""
         with self._lock:
-            if not (self._unpacked and self._unpacked[0] == name):
-                if self._unpacked:
-                    self._unpacked[1].close()
-                self._unpacked = name, tempfile.TemporaryFile()  # noqa: SIM115
-                for block in self.blocks(name):
-                    self._unpacked[1].write(block)
-            self._unpacked[1].seek(offset)
-            buffer.view(np.uint8)[:] = np.frombuffer(
-                self._unpacked[1].read(buffer.nbytes), np.uint8
-            )
+            if name not in self._spool.starts:
+                self._spool.close()
+            self._spool.read_into(name, self.blocks(name), buffer, offset)
 
     def blocks(self, name: str) -> Iterator[bytes]:
         done = 0
@@ -131,7 +125,7 @@ class _Origin(NamedTuple):
 
 def read(path: Path, options: ReadOptions) -> Checkpoint:
     archive, hint = _Archive(path), options.source_format
-    result = Checkpoint(path, "npz", [], in_order=True, release=archive.close)
+    result = Checkpoint(path, NPZ, [], in_order=True, release=archive.close)
     notices, others = set(), []
     with closing(archive):
         members = archive.listing()
@@ -146,15 +140,15 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
                 continue
             try:
                 with archive.member(info.filename, 0) as member:
-                    header = npy_header.read_header(member, f"{path}: {name}", info.file_size, hint)
-            except npy_header.PickledArrayError:
+                    header = npy.read_header(member, f"{path}: {name}", info.file_size, hint)
+            except npy.PickledArrayError:
                 others.append(info.filename)
                 result.unread.append(
                     Unread(name, "it holds pickled objects, which fpconv never runs")
                 )
                 continue
             read_into = archive.read_anywhere if header.fortran else archive.read_in_order
-            values = npy.values_of(partial(read_into, info.filename), header, header.dtype)
+            values = npy.value_reader(partial(read_into, info.filename), header)
             result.tensors.append(Tensor(name, header.shape, header.dtype, values))
             notices.add(header.notice)
     result.warnings = sorted(filter(None, notices))
@@ -168,14 +162,14 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
     return result
 
 
-class Output(Writer):
+class NpzWriter(Writer):
     in_order = True
-    stores = staticmethod(npy_header.stores)
+    stores = staticmethod(npy.numpy_stores)
 
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
         self._origin = source.origin if isinstance(source.origin, _Origin) else None
-        self._headers = [npy_header.encode_header(entry, source.path) for entry in entries]
+        self._headers = [npy.encode_header(entry, source.path) for entry in entries]
         for entry in entries:
             name = f"{entry.tensor.local_name}.npy"
             if (
@@ -187,7 +181,7 @@ class Output(Writer):
                     f"{source.path}: a zip archive cannot hold the name {name[:-4][:60]!r}; "
                     "write a .safetensors file"
                 )
-        self.warnings += npy_header.loading_advice(entries, "np.load(FILE)[NAME]")
+        self.warnings += npy.loading_advice(entries, "np.load(FILE)[NAME]")
         self._started = 0
         self._member: IO[bytes] | None = None
 
@@ -203,7 +197,7 @@ class Output(Writer):
         self._member.write(words.view(np.uint8).data)
 
     def _start_arrays(self, count: int) -> None:
-        """Empty arrays are never written to, so they are started on the way."""
+        """Start members until `count` have begun. Empty arrays get no write to start them."""
         while self._started < count:
             name = self.entries[self._started].tensor.local_name
             self._start_member(f"{name}.npy").write(self._headers[self._started])

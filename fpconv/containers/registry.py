@@ -21,7 +21,7 @@ class Container(str):
     """A file format that holds tensors.
 
     Its module, which is imported on first use, has `read(path, options) -> Checkpoint` and, if
-    the container has extensions, a `Writer` subclass called `Output`.
+    the container has extensions, a `Writer` named after it, such as `NpyWriter`.
     """
 
     name: str
@@ -43,7 +43,6 @@ class Container(str):
     magic_is_proof: bool = True  # bare values would never start so
     zip_member: str | None = None  # a regular expression for a name in its zip archive
     extra: str | None = None  # of the package, that it needs
-    module: str | None = None  # if that is not named as the container is
 
     def __new__(cls, name: str, *args: Any, **kwargs: Any) -> Self:
         return super().__new__(cls, name)
@@ -74,12 +73,12 @@ class Container(str):
 
     def writer(self, path: Path) -> "type[Writer]":
         """Return the class that writes such files. `path` is what an error would name."""
-        output: type[Writer] = self._import(path).Output
-        return output
+        writer: type[Writer] = getattr(self._import(path), f"{self.name.capitalize()}Writer")
+        return writer
 
     def _import(self, path: Path) -> ModuleType:
         with needs_extra(self.extra, f"{path}: this file") if self.extra else nullcontext():
-            return import_module(f"fpconv.containers.{self.module or self.name}")
+            return import_module(f"fpconv.containers.{self.name}")
 
 
 SAFETENSORS = Container(
@@ -101,7 +100,7 @@ TORCH = Container(
     rb"|\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19",
     zip_member=r"[^/]*/data\.pkl",
 )
-DCP = Container("dcp", holds_trees=True, module="dcp.reader")
+DCP = Container("dcp", holds_trees=True)
 NPY = Container("npy", (".npy",), one_array=True, is_data=True, magic=rb"\x93NUMPY")
 NPZ = Container("npz", (".npz",), is_data=True, magic=rb"PK\x05\x06", zip_member=r".*\.npy")
 RAW = Container("raw", (".raw", ".dat"), one_array=True, headerless=True)

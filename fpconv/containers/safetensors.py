@@ -1,4 +1,7 @@
-"""safetensors: a JSON header, then the tensors' bytes end to end."""
+"""safetensors: a JSON header, then the tensors' bytes end to end.
+
+It follows the format that github.com/huggingface/safetensors describes.
+"""
 
 import hashlib
 import json
@@ -8,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from fpconv.containers.base import Checkpoint, DType, Entry, ReadOptions, Tensor, Write, Writer
+from fpconv.containers.registry import SAFETENSORS
 from fpconv.core.errors import InputError, OutputError, first_line
 from fpconv.core.formats import get_format
-from fpconv.storage.positional import OutputFile, Reader
+from fpconv.storage.positional import Reader
 
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 MAX_DIMENSIONS = 1000
@@ -79,11 +83,11 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
         raise InputError(
             f"{path}: not a whole safetensors file ({cause}); download or save it again"
         ) from error
-    return Checkpoint(path, "safetensors", tensors, metadata, release=file.close)
+    return Checkpoint(path, SAFETENSORS, tensors, metadata, release=file.close)
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """The library would check it for us, but only by mapping the whole file."""
+    """Return the header, and where the data starts. The library would map the whole file."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(members := dict(pairs)) < len(pairs):
@@ -111,7 +115,7 @@ def _type_of(path: Path, name: str, entry: dict[str, Any]) -> tuple[tuple[int, .
     return tuple(shape), DTYPES[entry["dtype"]]
 
 
-class Output(Writer):
+class SafetensorsWriter(Writer):
     holds_metadata = True
 
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
@@ -164,8 +168,7 @@ class Output(Writer):
         return len(encoded).to_bytes(8, "little") + encoded
 
     def open(self, path: Path) -> list[Write]:
-        self._path, self._file = path, OutputFile(path, self.size)
-        self.resources.callback(self._file.close)
+        self._path, self._file = path, self.create(path)
         self._file.write(self._header, 0)
         return [
             self._file.values_at(len(self._header) + offset, entry.dtype)

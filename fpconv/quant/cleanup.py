@@ -13,13 +13,7 @@ from fpconv.core.errors import UsageError
 from fpconv.quant.config import CONFIG_KEYS, MISTRAL_FILE, MODELOPT_FILE, architecture_of
 from fpconv.quant.llama4 import splits_experts
 from fpconv.quant.modelopt import HEADER_KEY, header_config
-from fpconv.quant.notes import (
-    COMFY_METADATA,
-    TORCHAO_NAMES,
-    TORCHAO_PLAIN,
-    endings,
-    torchao_names,
-)
+from fpconv.quant.notes import COMFY_METADATA, TORCHAO_NAMES, TORCHAO_PLAIN, endings, torchao_names
 from fpconv.quant.select_layers import EXPERT
 from fpconv.storage.jsonfile import objects_in
 

@@ -2,15 +2,7 @@
 
 from typing import NamedTuple
 
-from fpconv.core.schemes import (
-    FP8_BLOCK,
-    FP8_CHANNEL,
-    FP8_TENSOR,
-    MXFP4,
-    MXFP8,
-    NVFP4,
-    Scheme,
-)
+from fpconv.core.schemes import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Scheme
 
 
 class Layout(NamedTuple):

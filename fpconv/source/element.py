@@ -1,4 +1,4 @@
-"""Single elements of the tensors in a file, for `fpconv inspect`. Only they are read."""
+"""Reading single elements of the tensors in a file, for `fpconv inspect`."""
 
 import re
 import shlex
@@ -19,7 +19,7 @@ _INTEGER = re.compile(r"\s*-?[0-9]{1,20}\s*")
 
 
 def read_elements(given: str, wanted: Sequence[str], raw_format: Format | None) -> list[Inspection]:
-    """Each is written as `name[3, 7]`. The name may be left out where there is one tensor."""
+    """Read each `name[3, 7]`. The name may be left out where there is one tensor."""
     options = ReadOptions(raw_format, flat=False)  # as `stats` names them
     with open_source(given, options) as model, ExitStack() as stack:
         for shard in model.shards:

@@ -1,22 +1,130 @@
-"""A model's folder on disk: its files, its shards, and their indexes."""
+"""A model's folder: finding its files, telling what each is for, and grouping its shards."""
 
 import os
 import posixpath
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from fpconv.containers.base import ReadOptions
-from fpconv.core.errors import InputError, first_line
-from fpconv.source.folder_files import Files, family, is_dropped, sort_files
+from fpconv.containers.detect import METADATA, head_of, is_text
+from fpconv.containers.registry import container_by_extension
+from fpconv.core.errors import InputError, first_line, some_of
+from fpconv.source.loaders import family, is_index, safetensors_twin, weights_of
 from fpconv.storage.jsonfile import read_json_object
 
+_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states).*")
+_FOREIGN_SUFFIX = re.compile(
+    r"(?i)\.(h5|hdf5|keras|msgpack|ot|gguf|ggml|tflite|ort|mlmodel|pb|pdparams|nemo|engine|pte"
+    r"|onnx_data)"
+)
+_FOREIGN_FOLDERS = (".mlpackage", ".mlmodelc")
+# Binary files that hold no weights: tokenizers, pictures, sound, documents and logs.
+_NO_WEIGHTS = re.compile(
+    r"(?i).*\.(spm|png|jpe?g|gif|webp|bmp|ico|wav|mp3|flac|ogg|mp4|webm|pdf|docx?|pyc|ds_store)"
+    r"|(tokenizer|spiece)\.model(\.v\d.*)?|events\.out\.tfevents.*"
+)
+_PLAIN_SUFFIXES = ("", ".json", ".txt", ".md", ".py", ".jinja", ".model", ".yaml", ".tiktoken")
 MAX_DEPTH = 32
 MAX_VISITS = 16  # links that fork and join can lead to one folder in billions of ways
 _HOUSEKEEPING = re.compile(r"\.git|\.cache|\..*\.fpconv-.*|\._.*")  # ._x: macOS's notes on x
+_ZERO = re.compile(r"(\w+_)?zero_pp_rank_\d+_mp_rank_\d+_?(optim|model)_states\.pt")
+_PER_RANK = re.compile(r"(?P<stem>(.*[-_.])?rank[-_]?)(?P<rank>\d+)([-_.].+)?\.(pt|pth|bin|ckpt)")
+_SURELY_SHARDED = re.compile(r"fsdp|world_size|-of-")
+_DCP = re.compile(r".*\.distcp|(__\d+)?\.metadata")
+_NOT_THE_MODEL = re.compile(
+    r"training_args|optim|scheduler|scaler|rng|random_states|sampler|extra_state|custom_checkpoint"
+    r"|data(loader)?[._]"
+)
+
+
+@dataclass
+class Files:
+    """A folder's files by what a cast does with them. Paths are relative to the folder."""
+
+    weights: list[PurePosixPath] = field(default_factory=list)
+    indexes: list[PurePosixPath] = field(default_factory=list)
+    graphs: list[PurePosixPath] = field(default_factory=list)
+    copied: list[PurePosixPath] = field(default_factory=list)
+    left_out: dict[PurePosixPath, str] = field(default_factory=dict)  # with the reason
+
+    @property
+    def read(self) -> list[PurePosixPath]:
+        return [*self.weights, *self.indexes, *self.graphs, *self.copied]
+
+    def forget(self, paths: Iterable[PurePosixPath]) -> None:
+        """Stop copying or leaving out files that turned out to belong to some weights."""
+        gone = set(paths)
+        self.copied = [path for path in self.copied if path not in gone]
+        self.left_out = {path: why for path, why in self.left_out.items() if path not in gone}
+
+
+def may_hold_numbers(path: PurePath) -> bool:
+    return container_by_extension(path) is not None or path.suffix in (".pkl", ".joblib")
+
+
+def why_unread(path: Path) -> str | None:
+    """Say why a file that is only copied must not count as fine. None if it holds no weights."""
+    if _TRAINER_STATE.match(path.name) and may_hold_numbers(path):
+        return "it is a trainer's state"
+    if may_hold_numbers(path) or path.suffix == ".distcp":
+        return "it is no part of the weights that were read"
+    if _NO_WEIGHTS.fullmatch(path.name) or is_text(head := head_of(path)):
+        return None
+    if path.suffix == ".model" and head.startswith(b"\n"):  # SentencePiece's; weights go by it too
+        return None
+    return "fpconv does not know its format"
+
+
+def sort_files(paths: Iterable[PurePosixPath]) -> Files:
+    files = Files()
+    paths = sorted(paths, key=lambda path: path.parts)
+    present = {family(path) for path in paths}
+    trainer_state = rank_files(paths) | {path for path in paths if _TRAINER_STATE.match(path.name)}
+    for path in paths:
+        weights = weights_of(path)  # an index goes the way of the weights that it is named after
+        container = container_by_extension(weights)
+        is_weights = container and container.holds_shards
+        if _is_foreign(weights):
+            files.left_out[path] = "fpconv does not convert their format"
+        elif weights.suffix == ".bin" and safetensors_twin(weights) in present:
+            files.left_out[path] = "loaders take the safetensors files of that name instead"
+        elif is_index(path) and is_weights:
+            files.indexes.append(path)
+        elif is_weights and path not in trainer_state:
+            files.weights.append(path)
+        else:
+            (files.graphs if container and container.holds_graph else files.copied).append(path)
+    return files
+
+
+def left_out_warnings(left_out: dict[PurePosixPath, str], what: str = "left out") -> list[str]:
+    return [
+        f"{what}, as {reason}: {some_of((str(p) for p in left_out if left_out[p] == reason), 6)}"
+        for reason in dict.fromkeys(left_out.values())
+    ]
+
+
+def _is_foreign(path: PurePosixPath) -> bool:
+    return (
+        bool(_FOREIGN_SUFFIX.fullmatch(path.suffix))
+        or path.name.startswith("openvino_")
+        or ".data-0" in path.name  # TensorFlow's
+        or path.parts[-2:] == ("metal", "model.bin")  # gpt-oss, for Apple's GPUs
+        or any(part.endswith(_FOREIGN_FOLDERS) for part in path.parts)
+    )
+
+
+def is_dropped(path: PurePosixPath, options: ReadOptions) -> bool:
+    """Whether --drop takes a file. A pattern for tensors, such as *token*, spares a tokenizer."""
+    if path.suffix not in _PLAIN_SUFFIXES or is_index(path):
+        return bool(options.drop) and options.drops(str(path), str(weights_of(path)))
+    named = (glob for glob in options.drop if glob.pattern.endswith(path.suffix or path.name))
+    by_name = any(glob.matches(str(path), options.prefix + str(path)) for glob in named)
+    return by_name or any(options.drops(str(folder)) for folder in path.parents[:-1])
 
 
 @dataclass
@@ -35,7 +143,7 @@ class Folder:
     unlisted: set[PurePosixPath] = field(default_factory=set)  # by the one index that was named
 
     def families(self) -> dict[PurePosixPath, list[PurePosixPath]]:
-        """Each set of shards that make one model, by its index or by its files' common name."""
+        """Group the shards that make one model, under their index or their common name."""
         by_shards = {tuple(index.shards): index for index in reversed(self.indexes) if index.shards}
         sets = {index.path: index.shards for index in reversed(by_shards.values())}
         indexed = {shard for shards in sets.values() for shard in shards}
@@ -50,7 +158,7 @@ def files_in(root: Path) -> list[PurePosixPath]:
 
 
 def scan_folder(path: Path, found: list[PurePosixPath], options: ReadOptions) -> Folder:
-    """`path` is the folder, or the one index in it that counts."""
+    """Sort the files and read the indexes. `path` is the folder, or the one index that counts."""
     root, only_index = (path, None) if path.is_dir() else (path.parent, path.name)
     dropped = {path: None for path in found if is_dropped(path, options)}
     files = sort_files(path for path in found if path not in dropped)
@@ -65,10 +173,10 @@ def scan_folder(path: Path, found: list[PurePosixPath], options: ReadOptions) ->
             if family(p) in names and p.name.rpartition("-of-")[2] in totals
         )
         index.shards = sorted({*index.shards, *kin} - dropped.keys())
-    others = (*files.weights, *files.indexes, *files.onnx) if only_index else ()
+    others = (*files.weights, *files.indexes, *files.graphs) if only_index else ()
     if only_index:
         files.left_out |= dict.fromkeys(others, f"{only_index} does not list them")
-        files.weights, files.indexes, files.onnx = [], chosen, []
+        files.weights, files.indexes, files.graphs = [], chosen, []
     listed = {path for index in indexes for path in (index.path, *index.shards)}
     files.weights = sorted({*files.weights, *(s for index in indexes for s in index.shards)})
     files.forget(listed)
@@ -113,7 +221,7 @@ def _walk(
 
 
 def listed_shards(path: Path, document: dict[str, Any], at: PurePosixPath) -> list[PurePosixPath]:
-    """The shards of the index at `at`, relative to the model's folder."""
+    """Return the shards of the index at `at`, relative to the model's folder."""
     weight_map = document.get("weight_map")
     if not isinstance(weight_map, dict) or not isinstance(document.get("metadata") or {}, dict):
         raise InputError(
@@ -146,3 +254,70 @@ def _check_numbering(root: Path, shards: list[PurePosixPath]) -> None:
             f"{root / shards[0]}: only {len(shards)} of its {int(numbered[1])} shards are here, "
             "so some are missing; download them"
         )
+
+
+def rank_files(paths: Iterable[PurePosixPath]) -> set[PurePosixPath]:
+    """Pick, by name, the files that hold just one rank's part of a checkpoint."""
+    paths = list(paths)
+    with_zero = {path.parent for path in paths if _ZERO.fullmatch(path.name)}
+    parts = set()
+    numbered: dict[tuple[PurePosixPath, str], dict[PurePosixPath, int]] = defaultdict(dict)
+    for path in paths:
+        if _DCP.fullmatch(path.name):
+            parts.add(path)
+        elif path.name.endswith("_states.pt"):  # DeepSpeed's; some models are released as one
+            if path.parent in with_zero:
+                parts.add(path)
+        elif match := _PER_RANK.fullmatch(path.name):
+            numbered[path.parent, match["stem"]][path] = int(match["rank"])
+    for ranks in numbered.values():
+        # A LoRA has a rank too, and rank 0 alone is usually a whole model.
+        if {0, 1} <= set(ranks.values()) or any(_SURELY_SHARDED.search(p.name) for p in ranks):
+            parts.update(ranks)
+    return parts
+
+
+def is_distributed(folder: Path, names: Collection[str]) -> bool:
+    """Whether torch.distributed.checkpoint wrote it. `names` are the relative paths of its files.
+
+    Raises if it has no whole weights, but only parts of them that fpconv cannot put together.
+    """
+    paths = set(map(PurePosixPath, names))
+    if not (parts := rank_files(paths)):
+        return False
+    weights = [path for path in paths - parts if _is_model_file(path)]
+    has_shards = any(path.suffix == ".distcp" and not path.parent.name for path in parts)
+    if METADATA in names and (has_shards or not weights):
+        return True
+    if any(not _NOT_THE_MODEL.match(path.name) for path in weights):
+        return False
+    raise InputError(f"{folder}: {_why_not(folder, sorted(parts))}")
+
+
+def _is_model_file(path: PurePosixPath) -> bool:
+    container = container_by_extension(path)
+    return container is not None and (container.holds_shards or container.holds_graph)
+
+
+def _why_not(folder: Path, parts: list[PurePosixPath]) -> str:
+    if inner := [path.parent for path in parts if path.name == METADATA]:
+        model = min(inner, key=lambda path: bool(_NOT_THE_MODEL.match(path.name)))
+        return f"its distributed checkpoint is in a subfolder; name that, {folder / model}"
+    if any(_DCP.fullmatch(path.name) for path in parts):
+        return (
+            f"it has the shards of a distributed checkpoint but no {METADATA}, which is written "
+            "last; copy it here, or save the checkpoint again with use_collectives=True"
+        )
+    if zero := [path for path in parts if _ZERO.fullmatch(path.name)]:
+        top = folder / zero[0].parent.parent if zero[0].parent.name else folder.absolute().parent
+        return (
+            "this is a DeepSpeed ZeRO checkpoint, whose files each hold one rank's part; join them "
+            f"with DeepSpeed's own script, `python {top / 'zero_to_fp32.py'} {top} whole`, "
+            "and cast `whole`"
+        )
+    example = min(parts, key=lambda path: bool(_NOT_THE_MODEL.match(path.name)))
+    return (
+        f"its files, such as {example}, each hold one rank's part of the weights, as FSDP saves "
+        "them; join them with the trainer's own tool, or save a FULL_STATE_DICT or with "
+        "torch.distributed.checkpoint"
+    )

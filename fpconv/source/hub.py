@@ -11,9 +11,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from fpconv.containers.base import ReadOptions
-from fpconv.containers.dcp.layout import METADATA
-from fpconv.containers.detect import detect
-from fpconv.containers.registry import CONTAINERS
+from fpconv.containers.detect import METADATA, detect
+from fpconv.containers.registry import container_by_extension
 from fpconv.core.errors import (
     Error,
     InputError,
@@ -25,15 +24,14 @@ from fpconv.core.errors import (
 )
 from fpconv.core.gates import Unread
 from fpconv.quant.cleanup import CONFIG_FILES
-from fpconv.source.folder import listed_shards
-from fpconv.source.folder_files import (
+from fpconv.source.folder import (
     is_dropped,
-    is_index,
     left_out_warnings,
+    listed_shards,
     may_hold_numbers,
     sort_files,
 )
-from fpconv.source.loaders import PIPELINE_INDEX
+from fpconv.source.loaders import PIPELINE_INDEX, is_index
 from fpconv.source.model import Model
 from fpconv.storage.jsonfile import CONFIG, read_json_object
 
@@ -44,7 +42,7 @@ _ADDRESS = re.compile(
 
 
 def fetch(address: str, options: ReadOptions, side_files: bool) -> Model:
-    """The model in the hub's cache, with its weights not yet read."""
+    """Bring a model into the hub's cache, and return it with its weights not yet read."""
     parts = _ADDRESS.fullmatch(address)
     if parts is None:
         raise UsageError(f"{address}: not a hub address; write hf://org/model[@revision][/file]")
@@ -124,20 +122,20 @@ class _Repository:
         if inner in self.files:
             self._download([inner])
             index = self.root / inner
-            files.indexes, files.onnx = [PurePosixPath(inner.name)], []
+            files.indexes, files.graphs = [PurePosixPath(inner.name)], []
             files.weights = listed_shards(index, read_json_object(index), files.indexes[0])
         elif files.weights:
             files.left_out |= dict.fromkeys(
-                files.onnx, "they were not fetched; name one to cast it"
+                files.graphs, "they were not fetched; name one to cast it"
             )
-            files.onnx = []
-        data = [file for file in inside if any(_is_data_of(file, model) for model in files.onnx)]
+            files.graphs = []
+        data = [file for file in inside if any(_is_data_of(file, model) for model in files.graphs)]
         others = [file for file in files.copied if ".onnx" not in file.name]
         configs = (*CONFIG_FILES, PIPELINE_INDEX)
         # A data set or a distributed checkpoint has its values in other files.
-        own = () if files.weights or files.onnx else (".npy", ".npz", ".distcp", METADATA)
+        own = () if files.weights or files.graphs else (".npy", ".npz", ".distcp", METADATA)
         taken = [f for f in others if side_files or f.name in configs or f.name.endswith(own)]
-        wanted = frozenset((*files.weights, *files.indexes, *files.onnx, *data, *taken))
+        wanted = frozenset((*files.weights, *files.indexes, *files.graphs, *data, *taken))
         self._download(folder / file for file in wanted)
 
         path = self.root / (inner if inner in self.files else folder)
@@ -153,7 +151,7 @@ class _Repository:
             if file not in wanted and not is_index(file)
         ]
         if not self.is_listed:
-            self._check_parts(folder, {file.parent for file in (*files.weights, *files.onnx)})
+            self._check_parts(folder, {file.parent for file in (*files.weights, *files.graphs)})
             model.notices.append(
                 "the hub cannot be reached and the cache does not list the model's files, so any "
                 "that were never downloaded, such as a tokenizer's, are missing"
@@ -161,7 +159,7 @@ class _Repository:
         return model
 
     def _check_parts(self, folder: PurePosixPath, with_weights: set[PurePosixPath]) -> None:
-        """With no list of files, the configs still show some of what must be there."""
+        """Refuse a cache that lacks what its configs promise, where there is no list of files."""
         root = self.root / folder
         configured = {
             PurePosixPath(p.parent.relative_to(root).as_posix()) for p in root.glob(CONFIG)
@@ -183,15 +181,16 @@ class _Repository:
         self._download([file, *(other for other in self.files if _is_data_of(other, file))])
         path = self.root / file
         configs = [file.with_name(n) for n in CONFIG_FILES if file.with_name(n) in self.files]
-        if configs and file.suffix == ".safetensors" and detect(path) == "safetensors":
-            tensors = CONTAINERS["safetensors"].read(path, ReadOptions()).tensors
+        container = container_by_extension(file)
+        if configs and container and container.holds_scales and detect(path) == container:
+            tensors = container.read(path, ReadOptions()).tensors
             if any(t.dtype.bits <= 8 or t.dtype.name == "int32" for t in tensors):
                 self._download(configs)  # they explain its scales
         return path
 
 
 def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
-    """It is named after the commit. Fetching nothing also notes the branch for offline use."""
+    """Fetch files into the commit's folder. Fetching none still notes the branch in the cache."""
     from huggingface_hub import logging, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -215,7 +214,7 @@ def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
 
 
 def _is_data_of(file: PurePosixPath, model: PurePosixPath) -> bool:
-    """Going by the names that exporters give to an ONNX model's external data."""
+    """Whether a file is named as exporters name an ONNX model's external data."""
     return model.suffix == ".onnx" and (
         str(file).startswith(str(model)) or file == model.with_suffix(".data")
     )

@@ -1,4 +1,4 @@
-"""What every job says of its sources, and how it spells a command that names them."""
+"""Naming a job's sources, in warnings and in suggested commands."""
 
 import os
 import shlex
@@ -15,7 +15,7 @@ def label_of(models: Sequence[Model]) -> str:
 
 
 def idle_drops(models: Sequence[Model]) -> list[str]:
-    """A warning for each pattern of --drop that dropped nothing."""
+    """Warn of each pattern of --drop that dropped nothing."""
     names = [
         name
         for model in models
@@ -34,7 +34,7 @@ def idle_drops(models: Sequence[Model]) -> list[str]:
 
 
 def command_line(command: str, models: Sequence[Model], flags: Mapping[str, object]) -> str | None:
-    """None if a source cannot be named again, as a stream or arrays in memory cannot."""
+    """Spell a command on these sources. None if one has no name, as a stream has not."""
     if any(model.name is None for model in models):
         return None
     sources = [f"./{m.label}" if m.label.startswith("-") else m.label for m in models]
@@ -57,14 +57,14 @@ def _words(name: str, value: object) -> Iterator[str]:
     if isinstance(value, bool):
         yield flag if value else f"--no-{flag[2:]}"
     elif isinstance(value, Mapping):
-        yield from _words(name, [f"{key}={_spelled(item)}" for key, item in value.items()])
+        yield from _words(name, [f"{key}={_spell(item)}" for key, item in value.items()])
     elif isinstance(value, list | tuple | set):
         yield from (word for item in value for word in _words(name, item))
     elif value is not None:
-        yield from (flag, _spelled(value))
+        yield from (flag, _spell(value))
 
 
-def _spelled(value: object) -> str:
+def _spell(value: object) -> str:
     if isinstance(value, Format):
         return value.short_name
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

@@ -1,20 +1,28 @@
-"""What transformers and diffusers will do with a model's tensors when they load it."""
+"""What transformers and diffusers call a model's files, and do with its tensors on loading."""
 
 import json
 import re
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from fpconv.core.formats import Format
 from fpconv.storage.jsonfile import DTYPE_KEYS, objects_in
 
 PIPELINE_INDEX = "model_index.json"
+# The names that transformers, diffusers and PEFT look for, with a variant such as fp16 or without.
+LOADER_NAME = re.compile(
+    r"(?P<base>(?:pytorch_|diffusion_pytorch_|adapter_)?model)(?:\.(?P<variant>[^.]+))?"
+    r"\.(?:safetensors|bin)"
+)
+_SHARD_NUMBER = re.compile(r"[-.]\d+-of-\d+")
 
 
 @dataclass(frozen=True, slots=True)
 class Loader:
+    """What the library that a config names will do with the weights beside it."""
+
     library: str | None = None
     knows_architecture: bool = False  # so the two lists are complete
     float32: tuple[str, ...] = ()  # patterns for the tensors that it always holds in float32
@@ -55,8 +63,39 @@ class Loader:
 
 @cache
 def _float32_modules() -> dict[str, Any]:
-    """scripts/list_float32_modules.py makes this from the two libraries' source."""
+    """Read the table that scripts/list_float32_modules.py makes from the libraries' source."""
     table: dict[str, Any] = json.loads(
         Path(__file__).with_name("float32_modules.json").read_bytes()
     )
     return table
+
+
+def is_index(path: PurePath) -> bool:
+    return re.search(r"\.index(\.\w+)?\.json$", path.name) is not None
+
+
+def weights_of(path: PurePosixPath) -> PurePosixPath:
+    """Name the set of weights that a shard or an index belongs to."""
+    name = re.sub(r"(\.\w+)\.index(\.\w+)?\.json$", r"\2\1", path.name)
+    return family(path if name == path.name else path.with_name(name))
+
+
+def family(path: PurePosixPath) -> PurePosixPath:
+    """Return the name that the shards of one set of weights have in common."""
+    return path.with_name(_SHARD_NUMBER.sub("", path.name) or "_") if "-of-" in path.name else path
+
+
+def is_plain(path: PurePosixPath) -> bool:
+    """Whether a loader takes these weights when it is asked for no variant."""
+    named = LOADER_NAME.fullmatch(weights_of(path).name)
+    return bool(named and not named["variant"])
+
+
+def plain_name(path: PurePosixPath) -> PurePosixPath:
+    """Return what a loader's weights are called, whatever their variant and container."""
+    return path.with_name(path.name.removeprefix("pytorch_").partition(".")[0])
+
+
+def safetensors_twin(path: PurePosixPath) -> PurePosixPath:
+    """Name the safetensors file that loaders would take in place of a .bin."""
+    return path.with_name(path.name.removeprefix("pytorch_")).with_suffix(".safetensors")

@@ -13,28 +13,29 @@ from fpconv.arrays.dtypes import format_of
 from fpconv.arrays.strided import as_words, read_range
 from fpconv.arrays.trees import MAX_DEPTH, identity, is_array
 from fpconv.containers.base import Checkpoint, DType, ReadOptions, Tensor
+from fpconv.containers.registry import MEMORY, RAW
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import BY_NAME
 from fpconv.core.gates import Unread
 from fpconv.kernels.conversion import Words
 from fpconv.source.loaders import Loader
 from fpconv.source.model import Model, WeightSet
-from fpconv.source.weight_sets import apply_drop
+from fpconv.source.reading import apply_drop
 
 LABEL = "the tensors in memory"
 PATH = Path(LABEL)
 
 
 def model_in_memory(data: Any, options: ReadOptions) -> Model:
-    """The checkpoint's `origin` lists the names of what is no array."""
+    """Describe arrays or a state dict. The checkpoint's `origin` names whatever is no array."""
     if options.source_format or options.key is not None:
         raise UsageError(f"{LABEL} state their own formats and structure; leave out from_ and key")
-    data = as_arrays(data) if isinstance(data, list | tuple) else _opened(data)
+    data = as_arrays(data) if isinstance(data, list | tuple) else _unwrap_module(data)
     if not (is_array(data) or isinstance(data, Mapping | list | tuple)):
         raise UsageError(
             f"cannot read a {type(data).__name__}; pass a path, an array, a tensor or a state dict"
         )
-    shard = Checkpoint(PATH, "raw" if is_array(data) else "memory", [], origin=[])
+    shard = Checkpoint(PATH, RAW if is_array(data) else MEMORY, [], origin=[])
     first_names: dict[object, Tensor] = {}
     # All at once: a mapping may make its values on demand, and a freed one's id is used again.
     for name, leaf in list(_leaves(data, ())):
@@ -59,7 +60,7 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
     return Model(LABEL, shard.path, options, sets=[weights])
 
 
-def _opened(node: Any) -> Any:
+def _unwrap_module(node: Any) -> Any:
     torch = sys.modules.get("torch")
     return node.state_dict() if torch and isinstance(node, torch.nn.Module) else node
 
@@ -71,18 +72,18 @@ def _leaves(node: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
         raise UsageError(f"the data is nested over {MAX_DEPTH} deep, or holds itself; flatten it")
     else:
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _leaves(_opened(child), (*path, key))
+            yield from _leaves(_unwrap_module(child), (*path, key))
 
 
 def described(name: str, leaf: Any) -> Tensor:
     return (
-        _array(name, np.asarray(leaf))
+        _describe_array(name, np.asarray(leaf))
         if isinstance(leaf, np.ndarray | np.generic)
-        else _tensor(name, leaf)
+        else _describe_tensor(name, leaf)
     )
 
 
-def _array(name: str, array: Any) -> Tensor:
+def _describe_array(name: str, array: Any) -> Tensor:
     if array.dtype.hasobject:
         raise UsageError(f"{name} is an array of Python objects; make it plain numbers")
     if fmt := format_of(array.dtype):
@@ -96,7 +97,7 @@ def _array(name: str, array: Any) -> Tensor:
     return Tensor(name, array.shape, dtype, partial(read_range, array.view(dtype.word)))
 
 
-def _tensor(name: str, tensor: Any) -> Tensor:
+def _describe_tensor(name: str, tensor: Any) -> Tensor:
     import torch
 
     from fpconv.arrays.tensors import sparse_indices, stored_values, type_name, words_of
@@ -115,5 +116,5 @@ def _tensor(name: str, tensor: Any) -> Tensor:
     result = Tensor(name, tuple(tensor.shape), dtype, read, values.numel())
     if tensor.layout != torch.strided:
         result.layout = str(tensor.layout).removeprefix("torch.")
-        result.positions = tuple(_tensor(name, index) for index in sparse_indices(tensor))
+        result.positions = tuple(_describe_tensor(name, index) for index in sparse_indices(tensor))
     return result

@@ -14,7 +14,7 @@ Identity = tuple[int, int, int, int]
 
 
 def identity(path: Path) -> Identity | None:
-    """It changes if the file is replaced, cut or rewritten, even with its time put back."""
+    """Return what changes if a file is replaced, cut or rewritten, even with its time put back."""
     try:
         status = os.stat(path)  # noqa: PTH116 (three times as quick, for 100,000 files)
     except OSError:
@@ -38,11 +38,13 @@ class WeightSet:
 
     @property
     def is_graph(self) -> bool:
-        return self.shards[0].container == "onnx"
+        return bool(self.shards[0].container.holds_graph)
 
 
 @dataclass(eq=False)
 class Model:
+    """One source, opened: its headers have been read, and its values have not."""
+
     label: str  # as the user gave it
     path: Path  # on this machine
     options: ReadOptions
@@ -74,7 +76,7 @@ class Model:
 
     @property
     def unread(self) -> list[Unread]:
-        """Whatever holds floats, or may, and is not among `tensors`."""
+        """All that holds floats, or may, and is not among `tensors`."""
         inside = (item for shard in self.shards for item in shard.unread)
         return [*inside, *self.unread_files, *self.missing]
 
@@ -88,7 +90,7 @@ class Model:
         return on_disk or sum(tensor.size for tensor in shard.tensors)
 
     def watch(self, *paths: Path) -> None:
-        """Call it before reading them, so that `check_unchanged` covers every byte."""
+        """Note files before they are read, so that `check_unchanged` covers every byte."""
         for path in paths:
             if path not in self.files:
                 self.files[path] = identity(path)

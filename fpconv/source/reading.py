@@ -1,24 +1,37 @@
-"""Reading a source into a `Model`: which reader a path gets, and the side files for a gate."""
+"""Reading the headers of a file or a folder into a `Model`, and listing what stays unread."""
 
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
-from fpconv.containers.base import ReadOptions
-from fpconv.containers.dcp.layout import is_distributed
-from fpconv.containers.detect import detect
-from fpconv.containers.registry import CONTAINERS
-from fpconv.core.errors import Error, InputError, UsageError
-from fpconv.source.folder import files_in
-from fpconv.source.folder_files import (
+from fpconv.containers.base import Checkpoint, ReadOptions, Tensor
+from fpconv.containers.detect import NoTensorsError, UnknownContentError, detect
+from fpconv.containers.registry import DCP, ONNX, Container, container_by_extension
+from fpconv.core.errors import Error, InputError, UsageError, first_line, some_of
+from fpconv.core.gates import Unread
+from fpconv.quant.pairing import pair_scales
+from fpconv.source.folder import (
+    Files,
+    Folder,
+    Index,
+    files_in,
+    is_distributed,
+    is_dropped,
+    scan_folder,
+    why_unread,
+)
+from fpconv.source.loaders import (
     LOADER_NAME,
+    PIPELINE_INDEX,
+    Loader,
     family,
     is_index,
+    is_plain,
+    weights_of,
 )
-from fpconv.source.folder_reading import read_distributed, read_folder
-from fpconv.source.loaders import Loader
 from fpconv.source.model import Model, WeightSet
-from fpconv.source.weight_sets import add_weights, read_checkpoint
 from fpconv.storage.jsonfile import CONFIG, read_json_object
 
 TREES = ("torch", "dcp")  # the containers whose tensors may lie in a tree
@@ -34,25 +47,25 @@ def read_weights(model: Model, *, flat: bool | None = None) -> None:
         root = path if path.is_dir() else path.parent
         found = [file for file in files_in(root) if only is None or file in only]
         if path.is_dir() and is_distributed(path, list(map(str, found))):
-            read_distributed(model, found)
+            _read_distributed(model, found)
         else:
-            read_folder(model, found)
+            _read_folder(model, found)
     else:
         _read_file(model)
     _check_source_format(model)
     if not model.options.flat and any(
-        shard.container in TREES and any(tensor.parts for tensor in shard.tensors)
+        shard.container.holds_trees and any(tensor.parts for tensor in shard.tensors)
         for shard in model.shards
     ):
         read_weights(model, flat=True)
 
 
 def _check_source_format(model: Model) -> None:
-    """--from is for the arrays that cannot say what they are. Labels may lie beside them."""
+    """Object to a --from that explains no array. Labels may lie beside those that it does."""
     hint, first = model.options.source_format, model.shards[0]
-    if not hint or first.container == "raw" or any(t.dtype.format == hint for t in model.tensors):
+    if not hint or first.container.headerless or any(t.dtype.format == hint for t in model.tensors):
         return
-    if first.container == "npy" and first.tensors and not model.folder:
+    if first.container.one_array and first.tensors and not model.folder:
         held = first.tensors[0].dtype.name
         raise UsageError(f"{model.path}: it holds {held}, not {hint}; leave out --from")
     model.notices.append(f"--from did nothing, as no untyped or integer array is as wide as {hint}")
@@ -61,21 +74,21 @@ def _check_source_format(model: Model) -> None:
 def _read_file(model: Model) -> None:
     path, options = model.path, model.options
     model.watch(path)
-    shard = read_checkpoint(
+    shard = _read_checkpoint(
         model, path, detect(path, raw_allowed=options.source_format is not None), options
     )
     weights = WeightSet(PurePosixPath(path.name), [shard])
     if LOADER_NAME.fullmatch(family(weights.name).name):
         with suppress(InputError):  # a file that only lies beside a config is read without it
             weights.loader = Loader.of(read_json_object(path.with_name(CONFIG)))
-    add_weights(model, weights, path, options.prefix)
-    if options.prefix and CONTAINERS[shard.container].one_array:
+    _add_weights(model, weights, path, options.prefix)
+    if options.prefix and shard.container.one_array:
         for tensor in shard.tensors:
             tensor.name = model.label
 
 
 def read_side_files(model: Model, *, left_out: bool) -> list[WeightSet]:
-    """For a gate: open what can be opened of `model.unread_files`, which keeps the rest."""
+    """Open what can be opened of `model.unread_files`, for a gate. The rest stay listed there."""
     side = replace(model, sets=[])
     options = ReadOptions(flat=False, backend=model.options.backend, drop=model.options.drop)
     for index, item in enumerate(model.unread_files):
@@ -85,8 +98,8 @@ def read_side_files(model: Model, *, left_out: bool) -> list[WeightSet]:
             path, prefix = model.folder.root / relative, f"{item.name}/"
             model.watch(path)
             try:
-                shard = read_checkpoint(model, path, detect(path), replace(options, prefix=prefix))
-                add_weights(side, WeightSet(relative, [shard]), path, prefix)
+                shard = _read_checkpoint(model, path, detect(path), replace(options, prefix=prefix))
+                _add_weights(side, WeightSet(relative, [shard]), path, prefix)
             except Error as error:
                 cause = str(error).removeprefix(f"{path}: ").partition("; ")[0]
                 model.unread_files[index] = item._replace(reason=cause)
@@ -94,3 +107,261 @@ def read_side_files(model: Model, *, left_out: bool) -> list[WeightSet]:
     model.unread_files = [item for item in model.unread_files if f"{item.name}/" not in opened]
     model.unread_files += [item for shard in side.shards for item in shard.unread]
     return side.sets
+
+
+def _read_checkpoint(
+    model: Model, path: Path, container: Container, options: ReadOptions
+) -> Checkpoint:
+    shard = container.read(path, options)
+    shard.release()
+    model.watch(*shard.data_files)
+    for tensor in shard.tensors if container.one_array else ():
+        tensor.follows_model = True  # a file's name says nothing of what its array is for
+    return shard
+
+
+def _add_weights(model: Model, weights: WeightSet, where: Path, prefix: str) -> None:
+    """Add a set to the model: pair its scales, give its tensors full names, and apply --drop."""
+    if not (weights.is_graph or weights.shards[0].container.one_array):
+        pair_scales(
+            weights.shards, where if where.is_dir() else where.parent, where, model.options.backend
+        )
+    weights.prefix = prefix
+    if prefix:
+        for tensor in {part for whole in weights.tensors for part in (whole, *whole.parts)}:
+            tensor.name = prefix + tensor.name
+    for shard in weights.shards:
+        shard.unread = [item._replace(name=prefix + item.name) for item in shard.unread]
+        shard.dropped = [prefix + name for name in shard.dropped]
+        apply_drop(shard, model.options)
+    if len(weights.shards) > 1 and any(tensor.parts for tensor in weights.tensors):
+        releases = [shard.release for shard in weights.shards]
+
+        def release_all() -> None:
+            for release in releases:
+                release()
+
+        for shard in weights.shards:  # a weight's scales may lie in any of the shards
+            shard.release = release_all
+        release_all()
+    model.sets.append(weights)
+
+
+def apply_drop(shard: Checkpoint, options: ReadOptions) -> None:
+    if not options.drop:
+        return
+    gone = {tensor for tensor in shard.tensors if options.drops(*tensor.names)}
+    shard.dropped += [tensor.name for tensor in shard.tensors if tensor in gone]
+    shard.dropped += [item.name for item in shard.unread if options.drops(item.name)]
+    shard.tensors = [tensor for tensor in shard.tensors if tensor not in gone]
+    shard.unread = [item for item in shard.unread if not options.drops(item.name)]
+    # Of tied tensors whose first name went, the next takes its place.
+    heirs: dict[Tensor | None, Tensor] = {}
+    for tensor in shard.tensors:
+        if tensor.tied_to in gone:
+            heir = heirs.setdefault(tensor.tied_to, tensor)
+            tensor.tied_to = None if heir is tensor else heir
+
+
+def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
+    """Read a distributed checkpoint as one set of weights, among a folder's other files."""
+    root, options = model.path, model.options
+    model.watch(*(root / path for path in found))
+    shard = _read_checkpoint(model, root, DCP, options)
+    own = set(shard.data_files)
+    others = [path for path in found if root / path not in own]
+    dropped = [path for path in others if is_dropped(path, options)]
+    files = Files(copied=[path for path in others if path not in dropped])
+    model.folder = Folder(root, files, [], dropped)
+    has_config = PurePosixPath(CONFIG) in files.copied
+    loader = Loader.of(read_json_object(root / CONFIG)) if has_config else Loader()
+    stem = "diffusion_pytorch_model" if loader.library == "diffusers" else "model"
+    weights = WeightSet(PurePosixPath(f"{stem}.safetensors"), [shard], loader=loader)
+    _add_weights(model, weights, root, options.prefix)
+    _list_unread(model, model.folder)
+
+
+def _read_folder(model: Model, found: list[PurePosixPath]) -> None:
+    options = model.options
+    folder = model.folder = scan_folder(model.path, found, options)
+    files = folder.files
+    model.watch(*(folder.root / path for path in files.read))
+    _read_shards(model, folder)
+    _read_graphs(model, folder)
+    if not (model.sets or model.broken_graphs):
+        _read_arrays(model, folder)
+    elif options.source_format or options.key is not None:
+        raise UsageError(f"{model.label}: --from and --key are for single files; leave them out")
+    if not model.sets:
+        raise next(iter(model.broken_graphs.values()), None) or InputError(
+            f"{model.label}: it holds no safetensors, PyTorch, NumPy or ONNX files; "
+            "name a model's folder, or one file"
+        )
+    _list_unread(model, folder)
+
+
+def _list_unread(model: Model, folder: Folder) -> None:
+    files, options = folder.files, model.options
+    dropped = (options.prefix + str(path) for path in folder.dropped)
+    model.dropped_files = list(dict.fromkeys((*model.dropped_files, *dropped)))
+    unread = [
+        *((p, first_line(e), False) for p, e in model.broken_graphs.items()),
+        *((p, why_unread(folder.root / p), False) for p in files.copied),
+        *((p, why, True) for p, why in files.left_out.items() if p not in folder.unlisted),
+    ]
+    listed = (
+        Unread(options.prefix + str(p), why, out)
+        for p, why, out in unread
+        if why and not is_index(p)
+    )
+    model.unread_files = list(dict.fromkeys((*model.unread_files, *listed)))
+
+
+def _read_shards(model: Model, folder: Folder) -> None:
+    files, opened = folder.files, {}
+    for relative in files.weights:
+        if shard := _read_shard(model, folder, relative, _subfolder(model, relative)):
+            opened[relative] = shard
+        else:
+            files.copied.append(relative)
+    files.weights = list(opened)
+    in_pipeline = PurePosixPath(PIPELINE_INDEX) in files.copied
+    configs = {path.parent for path in files.copied if path.name == CONFIG}
+    taken: set[str] = set()
+    families = dict(_sets_of(folder, opened))
+    # Where names clash, the weights that a loader takes keep theirs.
+    for key in sorted(families, key=lambda key: (not is_plain(key), len(key.name))):
+        members = families[key]
+        indexes = tuple(index for index in folder.indexes if index.shards == members)
+        name = key if key in opened else weights_of(key)
+        weights = WeightSet(name, [opened[member] for member in members], "", indexes)
+        if repeated := _repeated_names(weights.shards):
+            raise InputError(
+                f"{folder.root / key}: several shards hold {some_of(repeated)}; "
+                "download the model again"
+            )
+        for index in indexes:
+            _compare_with_index(model, index, weights)
+        if key.parent in configs:
+            weights.loader = Loader.of(
+                read_json_object(folder.root / key.with_name(CONFIG)), in_pipeline
+            )
+        prefix = _subfolder(model, key)
+        if any(prefix + tensor.name in taken for tensor in weights.tensors):
+            prefix = f"{model.options.prefix}{key}/"
+            if model.options.drop:  # a tree is pruned as it is read, which takes the full names
+                weights.shards = [
+                    _read_shard(model, folder, path, prefix) or opened[path] for path in members
+                ]
+        _add_weights(model, weights, folder.root / key.parent, prefix)
+        taken.update(tensor.name for tensor in weights.tensors)
+    model.sets.sort(key=lambda weights: weights.shards[0].path)
+
+
+def _sets_of(
+    folder: Folder, opened: dict[PurePosixPath, Checkpoint]
+) -> Iterator[tuple[PurePosixPath, list[PurePosixPath]]]:
+    """Yield each set of weights. Numbered files that repeat their names are each a set."""
+    for key, members in folder.families().items():
+        is_model = is_index(key) or LOADER_NAME.fullmatch(key.name)
+        if not is_model and _repeated_names([opened[member] for member in members]):
+            yield from ((member, [member]) for member in members)
+        else:
+            yield key, members
+
+
+def _subfolder(model: Model, path: PurePosixPath) -> str:
+    return model.options.prefix + (f"{path.parent}/" if path.parent.name else "")
+
+
+def _read_shard(
+    model: Model, folder: Folder, relative: PurePosixPath, prefix: str
+) -> Checkpoint | None:
+    """Read a file of weights. None if it only has such an extension, and nothing says it is one."""
+    path = folder.root / relative
+    needed = "_model" in path.name or any(relative in index.shards for index in folder.indexes)
+    try:
+        container = detect(path)
+    except UnknownContentError:
+        if needed or path.suffix != ".bin":  # many things are called .bin
+            raise
+        return None
+    if not container.holds_shards:
+        raise InputError(f"{path}: it is {container}, whatever its name says; rename it")
+    options = replace(model.options, source_format=None, key=None, prefix=prefix)
+    try:
+        shard = _read_checkpoint(model, path, container, options)
+    except NoTensorsError:
+        if needed:
+            raise
+        return None
+    return shard if needed or shard.tensors or shard.dropped or not container.holds_trees else None
+
+
+def _read_graphs(model: Model, folder: Folder) -> None:
+    files = folder.files
+    for relative in files.graphs:
+        path = folder.root / relative
+        try:
+            shard = _read_checkpoint(model, path, ONNX, ReadOptions())
+        except Error as error:  # only a cast of the graph itself has to stop
+            model.broken_graphs[relative] = error
+            continue
+        _add_weights(
+            model, WeightSet(relative, [shard]), path, f"{model.options.prefix}{relative}/"
+        )
+        data = {file.resolve() for file in shard.data_files}
+        files.forget(
+            p
+            for p in (*files.copied, *files.left_out)
+            if data and (folder.root / p).resolve() in data
+        )
+
+
+def _read_arrays(model: Model, folder: Folder) -> None:
+    """Read a folder with no model in it as a data set, whose arrays each stand alone."""
+    from fpconv.containers.npy import PickledArrayError
+
+    files = folder.files
+    arrays = [p for p in files.copied if (kind := container_by_extension(p)) and kind.is_data]
+    files.forget(arrays)
+    for relative in arrays:
+        path = folder.root / relative
+        container, options = detect(path), model.options
+        if container.one_array:
+            prefix = _subfolder(model, relative)
+        else:
+            options = replace(options, prefix=(prefix := f"{options.prefix}{relative}/"))
+        try:
+            shard = _read_checkpoint(model, path, container, options)
+        except PickledArrayError:
+            files.copied.append(relative)
+            continue
+        files.weights.append(relative)
+        _add_weights(model, WeightSet(relative, [shard]), path, prefix)
+
+
+def _compare_with_index(model: Model, index: Index, weights: WeightSet) -> None:
+    present = {tensor.name: None for tensor in weights.tensors}
+    prefix, dropped = _subfolder(model, index.path), model.folder.dropped if model.folder else ()
+    listed = {
+        name: None
+        for name, shard in index.document["weight_map"].items()
+        if not (model.options.drops(name, prefix + name) or index.path.parent / shard in dropped)
+    }
+    missing = [name for name in listed if name not in present]
+    faults = {
+        "lists tensors that no shard has": missing,
+        "misses tensors that the shards have": [
+            n for n in present if n not in index.document["weight_map"]
+        ],
+    }
+    model.missing += (Unread(prefix + n, "an index lists it, but no shard has it") for n in missing)
+    model.index_faults += (
+        f"{index.path} {f} ({some_of(names)})" for f, names in faults.items() if names
+    )
+
+
+def _repeated_names(shards: list[Checkpoint]) -> list[str]:
+    counts = Counter(tensor.name for shard in shards for tensor in shard.tensors)
+    return [name for name, count in counts.items() if count > 1]

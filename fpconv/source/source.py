@@ -1,4 +1,4 @@
-"""The one way in: from what the user named to a `Model`."""
+"""Opening a source: from what the user named to a `Model`."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from fpconv.containers.base import ReadOptions
 from fpconv.core.errors import Error, GateError, InputError, UsageError, first_line
 from fpconv.core.globs import Glob
 from fpconv.options import Options
-from fpconv.source.folder_files import is_index
+from fpconv.source.loaders import is_index
 from fpconv.source.model import Model
 from fpconv.source.reading import read_weights
 from fpconv.storage.staging import check_not_interrupted
@@ -38,7 +38,7 @@ def open_source(
     options = options or ReadOptions()
     with ExitStack() as stack:
         if is_path(given):
-            model = stack.enter_context(_located(os.fspath(given), options, side_files))
+            model = stack.enter_context(_locate(os.fspath(given), options, side_files))
             read_weights(model)
         else:
             from fpconv.source.memory import model_in_memory
@@ -56,7 +56,7 @@ def open_source(
 def open_sources(
     given: Source, options: ReadOptions, *, side_files: bool = False
 ) -> Iterator[list[Model]]:
-    """One source, or a list of paths. Of several, each puts its path before its tensors' names."""
+    """Open one source, or a list of paths. Of several, each prefixes its tensors' names."""
     several = isinstance(given, list | tuple) and all(map(is_path, given))
     sources = list(dict.fromkeys(map(os.fspath, given))) if several else [given]
     if not sources:
@@ -76,7 +76,7 @@ def is_path(given: object) -> TypeGuard[StrPath]:
 
 
 @contextmanager
-def _located(label: str, options: ReadOptions, side_files: bool) -> Iterator[Model]:
+def _locate(label: str, options: ReadOptions, side_files: bool) -> Iterator[Model]:
     if not label:
         raise UsageError("the source's name is empty; name a file or a folder")
     path = Path(label)
@@ -85,7 +85,7 @@ def _located(label: str, options: ReadOptions, side_files: bool) -> Iterator[Mod
 
         yield fetch(label, options, side_files)
     elif label == STREAM or stat.S_ISFIFO(mode := _mode_of(path)):
-        with _spooled(label) as copy:
+        with _spool(label) as copy:
             yield Model(label, copy, options)
     elif mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         raise InputError(f"{label}: not an ordinary file or a folder; name one of those")
@@ -97,7 +97,7 @@ def _located(label: str, options: ReadOptions, side_files: bool) -> Iterator[Mod
 
 
 def _mode_of(path: Path) -> int:
-    """0 if it is not there."""
+    """Return a file's mode, or 0 if it is not there."""
     try:
         return path.stat().st_mode
     except FileNotFoundError:
@@ -107,8 +107,8 @@ def _mode_of(path: Path) -> int:
 
 
 @contextmanager
-def _spooled(label: str) -> Iterator[Path]:
-    """A stream's length and kind must be known before anything is written, so it waits on disk."""
+def _spool(label: str) -> Iterator[Path]:
+    """Copy a stream to disk, as its length and kind must be known before anything is written."""
     name = "standard input" if label == STREAM else label
     if label == STREAM and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("nothing is piped to standard input; pipe data in, or name a file")

@@ -34,7 +34,7 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
 
 
 def objects_in(node: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
-    """Every object, outermost first. The caller may change each as it comes."""
+    """Yield every JSON object, outermost first. The caller may change each as it comes."""
     if depth >= MAX_DEPTH:
         raise ValueError(f"nested over the limit of {MAX_DEPTH} levels")
     if isinstance(node, dict):

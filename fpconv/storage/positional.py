@@ -1,15 +1,18 @@
-"""Reading and writing at known offsets from many threads. All positional I/O is here."""
+"""Reading and writing at known offsets, from many threads."""
 
 import ctypes
+import io
 import os
 import sys
+import tempfile
 import threading
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import IO, Protocol
 
 import numpy as np
 
-from fpconv.containers.base import DType, Read, Write
 from fpconv.core.errors import InputError, first_line
 from fpconv.kernels.conversion import Words
 
@@ -17,8 +20,28 @@ _POSITIONAL = hasattr(os, "preadv") and hasattr(os, "pwrite")  # Windows has nei
 _WRITEBACK = 2 << 20
 
 
+class ByteSource(Protocol):
+    """Bytes that any thread can read at any offset. A read after `close` opens them again."""
+
+    path: Path  # what an error names
+
+    def read_into(self, buffer: Words, offset: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class ValueType(Protocol):
+    @property
+    def bits(self) -> int: ...
+
+
+def read_bytes(source: ByteSource, offset: int, size: int) -> bytes:
+    source.read_into(buffer := np.empty(size, np.uint8), offset)
+    return buffer.tobytes()
+
+
 class Reader:
-    """Opens on first use and after `close`: a model may have more shards than we may have open."""
+    """A file as a `ByteSource`. It opens late, as a model may have more shards than handles."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,20 +78,54 @@ class Reader:
                 return len(data)
         return os.preadv(self._descriptor, [buffer], offset)
 
-    def values_at(self, offset: int, dtype: DType) -> Read:
-        """A tensor whose little-endian values start at `offset`."""
-        return partial(self._read_values, offset, dtype)
+    def values_at(self, offset: int, dtype: ValueType) -> Callable[[int, Words], Words]:
+        """Return the `read` of a tensor whose little-endian values start at `offset`."""
+        return partial(self._read_values, offset, dtype.bits)
 
-    def _read_values(self, offset: int, dtype: DType, start: int, buffer: Words) -> Words:
-        if dtype.bits >= 8:
-            self.read_into(buffer, offset + dtype.size_of(start))
+    def _read_values(self, offset: int, bits: int, start: int, buffer: Words) -> Words:
+        if bits >= 8:
+            self.read_into(buffer, offset + start * bits // 8)
             return buffer
-        packed = np.empty(dtype.size_of(buffer.size), np.uint8)
-        self.read_into(packed, offset + dtype.size_of(start))
-        return unpack(packed, dtype.bits, buffer)
+        packed = np.empty(-(-buffer.size * bits // 8), np.uint8)
+        self.read_into(packed, offset + start * bits // 8)
+        return unpack(packed, bits, buffer)
+
+
+class Spool:
+    """Reads at any offset in what unpacks only from front to back, through a temporary file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.starts: dict[Hashable, int] = {}  # of each member that has been unpacked
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file, self.starts = None, {}
+
+    def read_into(self, key: Hashable, blocks: Iterable[bytes], buffer: Words, offset: int) -> None:
+        """Read from the member `key`. Its `blocks` are consumed the first time only."""
+        try:
+            with self._lock:
+                file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+                if key not in self.starts:
+                    start = file.seek(0, io.SEEK_END)
+                    file.writelines(blocks)
+                    self.starts[key] = start
+                file.seek(self.starts[key] + offset)
+                buffer.view(np.uint8)[:] = np.frombuffer(file.read(buffer.nbytes), np.uint8)
+        except OSError as error:
+            raise InputError(
+                f"{self.path}: cannot unpack it in {tempfile.gettempdir()} "
+                f"({first_line(error)}); point TMPDIR at a disk with room"
+            ) from error
 
 
 class OutputFile:
+    """A new file of a known size, which threads fill in any order."""
+
     def __init__(self, path: Path, size: int) -> None:
         self._file = path.open("xb", buffering=0)
         self._lock = threading.Lock()
@@ -97,16 +154,16 @@ class OutputFile:
             behind = (end // _WRITEBACK - 1) * _WRITEBACK
             os.posix_fadvise(self._file.fileno(), behind, _WRITEBACK, os.POSIX_FADV_DONTNEED)
 
-    def values_at(self, offset: int, dtype: DType) -> Write:
-        return partial(self._write_values, offset, dtype)
+    def values_at(self, offset: int, dtype: ValueType) -> Callable[[int, Words], None]:
+        return partial(self._write_values, offset, dtype.bits)
 
-    def _write_values(self, offset: int, dtype: DType, start: int, words: Words) -> None:
-        data = words.view(np.uint8) if dtype.bits >= 8 else pack(words, dtype.bits)
-        self.write(data.data, offset + dtype.size_of(start))
+    def _write_values(self, offset: int, bits: int, start: int, words: Words) -> None:
+        data = words.view(np.uint8) if bits >= 8 else pack(words, bits)
+        self.write(data.data, offset + start * bits // 8)
 
 
 def unpack(packed: Words, bits: int, out: Words) -> Words:
-    """Values of less than a byte lie end to end, the first in the lowest bits."""
+    """Give each packed value a byte. They lie end to end, the first in the lowest bits."""
     if bits == 4:
         spread = packed.astype("<u2")
         out[:] = ((spread | spread << 4) & 0x0F0F).view(np.uint8)[: out.size]

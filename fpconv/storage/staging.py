@@ -24,7 +24,7 @@ MOVES_VERSION = 1
 
 
 class Staging:
-    """For outputs that lie side by side. One that is a folder already holds its own staging."""
+    """The staging folder of outputs that lie side by side. An existing folder holds its own."""
 
     def __init__(self, places: Sequence[Path]) -> None:
         first = places[0]
@@ -38,7 +38,7 @@ class Staging:
 
     @contextmanager
     def locked(self, mode: int = 0o777) -> Iterator[None]:
-        """The system drops the lock when its holder dies, however it dies."""
+        """Hold the lock, which the system drops when its holder dies, however it dies."""
         if self.root.is_symlink():
             self.root.unlink()
         self.root.mkdir(mode, exist_ok=True)
@@ -63,7 +63,7 @@ class Staging:
                         self.root.rmdir()
 
     def clear(self) -> None:
-        """Unless old files still wait here to be put back."""
+        """Empty the staging folder, unless old files still wait here to be put back."""
         if not self.moves.exists():
             # The stamp goes first, as it vouches for the rest.
             for path in sorted(self.root.iterdir(), key=Path.is_dir):
@@ -71,7 +71,7 @@ class Staging:
                     remove(path)
 
     def move_in(self, added: Sequence[Path], removed: Sequence[Path]) -> None:
-        """Paths are relative to the outputs' folder. All of the moves happen, or none."""
+        """Make all of the moves, or none. Paths are relative to the outputs' folder."""
         if (
             len(added) == 1
             and set(removed) <= set(added)
@@ -130,6 +130,7 @@ class Staging:
 
 
 def check_not_interrupted(source: Path) -> None:
+    """Refuse a source that a killed cast left half replaced."""
     staging = Staging([source])
     if os.path.lexists(staging.moves):
         raise InputError(
@@ -139,12 +140,12 @@ def check_not_interrupted(source: Path) -> None:
 
 
 def _is_entry(path: Path) -> bool:
-    """Loaders start from an index, a config or a graph, so those go out first and come in last."""
+    """Whether loaders start from this file. Such files go out first, and come in last."""
     return path.suffix in (".json", ".onnx")
 
 
 def _lock(descriptor: int) -> bool:
-    """Both kinds of lock belong to the open file, so they hold between threads too."""
+    """Try to lock a file. The lock belongs to the open file, so it holds between threads too."""
     try:
         if sys.platform == "win32":
             import msvcrt

@@ -1,4 +1,4 @@
-"""The one way out. An output appears whole or not at all, and replaces only what it was told to."""
+"""Publishing outputs: each appears whole or not at all, and replaces only what it was told to."""
 
 import errno
 import os
@@ -9,10 +9,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Protocol
 
 from fpconv.core.errors import OutputError, first_line
-from fpconv.source.model import Model
 from fpconv.storage.staging import Staging, flush
+
+
+class Input(Protocol):
+    """A source of the job, whose files no output may replace unless it is meant to."""
+
+    label: str
+    files: dict[Path, Any]
+
+    def check_unchanged(self) -> None: ...
 
 
 @dataclass
@@ -24,15 +33,15 @@ class Place:
     size: int = 0
     files: list[Path] = field(default_factory=list)  # that it will write, in or beside `path`
     stale: list[Path] = field(default_factory=list)  # parts of the old output that have no heir
-    source: Model | None = None  # that it is meant to replace: a cast in place
+    source: Input | None = None  # that it is meant to replace: a cast in place
     adds: bool = False  # it only adds files to a folder, which takes no --force
     refusal: str | None = None  # why not even --force may write there
 
 
 class Output:
-    """Stage each place's output at `staged(place)`, then `publish`. Get one from `transaction`."""
+    """An open `transaction`. Write each place's output at `staged(place)`, then `publish`."""
 
-    def __init__(self, staging: Staging, sources: Sequence[Model], force: bool) -> None:
+    def __init__(self, staging: Staging, sources: Sequence[Input], force: bool) -> None:
         self.staging, self.sources, self.force = staging, sources, force
         self.keep = False  # leave the staging folder, for --resume
 
@@ -48,7 +57,7 @@ class Output:
             )
 
     def check(self, places: Sequence[Place]) -> None:
-        """Whatever can be refused before the work is."""
+        """Refuse, before the work starts, any output that could not be published."""
         for place in places:
             self._check_place(place)
             self._check_replaced(place, [*(place.files or [place.path]), *place.stale])
@@ -70,18 +79,18 @@ class Output:
             )
 
     @cached_property
-    def _readers(self) -> dict[str, list[Model]]:
-        """The sources that read each file, under its own name and that which it links to."""
-        readers: dict[str, list[Model]] = {}
+    def _readers(self) -> dict[str, list[Input]]:
+        """Map each file to the sources that read it, by its own name and its link's target."""
+        readers: dict[str, list[Input]] = {}
         for model in self.sources:
             for file in model.files:
-                for name in {_located(file), os.path.realpath(file)}:
+                for name in {_locate(file), os.path.realpath(file)}:
                     readers.setdefault(name, []).append(model)
         return readers
 
     def _check_replaced(self, place: Place, paths: Sequence[Path]) -> None:
         for path in filter(os.path.lexists, paths):
-            readers = self._readers.get(_located(path), ())
+            readers = self._readers.get(_locate(path), ())
             if model := next((model for model in readers if model is not place.source), None):
                 raise OutputError(
                     f"{path}: {model.label} reads this file, and would be ruined; "
@@ -95,6 +104,7 @@ class Output:
                 )
 
     def publish(self, places: Sequence[Place]) -> None:
+        """Flush what was staged, and move it into place."""
         new, base = self.staging.new, self.staging.base
         added = [entry.relative_to(new) for entry in _entries(new, base)]
         for model in self.sources:
@@ -104,10 +114,10 @@ class Output:
             self._check_replaced(place, place.stale)
         by_name = {place.path.name: place for place in places}
         replaced = [path for path in added if os.path.lexists(base / path)]
-        for name, paths in _by_first_part(replaced).items():  # an ONNX model's data lies beside it
-            place = by_name.get(name) or by_name[name.removesuffix(".data")]
-            self._check_replaced(place, [base / path for path in paths])
         for path in replaced:
+            name = path.parts[0]  # an ONNX model's data lies beside it
+            place = by_name.get(name) or by_name[name.removesuffix(".data")]
+            self._check_replaced(place, [base / path])
             if stat.S_ISREG(mode := (base / path).lstat().st_mode) and (new / path).is_file():
                 (new / path).chmod(stat.S_IMODE(mode))
         flush(list(new.rglob("*")))
@@ -121,9 +131,12 @@ class Output:
 
 @contextmanager
 def transaction(
-    places: Sequence[Place], sources: Sequence[Model], *, force: bool, resume: bool = False
+    places: Sequence[Place], sources: Sequence[Input], *, force: bool, resume: bool = False
 ) -> Iterator[Output]:
-    """The places lie in one folder. Unless `resume`, what an earlier cast left is cleared."""
+    """Lock and stage outputs that lie in one folder.
+
+    Unless `resume` is set, what an earlier cast left in the staging folder is cleared.
+    """
     first = places[0].path
     if not first.parent.is_dir():
         raise OutputError(f"{first}: there is no folder {first.parent}; create it first")
@@ -145,7 +158,7 @@ def transaction(
 
 
 def undo_interrupted(path: Path) -> bool:
-    """If a cast was killed while replacing this, put the old files back."""
+    """Put the old files back if a cast was killed while replacing them. Return whether it was."""
     staging = Staging([path])
     if not os.path.lexists(staging.moves):
         return False
@@ -172,7 +185,7 @@ def writing(destination: Path) -> Iterator[None]:
 
 
 def _entries(new: Path, old: Path) -> Iterator[Path]:
-    """What has to be moved. A folder goes whole, unless there is one to merge it into."""
+    """Yield what has to be moved. A folder goes whole, unless there is one to merge it into."""
     for entry in sorted(new.iterdir()):
         if entry.is_dir() and _is_real_folder(old / entry.name):
             yield from _entries(entry, old / entry.name)
@@ -180,17 +193,10 @@ def _entries(new: Path, old: Path) -> Iterator[Path]:
             yield entry
 
 
-def _by_first_part(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    groups: dict[str, list[Path]] = {}
-    for path in paths:
-        groups.setdefault(path.parts[0], []).append(path)
-    return groups
-
-
 def _is_real_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _located(path: Path) -> str:
-    """Its full name, through links to its folder but not through a link that it is."""
+def _locate(path: Path) -> str:
+    """Resolve links to a file's folder, but not a link that the file itself is."""
     return os.path.join(os.path.realpath(path.parent), path.name)  # noqa: PTH118

@@ -14,7 +14,7 @@ FLAGS = ("--to", "bf16", "--rounding", "stochastic", "--backend", "numpy")
 STOPPED_IN_THE_THIRD = """
 import os, sys
 from fpconv.cli import main
-from fpconv.containers.safetensors import Output
+from fpconv.containers.safetensors import SafetensorsWriter as Output
 number = int(sys.argv.pop(1))
 Output.finish = lambda self: "00003-of" in self._path.name and os.kill(os.getpid(), number)
 main()
@@ -69,7 +69,7 @@ def test_a_cluster_that_loses_a_worker(run, local, here):
     from distributed import Client, LocalCluster
 
     def die_once_in_the_third_shard(note):
-        from fpconv.containers.safetensors import Output
+        from fpconv.containers.safetensors import SafetensorsWriter as Output
 
         def finish(self):
             if "00003-of" in self._path.name and not note.exists():

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import fpconv
-from fpconv.containers.torch import census, parser
+from fpconv.containers.torch import pickles
 from fpconv.containers.torch.limits import LimitError
 from tests.checkpoints import assert_equal, contents, saved, sparse, weights
 
@@ -93,7 +93,7 @@ PAST_A_LIMIT = {
 
 @pytest.mark.parametrize("words", PAST_A_LIMIT)
 def test_pickles_that_ask_too_much(run, here, monkeypatch, words):
-    monkeypatch.setattr(parser, "MAX_STACK", 9999)
+    monkeypatch.setattr(pickles, "MAX_STACK", 9999)
     with_pickle("m.pt", b"\x80\2" + PAST_A_LIMIT[words] + b".")
     run("cast", "m.pt", "--to", "bf16").refused("m.pt", words)
 
@@ -101,7 +101,7 @@ def test_pickles_that_ask_too_much(run, here, monkeypatch, words):
 def test_too_many_objects_and_a_pickle_that_unpacks_too_far(run, here, monkeypatch):
     with_pickle("m.pt", b"N0" * 2_000_000 + b"N.", method=zipfile.ZIP_DEFLATED)
     run("stats", "m.pt").refused("compression of a pickle")
-    monkeypatch.setattr(parser, "MAX_OBJECTS", 999)
+    monkeypatch.setattr(pickles, "MAX_OBJECTS", 999)
     with_pickle("m.pt", b"]0" * 99_999 + b"N.")
     run("stats", "m.pt").refused("999 objects")
 
@@ -119,7 +119,7 @@ def test_a_huge_pickle_is_refused_before_much_is_parsed(unit, times, words):
     stream = io.BytesIO(b"Nq\0" + unit * times + b".")
     started = time.process_time()
     with pytest.raises(LimitError, match=words):
-        parser.parse(stream, lambda given: given)
+        pickles.parse(stream, lambda given: given)
     assert time.process_time() - started < 10
 
 
@@ -132,7 +132,7 @@ def test_a_large_pickle_is_counted_as_pickletools_does(protocol):
     ]
     data = pickle.dumps(values, protocol)
     wanted = "".join(opcode.code for opcode, _, _ in pickletools.genops(data))
-    assert b"".join(census._opcodes(io.BytesIO(data + b"N."))).decode("latin-1") == wanted
+    assert b"".join(pickles._opcodes(io.BytesIO(data + b"N."))).decode("latin-1") == wanted
 
 
 @pytest.mark.filterwarnings("ignore:.*leaving out losses")

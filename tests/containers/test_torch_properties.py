@@ -13,8 +13,9 @@ import torch
 import fpconv
 from fpconv.arrays import strided
 from fpconv.containers.base import Entry, ReadOptions
-from fpconv.containers.torch import Output, filling, read, views
-from fpconv.containers.torch.checksum import Checksum
+from fpconv.containers.torch import TorchWriter, leaves, read
+from fpconv.containers.torch import writer as writing
+from fpconv.containers.torch.archive import Checksum
 from tests.checkpoints import SPARSE_LAYOUTS, assert_equal, sparse, weights
 
 TARGETS = {"bf16": torch.bfloat16, "fp16": torch.float16, "e5m2": torch.float8_e5m2}
@@ -97,7 +98,7 @@ def test_random_trees_load_as_torch_would_cast_them(here, seeds):
 
 @pytest.mark.parametrize("rounding", ["nearest-even", "stochastic"])
 def test_large_views_on_threads(here, monkeypatch, rounding):
-    for module in (views, filling):
+    for module in (leaves, writing):
         monkeypatch.setattr(module, "BAND", 1 << 19)
     base, flat = weights(1100, 4000), weights(900_000)
     source = {"t": base.T, "left": flat[:600_000].view(600, -1)[:, ::3], "right": flat[500_000:]}
@@ -111,13 +112,13 @@ def test_large_views_on_threads(here, monkeypatch, rounding):
 
 
 def test_views_that_cover_their_storage_can_stream_along_it(here, monkeypatch):
-    for module, name in ((views, "gather"), (filling, "scatter")):
+    for module, name in ((leaves, "gather"), (writing, "scatter")):
         monkeypatch.delattr(module, name)
     tied, image = weights(30, 40), weights(2, 3, 4, 5).to(memory_format=torch.channels_last)
     source = {"t": tied.T, "plain": tied, "image": image, "alone": weights(7, 1, 9).mT}
     torch.save(source, "m.pt")
     checkpoint = read(here / "m.pt", ReadOptions(flat=False))
-    writer = Output([Entry(t, t.dtype, True) for t in checkpoint.tensors], checkpoint)
+    writer = TorchWriter([Entry(t, t.dtype, True) for t in checkpoint.tensors], checkpoint)
     reads = writer.reorder()
     with contextlib.ExitStack() as writer.resources, checkpoint.reading():
         for tensor, write in zip(checkpoint.tensors, writer.open(here / "out.pt"), strict=True):

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 import fpconv
-from fpconv.containers.torch import zip_layout
+from fpconv.containers.torch import writer
 from tests.checkpoints import as_dtype, assert_equal, saved, weights
 
 both_kinds = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
@@ -183,7 +183,7 @@ def test_checksums_may_be_off_and_ours_are_right(here):
 
 
 def test_zip64_fields(here, monkeypatch):
-    monkeypatch.setattr(zip_layout, "_ZIP64_FROM", 500)
+    monkeypatch.setattr(writer, "_ZIP64_FROM", 500)
     source = {"a": weights(9), "b": weights(999), "c": weights(9)}
     fpconv.cast_file(saved(here / "m.pt", source), to="fp16")
     assert zipfile.ZipFile("m.fp16.pt").testzip() is None

@@ -14,16 +14,7 @@ from fpconv.onnx import cast_model
 from fpconv.onnx.check import check_onnx
 from fpconv.options import Options
 from tests.onnx import oracles
-from tests.onnx.graphs import (
-    F16,
-    F32,
-    converted,
-    kept,
-    narrow_ops,
-    normal,
-    parsed,
-    types,
-)
+from tests.onnx.graphs import F16, F32, converted, kept, narrow_ops, normal, parsed, types
 
 
 def branching(condition, extra=""):

@@ -1,25 +1,229 @@
-"""What `torch.save` and `torch.jit.save` write: a pickle, and the storages that it refers to."""
+"""What `torch.save` and `torch.jit.save` write: a pickle, and the storages that it refers to.
+
+Both the zip and the legacy layout follow `torch/serialization.py`.
+"""
 
 import io
 import struct
 import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from fpconv.containers.torch.dtypes import element_of
+import numpy as np
+from zlib_ng import zlib_ng
+from zlib_ng.zlib_ng import crc32, crc32_combine  # twenty times as fast as zlib's
+
+from fpconv.containers.base import DType
 from fpconv.containers.torch.limits import (
     MAX_INFLATION,
     MAX_PICKLE_BYTES,
     LimitError,
     UnsupportedError,
+    damaged,
 )
-from fpconv.containers.torch.parser import parse
-from fpconv.containers.torch.pickles import Global, Node, Pickle, sequence
-from fpconv.containers.torch.records import Record, Source, Window
+from fpconv.containers.torch.pickles import Global, Node, Pickle, parse, sequence
+from fpconv.core.errors import first_line
+from fpconv.core.formats import BY_NAME
+from fpconv.kernels.conversion import Words
+from fpconv.storage.positional import ByteSource, Spool, read_bytes
 
+_WITH_STORAGE_CLASS = {
+    "Double": ("float64", 64),
+    "Float": ("float32", 32),
+    "Half": ("float16", 16),
+    "BFloat16": ("bfloat16", 16),
+    "Long": ("int64", 64),
+    "Int": ("int32", 32),
+    "Short": ("int16", 16),
+    "Char": ("int8", 8),
+    "Byte": ("uint8", 8),
+    "Bool": ("bool", 8),
+    "ComplexDouble": ("complex128", 128),
+    "ComplexFloat": ("complex64", 64),
+    "QInt32": ("qint32", 32),
+    "QInt8": ("qint8", 8),
+    "QUInt8": ("quint8", 8),
+    "QUInt4x2": ("quint4x2", 8),
+    "QUInt2x4": ("quint2x4", 8),
+}
+_BITS = {
+    **dict(_WITH_STORAGE_CLASS.values()),
+    **{f"float8_{kind}": 8 for kind in ("e5m2", "e4m3fn", "e5m2fnuz", "e4m3fnuz", "e8m0fnu")},
+    **dict.fromkeys(("float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"), 8),
+    **{"bits16": 16, "complex32": 32, "uint16": 16, "uint32": 32, "uint64": 64},
+}
+
+DTYPES = {
+    name: DType.of(BY_NAME[name]) if name in BY_NAME else DType(name, bits)
+    for name, bits in _BITS.items()
+}
+UNTYPED_STORAGE = Global("torch.storage", "UntypedStorage")
+STORAGE_CLASSES = {
+    name: Global("torch", f"{kind}Storage") for kind, (name, _) in _WITH_STORAGE_CLASS.items()
+}
+_BY_STORAGE_CLASS = {cls.name: DTYPES[name] for name, cls in STORAGE_CLASSES.items()}
+BLOCK = 1 << 20  # bytes, wherever they are only copied or checked
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+def dtype_named(value: object) -> DType | None:
+    return DTYPES.get(value.name) if isinstance(value, Global) and value.module == "torch" else None
+
+
+def element_of(storage_class: Global) -> DType | None:
+    """Return the type that a storage of this class is counted in."""
+    if storage_class.name.endswith("UntypedStorage"):
+        return DTYPES["uint8"]
+    return _BY_STORAGE_CLASS.get(storage_class.name)
+
+
+def holds_floats(dtype: DType) -> bool:
+    return "float" in dtype.name or "complex" in dtype.name
+
+
+def part_size(dtype: DType) -> int:
+    """Return the bytes of one number, of which a complex value has two."""
+    return dtype.bits // (16 if "complex" in dtype.name else 8)
+
+
+class Checksum:
+    """The CRC-32 of bytes that pass by in pieces, on any thread and in any order."""
+
+    __slots__ = ("_runs",)
+
+    def __init__(self) -> None:
+        self._runs: dict[int, tuple[int, int]] = {}  # by their end: the start and the CRC
+
+    def add(self, data: Words, offset: int) -> None:
+        # No lock: a thread owns the run that it pops, and a run that is overwritten is read again.
+        start, crc = self._runs.pop(offset, (offset, 0))
+        self._runs[offset + data.nbytes] = start, crc32(data.view(np.uint8).data, crc)
+
+    def finish(self, size: int, read_into: Callable[[Words, int], object]) -> int:
+        """Return the CRC after reading whatever did not pass by, and start afresh."""
+        runs = sorted((start, -end, crc) for end, (start, crc) in self._runs.items())
+        self._runs = {}
+        total = done = 0
+        for start, negative_end, crc in (*runs, (size, -size, 0)):
+            if start < done:
+                continue
+            for offset in range(done, start, BLOCK):
+                gap = np.empty(min(BLOCK, start - offset), np.uint8)
+                read_into(gap, offset)
+                total = crc32(gap.data, total)
+            done = -negative_end
+            total = crc32_combine(total, crc, done - start)
+        return total
+
+
+class ArchiveFile:
+    """A file that holds archives, and which of its records were read since the last check."""
+
+    def __init__(self, data: ByteSource) -> None:
+        self.data, self.path, self.spool = data, data.path, Spool(data.path)
+        self.unchecked: dict[Record, None] = {}
+
+    def verify(self) -> None:
+        while self.unchecked:
+            self.unchecked.popitem()[0].verify()
+
+    def close(self) -> None:
+        self.data.close()
+        self.spool.close()
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """The stretch of a file that holds a pickle or a storage. It is checked as it is read."""
+
+    source: ArchiveFile
+    name: str
+    start: int
+    size: int
+    crc: int = 0  # torch writes 0 when checksums are off, and the legacy format has none
+    deflated_size: int | None = None
+    big_endian: bool = False
+    _checksum: Checksum = field(default_factory=Checksum)
+
+    def read_into(self, buffer: Words, offset: int, *, scattered: bool = False) -> None:
+        """Fill the buffer. `scattered` marks one of many small reads, too many to checksum."""
+        self._read(buffer, offset)
+        if self.crc:
+            self.source.unchecked[self] = None
+            if not scattered:
+                self._checksum.add(buffer, offset)
+
+    def read_all(self) -> bytes:
+        if self.deflated_size is None:
+            data = read_bytes(self.source.data, self.start, self.size)
+        else:
+            data = b"".join(self.inflate())
+        self._compare(zlib_ng.crc32(data))
+        return data
+
+    def verify(self) -> None:
+        self._compare(self._checksum.finish(self.size, self._read))
+        self.crc = 0  # once is enough, however many passes there are
+
+    def _compare(self, crc: int) -> None:
+        if self.crc not in (0, crc):
+            raise damaged(self.source.path, f"the checksum of {self.name} does not match")
+
+    def _read(self, buffer: Words, offset: int) -> None:
+        if self.deflated_size is None:
+            self.source.data.read_into(buffer, self.start + offset)
+        else:
+            self.source.spool.read_into(self, self.inflate(), buffer, offset)
+
+    def inflate(self) -> Iterator[bytes]:
+        inflater, left, packed = zlib_ng.decompressobj(-15), self.size, self.deflated_size or 0
+        try:
+            for offset in range(0, packed, BLOCK):
+                data = read_bytes(
+                    self.source.data, self.start + offset, min(BLOCK, packed - offset)
+                )
+                while left >= 0 and (block := inflater.decompress(data, BLOCK)):
+                    data, left = inflater.unconsumed_tail, left - len(block)
+                    yield block
+        except zlib_ng.error as error:  # type: ignore[misc]  # its stub calls it an instance
+            raise damaged(self.source.path, f"{self.name}: {first_line(error)}") from error
+        if left:
+            raise damaged(self.source.path, f"{self.name} unpacks to the wrong size")
+
+
+class _RawWindow(io.RawIOBase):
+    def __init__(self, source: ByteSource, start: int, size: int) -> None:
+        self._source, self._start, self._size, self._at = source, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        part = np.frombuffer(buffer, np.uint8)[: max(self._size - self._at, 0)]
+        self._source.read_into(part, self._start + self._at)
+        self._at += part.size
+        return part.size
+
+
+class Window(io.BufferedReader):
+    """Part of a source as a file. No length that it is asked for allocates more than it has."""
+
+    def __init__(self, source: ByteSource, start: int, size: int) -> None:
+        super().__init__(_RawWindow(source, start, size))
+        self._size = size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, self._size))
 
 
 @dataclass(slots=True, eq=False)
@@ -41,9 +245,9 @@ class Archive:
     code: dict[str, Record] = field(default_factory=dict)
 
 
-def load(source: Source, start: int, size: int, *, to_edit: bool = False) -> Archive:
-    """The archive that fills this part of the file. No tensor's data is read."""
-    head = source.bytes_at(start, min(size, 2))
+def load(source: ArchiveFile, start: int, size: int, *, to_edit: bool = False) -> Archive:
+    """Parse the archive that fills this part of the file. No tensor's data is read."""
+    head = read_bytes(source.data, start, min(size, 2))
     if head == b"PK":
         return _Zip(source, start, size).load(to_edit)
     if not head.startswith((b"\x80", b"L1")):
@@ -69,9 +273,9 @@ def _persistent(given: Any) -> Any:
 
 
 class _Zip:
-    def __init__(self, source: Source, start: int, size: int) -> None:
+    def __init__(self, source: ArchiveFile, start: int, size: int) -> None:
         self.source, self.start, self.size = source, start, size
-        with zipfile.ZipFile(Window(source, start, size)) as archive:
+        with zipfile.ZipFile(Window(source.data, start, size)) as archive:
             infos = archive.infolist()
         pickles = (i.filename for i in infos if i.filename.partition("/")[2] == "data.pkl")
         folder = next(pickles, "").removesuffix("data.pkl")
@@ -108,7 +312,7 @@ class _Zip:
             raise ValueError(f"{name} is encrypted or packed in a way that torch cannot read")
         if not 0 <= info.header_offset <= self.size - LOCAL_HEADER.size:
             raise ValueError(f"{name} lies outside the file")
-        header = self.source.bytes_at(self.start + info.header_offset, LOCAL_HEADER.size)
+        header = read_bytes(self.source.data, self.start + info.header_offset, LOCAL_HEADER.size)
         signature, *_, name_size, extra_size = LOCAL_HEADER.unpack(header)
         offset = info.header_offset + LOCAL_HEADER.size + name_size + extra_size
         packed = info.compress_size if deflated else info.file_size
@@ -132,9 +336,9 @@ def read_text(record: Record) -> str:
     return _read_whole(record).decode(errors="replace")
 
 
-def _load_legacy(source: Source, start: int, size: int, to_edit: bool) -> Archive:
-    """Five pickles, then each storage's length and values."""
-    stream = Window(source, start, min(size, MAX_PICKLE_BYTES))
+def _load_legacy(source: ArchiveFile, start: int, size: int, to_edit: bool) -> Archive:
+    """Parse the layout before torch 1.6: five pickles, then each storage's length and values."""
+    stream = Window(source.data, start, min(size, MAX_PICKLE_BYTES))
     next_pickle = partial(parse, stream, _persistent, to_edit=to_edit)
     try:
         if next_pickle().root != _LEGACY_MAGIC:
@@ -156,7 +360,7 @@ def _load_legacy(source: Source, start: int, size: int, to_edit: bool) -> Archiv
         length = element.size_of(storage.count)
         if offset + 8 + length > size:
             raise ValueError("it ends before its tensors do")
-        if int.from_bytes(source.bytes_at(start + offset, 8), "little") != storage.count:
+        if int.from_bytes(read_bytes(source.data, start + offset, 8), "little") != storage.count:
             raise ValueError("a storage has the wrong length")
         records[storage.key] = Record(source, storage.key, start + offset + 8, length)
         offset += 8 + length
@@ -167,7 +371,7 @@ def _load_legacy(source: Source, start: int, size: int, to_edit: bool) -> Archiv
         if storage.part:
             storage.record = records.setdefault(storage.part[0], _part_of(storage, *storage.part))
             storage.count = storage.part[2]
-    return Archive(pickle, source.bytes_at(start, pickle.span.end))
+    return Archive(pickle, read_bytes(source.data, start, pickle.span.end))
 
 
 def _part_of(storage: Storage, name: str, offset: int, count: int) -> Record:

@@ -1,4 +1,4 @@
-"""Which part of a training checkpoint is the model."""
+"""Choosing within a training checkpoint: the model's weights, --key and --drop."""
 
 import re
 import shlex
@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from fpconv.containers.torch.pickles import DICT, Node, is_dict
-from fpconv.containers.torch.tree import Branch, Edge, Keys, Place, Tree, is_module
+from fpconv.containers.torch.tree import Branch, Edge, Keys, Location, Tree, is_module
 from fpconv.core.errors import UsageError, some_of
 
 WHOLE_TREE = "."
@@ -21,7 +21,9 @@ _TRAINER_STATE = re.compile(
 )
 
 
-class Weights(NamedTuple):
+class WeightKeys(NamedTuple):
+    """Where in a tree the model's weights are."""
+
     keys: Keys = ()
     without: frozenset[str] = frozenset()  # a trainer's subtrees that lie right beside them
     rivals: Keys = ()  # if they are several subtrees, of which none is plainly the model
@@ -31,8 +33,8 @@ class Weights(NamedTuple):
         return keys[:depth] == self.keys and self.without.isdisjoint(keys[depth : depth + 1])
 
 
-def find_weights(branch: Branch | None) -> Weights:
-    """Goes down through dicts for as long as one entry is plainly the model.
+def find_weights(branch: Branch | None) -> WeightKeys:
+    """Go down through dicts for as long as one entry is plainly the model.
 
     The top may also be a tuple, a list or any other object.
     """
@@ -52,9 +54,9 @@ def find_weights(branch: Branch | None) -> Weights:
         else:
             without = frozenset(subtrees).difference(candidates) if candidates else frozenset()
             are_tables = all(_is_table(entries[key]) for key in candidates)
-            return Weights(keys, without, tuple(candidates) if are_tables else ())
+            return WeightKeys(keys, without, tuple(candidates) if are_tables else ())
         keys, branch = (*keys, chosen), entries[chosen]
-    return Weights(keys)
+    return WeightKeys(keys)
 
 
 def _is_table(branch: Branch) -> bool:
@@ -73,7 +75,7 @@ def _entries(branch: Branch) -> Iterator[tuple[str, Branch]]:
 
 
 def subtree(tree: Tree, root: Any, key: str, where: object) -> Any:
-    """What `--key` names. A key of the file's own may hold dots, and `key` may end at one."""
+    """Find what --key names. A key of the file's own may hold dots, and `key` may end at one."""
     value, rest = root, key
     while rest:
         children = dict(_children(tree, value))
@@ -102,9 +104,9 @@ def _children(tree: Tree, value: Any, depth: int = 0) -> Iterator[tuple[str, Any
 
 
 def drop(tree: Tree, root: Any, drops: Callable[..., bool]) -> list[str]:
-    """Prunes what `--drop` names, with or without the weights' wrapper, and returns the names."""
+    """Prune what --drop names, with or without the weights' wrapper, and return the names."""
     names: list[str] = []
-    places: list[Place] = []
+    places: list[Location] = []
     seen: set[int] = set()
 
     def visit(edges: Iterable[Edge], keys: Keys, wrapper: Keys) -> None:
@@ -130,7 +132,7 @@ def drop(tree: Tree, root: Any, drops: Callable[..., bool]) -> list[str]:
 
 
 def wrapper_warning(above: Keys, names: list[str]) -> list[str]:
-    """A wrapper's prefix stays, as the wrapped model loads it. `above` leads to the weights."""
+    """Warn of a prefix such as `module.`, which is kept. `above` leads to the weights."""
     names = [name for name in names if name != "n_averaged"]  # AveragedModel's own counter
     if not (wrapper := _WRAPPER.match(commonprefix(names))):  # noqa: RUF071 (they are not paths)
         return []
@@ -144,17 +146,17 @@ def wrapper_warning(above: Keys, names: list[str]) -> list[str]:
 def left_out_warning(
     chosen: str, read: Iterable[Keys], tensors: list[Keys], others: list[Keys]
 ) -> list[str]:
-    """Names each tensor or other value by its largest branch of which nothing was read."""
+    """Warn of what was left out, each by its largest branch of which nothing was read."""
     if not (tensors or others):
         return []
     in_use = {keys[:depth] for keys in read for depth in range(1, len(keys))}
 
-    def shortened(keys: Keys) -> str:
+    def shorten(keys: Keys) -> str:
         depth = next((n for n in range(1, len(keys)) if keys[:n] not in in_use), len(keys))
         return ".".join(keys[:depth])
 
-    branches = dict.fromkeys(map(shortened, tensors))
-    names = branches | dict.fromkeys(map(shortened, others))
+    branches = dict.fromkeys(map(shorten, tensors))
+    names = branches | dict.fromkeys(map(shorten, others))
     what = f"the tensors under {chosen}" if chosen else "the weights" if branches else "tensors"
     way_out = "; --key picks another subtree, and --key . takes all" if branches else ""
     return [f"only {what} were read, leaving out {some_of(names, 12)}{way_out}"]

@@ -27,7 +27,7 @@ class LimitError(Exception):
 
 
 class UnsupportedError(Exception):
-    """The file may well be sound."""
+    """A file uses what fpconv does not read, though it may well be sound."""
 
 
 # What malformed structure raises, in our parsers and in the standard library's.
@@ -47,8 +47,8 @@ def damaged(where: object, cause: str) -> InputError:
 
 
 @contextmanager
-def explained(where: object) -> Iterator[None]:
-    """Turns whatever is wrong with a file's structure into one line."""
+def explain_errors(where: object) -> Iterator[None]:
+    """Turn whatever is wrong with a file's structure into one line."""
     try:
         try:
             yield

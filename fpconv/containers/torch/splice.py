@@ -11,14 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fpconv.containers.torch.limits import LimitError
-from fpconv.containers.torch.parser import PUTS
-from fpconv.containers.torch.pickles import Global, Node, Pickle, Span
+from fpconv.containers.torch.pickles import PUTS, Global, Node, Pickle, Span
 
 _MAX_GROWTH = 100
 
 
 class Splicer:
-    """`persistent_id` gives the id of each value that is not plain data, when it is written."""
+    """Writes a pickle. `persistent_id` gives the id of each value that is not plain data."""
 
     def __init__(self, persistent_id: Callable[[Any], tuple[Any, ...]]) -> None:
         self._persistent_id = persistent_id
@@ -33,8 +32,8 @@ class Splicer:
         self._value(root)
         return bytes(self._out + pickle.STOP)
 
-    def edited(self, source: Pickle, data: bytes, root: Any, edits: dict[Span, Any]) -> bytes:
-        """`root` is the source's, or a part of it.
+    def edit(self, source: Pickle, data: bytes, root: Any, edits: dict[Span, Any]) -> bytes:
+        """Write `root`, which is the source's or a part of it, with `edits` made.
 
         `edits` has the new value for each span. For a dict's entry, it has [key, value] or [].
         """
@@ -80,7 +79,7 @@ class Splicer:
         self._out += pickle.LONG_BINPUT + struct.pack("<I", index)
 
     def _fetch(self, key: int | Global) -> None:
-        """What was first made in a span that is gone is made here instead."""
+        """Refer to an earlier value. One that was made in a span that is gone is made here."""
         if (index := self._memo.get(key)) is not None:
             short = index < 256
             self._out += pickle.BINGET if short else pickle.LONG_BINGET
@@ -110,18 +109,18 @@ class Splicer:
         elif extents := self._source.extents.get(id(value)):
             self._copy(extents.slot.start, extents.slot.end)
         elif isinstance(value, tuple):
-            self._marked(value, pickle.TUPLE)
+            self._write_marked(value, pickle.TUPLE)
         elif isinstance(value, Node) and value.name == "builtins.dict":
             out += pickle.EMPTY_DICT
             for pair in value.pairs:
-                self._marked(pair, pickle.SETITEMS)
+                self._write_marked(pair, pickle.SETITEMS)
         elif isinstance(value, Node):
             self._value(value.maker)
-            self._marked(value.args, pickle.TUPLE + pickle.REDUCE)
+            self._write_marked(value.args, pickle.TUPLE + pickle.REDUCE)
         else:
-            self._marked(self._persistent_id(value), pickle.TUPLE + pickle.BINPERSID)
+            self._write_marked(self._persistent_id(value), pickle.TUPLE + pickle.BINPERSID)
 
-    def _marked(self, values: tuple[Any, ...], then: bytes) -> None:
+    def _write_marked(self, values: tuple[Any, ...], then: bytes) -> None:
         self._out += pickle.MARK
         for value in values:
             self._value(value)

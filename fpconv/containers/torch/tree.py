@@ -1,22 +1,24 @@
 """Finding the tensors in a nested checkpoint, and their names."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-from fpconv.containers.torch.archive import Storage
-from fpconv.containers.torch.leaves import Leaf, Opaque, as_tensor
-from fpconv.containers.torch.limits import (
-    MAX_DEPTH,
-    MAX_NAME_CHARACTERS,
-    MAX_TENSORS,
-    LimitError,
-)
-from fpconv.containers.torch.ndarrays import as_array
+from fpconv.containers.torch.archive import Record, Storage, read_text
+from fpconv.containers.torch.leaves import Leaf, Opaque, as_array, as_tensor
+from fpconv.containers.torch.limits import MAX_DEPTH, MAX_NAME_CHARACTERS, MAX_TENSORS, LimitError
 from fpconv.containers.torch.pickles import Global, Node, is_dict
 
 Keys = tuple[str, ...]
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_WRAPPERS = ("builtins.", "collections.", "torch.jit._pickle.")  # of the container that they get
+_SCRIPTED = "__torch__"
+_NESTED = (Node, tuple, Storage, Leaf, Opaque)
+_CLASS = re.compile(
+    r"^class (\w+)\(Module\):\n +__parameters__ = \[(.*)\]\n(?: +__buffers__ = \[(.*)\]\n)?", re.M
+)
 
 
 class Role(Flag):
@@ -29,7 +31,7 @@ class Role(Flag):
     ATTACHED = auto()  # an attribute or a part of another tensor
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a container has a value."""
 
     container: Node | tuple[Any, ...]
@@ -46,7 +48,7 @@ class Edge(NamedTuple):
     key: str | None  # None adds nothing to a name
     value: Any
     role: Role = Role.PLAIN
-    place: Place | None = None
+    place: Location | None = None
 
 
 class Found(NamedTuple):
@@ -67,12 +69,6 @@ class Branch:
     height: int = 0
 
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_WRAPPERS = ("builtins.", "collections.", "torch.jit._pickle.")  # of the container that they get
-_SCRIPTED = "__torch__"
-_NESTED = (Node, tuple, Storage, Leaf, Opaque)
-
-
 def is_module(value: Any) -> bool:
     if not isinstance(value, Node) or value.state is None:
         return False
@@ -82,14 +78,14 @@ def is_module(value: Any) -> bool:
 
 
 class Tree:
-    """`script` has the parameters and buffers of TorchScript's classes."""
+    """Walks a pickle's objects. `script` has the parameters and buffers of TorchScript classes."""
 
     def __init__(self, script: Mapping[Global, frozenset[str]]) -> None:
         self._script = script
         self._branches: dict[int, Branch | None] = {}  # by id; None while it is being walked
-        self.pruned: dict[object, Place] = {}
+        self.pruned: dict[object, Location] = {}
 
-    def prune(self, places: list[Place]) -> None:
+    def prune(self, places: list[Location]) -> None:
         self.pruned.update((place.identity, place) for place in places)
         self._branches.clear()
 
@@ -134,17 +130,17 @@ class Tree:
 
     def _all_edges(self, value: Any) -> list[Edge]:
         if isinstance(value, tuple):
-            return _numbered(value, value)
+            return _item_edges(value, value)
         if not isinstance(value, Node):
             return []
-        edges = _numbered(value.items, value) + _keyed(value)
+        edges = _item_edges(value.items, value) + _pair_edges(value)
         if value.name.startswith(_WRAPPERS):
             edges += (Edge(None, arg) for arg in value.args)
         elif value.args:
-            edges += _numbered(value.args, value.args)
+            edges += _item_edges(value.args, value.args)
         if value.state is None:
             return edges
-        attributes = [edge for table in value.tables() for edge in _keyed(table)]
+        attributes = [edge for table in value.tables() for edge in _pair_edges(table)]
         if value.name.startswith(_SCRIPTED):
             return edges + list(self._script_edges(value, attributes or [Edge(None, value.state)]))
         if is_module(value):
@@ -161,11 +157,11 @@ class Tree:
 
 
 def _module_edges(module: Node, attributes: list[Edge]) -> Iterator[Edge]:
-    """In the order of `state_dict()`, whose names skip the tables."""
+    """Yield a module's parts in the order of `state_dict()`, whose names skip the tables."""
     named = module.attributes()
     transient = _strings_in(named.get("_non_persistent_buffers_set"))
     for table in _MODULE_TABLES:
-        for edge in _keyed(named[table]):
+        for edge in _pair_edges(named[table]):
             role = Role.IN_MODULE | (Role.ASIDE if edge.key in transient else Role.PLAIN)
             # A class of the user's own may well compute with a float32 buffer.
             is_torchs = module.name.startswith("torch.") or str(edge.key).startswith("running_")
@@ -178,23 +174,23 @@ def _module_edges(module: Node, attributes: list[Edge]) -> Iterator[Edge]:
             yield edge._replace(role=Role.IN_MODULE | Role.ASIDE)
 
 
-def _numbered(values: Sequence[Any], container: Any) -> list[Edge]:
+def _item_edges(values: Sequence[Any], container: Any) -> list[Edge]:
     return [
-        Edge(str(index), value, Role.PLAIN, Place(container, index))
+        Edge(str(index), value, Role.PLAIN, Location(container, index))
         for index, value in enumerate(values)
         if isinstance(value, _NESTED)
     ]
 
 
-def _keyed(node: Node) -> list[Edge]:
+def _pair_edges(node: Node) -> list[Edge]:
     return [
-        Edge(_spelled(key, index), value, Role.PLAIN, Place(node, index, True))
+        Edge(_spell_key(key, index), value, Role.PLAIN, Location(node, index, True))
         for index, (key, value) in enumerate(node.pairs)
     ]
 
 
-def _spelled(key: Any, index: int) -> str:
-    """An object that serves as a key goes by its place."""
+def _spell_key(key: Any, index: int) -> str:
+    """Spell a dict's key as part of a name. An object that serves as a key goes by its place."""
     if isinstance(key, str):
         return key
     parts = key if isinstance(key, tuple) else (key,)
@@ -213,8 +209,8 @@ def _strings_in(members: Any) -> set[str]:
     return set()
 
 
-def flattened(root: Branch | None) -> tuple[list[Found], list[Keys]]:
-    """Each tensor under each of its names, and the largest branches that hold none."""
+def flatten(root: Branch | None) -> tuple[list[Found], list[Keys]]:
+    """List each tensor under each of its names, and the largest branches that hold none."""
     found: list[Found] = []
     others: list[Keys] = []
     seen: set[Branch] = set()
@@ -236,3 +232,14 @@ def flattened(root: Branch | None) -> tuple[list[Found], list[Keys]]:
     if root:
         visit(root, (), 0, Role.PLAIN)
     return found, others
+
+
+def state_names(code: Mapping[str, Record]) -> dict[Global, frozenset[str]]:
+    """Find each TorchScript class's parameters and buffers. Its code is only searched."""
+    return {
+        Global(file.removeprefix("code/").removesuffix(".py").replace("/", "."), name): frozenset(
+            re.findall(r'"([^"]*)"', parameters + buffers)
+        )
+        for file, record in code.items()
+        for name, parameters, buffers in _CLASS.findall(read_text(record))
+    }

@@ -1,29 +1,48 @@
 """Writing a PyTorch file: the source's own tree if it had one, or else a flat dict."""
 
 import re
+import struct
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from io import FileIO
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from fpconv.arrays.strided import Strided
+from fpconv.arrays.strided import Strided, scatter
 from fpconv.containers.base import Checkpoint, DType, Entry, Read, Tensor, Write, Writer
-from fpconv.containers.torch.archive import Storage
-from fpconv.containers.torch.dtypes import DTYPES, STORAGE_CLASSES, UNTYPED_STORAGE, element_of
-from fpconv.containers.torch.filling import Filler, NewStorage
-from fpconv.containers.torch.leaves import Call
-from fpconv.containers.torch.limits import explained
+from fpconv.containers.torch.archive import (
+    BLOCK,
+    DTYPES,
+    LOCAL_HEADER,
+    STORAGE_CLASSES,
+    UNTYPED_STORAGE,
+    Checksum,
+    Record,
+    Storage,
+    element_of,
+    part_size,
+)
+from fpconv.containers.torch.leaves import BAND, RebuildCall
+from fpconv.containers.torch.limits import explain_errors
 from fpconv.containers.torch.pickles import DICT, ORDERED_DICT, Global, Node, Pickle, Span
 from fpconv.containers.torch.reader import Origin
-from fpconv.containers.torch.records import Record
 from fpconv.containers.torch.splice import Splicer
-from fpconv.containers.torch.zip_layout import ZipLayout
 from fpconv.core.errors import InputError, UsageError, some_of
+from fpconv.kernels.conversion import Words
 from fpconv.storage.positional import OutputFile
 
+_DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
+_ALIGNMENT = 64  # as torch has it, for mmap=True
+_FULL = 0xFFFFFFFF  # in a 32-bit field: see the zip64 field
+_ZIP64_FROM = _FULL
+_VERSION, _DATE = 45, 0x21  # zip64; 1 January 1980, so that each run gives the same bytes
 # What `torch.load` accepts with weights_only=True.
 _PLAIN = re.compile(
     r"torch\.\w+|torch\._(utils|tensor)\._rebuild\w+|torch\.nn\.parameter\.Parameter"
@@ -32,7 +51,174 @@ _PLAIN = re.compile(
 )
 
 
-class Output(Writer):
+class Member(NamedTuple):
+    name: bytes
+    size: int
+    header_at: int
+    start: int
+
+
+class ZipLayout:
+    """A zip of stored members, laid out by PKWARE's APPNOTE so that they fill in any order."""
+
+    def __init__(self, sizes: dict[str, int]) -> None:
+        self.members: list[Member] = []
+        end = 0
+        for name, size in sizes.items():
+            start = end + LOCAL_HEADER.size + len(name) + len(_zip64(size, size)) + 4
+            start += -start % _ALIGNMENT
+            self.members.append(Member(name.encode("ascii"), size, end, start))
+            end = start + size
+        self._directory_at = end
+        self.size = end + len(self._directory([0] * len(sizes)))
+
+    def framing(self, crcs: Sequence[int]) -> Iterator[tuple[bytes, int]]:
+        """Yield all but the members' own bytes, with offsets."""
+        for (name, size, header_at, start), crc in zip(self.members, crcs, strict=True):
+            extra, room = _zip64(size, size), start - header_at - LOCAL_HEADER.size - len(name)
+            padding = room - len(extra) - 4
+            extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
+            fields = (_VERSION, 0, 0, 0, _DATE, crc, _short(size), _short(size), len(name), room)
+            yield LOCAL_HEADER.pack(b"PK\3\4", *fields) + name + extra, header_at
+        yield self._directory(crcs), self._directory_at
+
+    def _directory(self, crcs: Sequence[int]) -> bytes:
+        out = bytearray()
+        for (name, size, header_at, _), crc in zip(self.members, crcs, strict=True):
+            extra = _zip64(size, size, header_at)
+            fields = (_VERSION, _VERSION, 0, 0, 0, _DATE, crc, _short(size), _short(size))
+            places = (len(name), len(extra), 0, 0, 0, 0, _short(header_at))
+            out += _DIRECTORY_ENTRY.pack(b"PK\1\2", *fields, *places) + name + extra
+        count, size, at = len(self.members), len(out), self._directory_at
+        out += struct.pack(
+            "<4sQ2H2I4Q", b"PK\6\6", 44, _VERSION, _VERSION, 0, 0, count, count, size, at
+        )
+        out += struct.pack("<4sIQI", b"PK\6\7", 0, at + size, 1)
+        count = min(count, 0xFFFF)
+        out += struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, _short(size), _short(at), 0)
+        return bytes(out)
+
+
+def _short(number: int) -> int:
+    return _FULL if number >= _ZIP64_FROM else number
+
+
+def _zip64(*numbers: int) -> bytes:
+    large = [number for number in numbers if number >= _ZIP64_FROM]
+    return struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large) if large else b""
+
+
+@dataclass(slots=True, eq=False)
+class NewStorage:
+    """A storage of the output, and the views through which its values arrive."""
+
+    dtype: DType
+    size: int
+    copy_of: Record | None = None
+    views: dict[Strided, int] = field(default_factory=dict)  # with the entry that writes each
+    start: int = 0
+    checksum: Checksum = field(default_factory=Checksum)
+
+    def settle(self) -> None:
+        """Keep only the views that must be written: one is enough if it shows all in order."""
+        for view, entry in self.views.items():
+            if view.in_c_order and self.dtype.size_of(view.count) == self.size:
+                self.views = {view: entry}
+                return
+        if self.copy_of:
+            self.views = {}
+
+    @property
+    def views_overlap(self) -> bool:
+        bounds = sorted((view.offset, view.end) for view in self.views)
+        return any(end > start for (_, end), (start, _) in pairwise(bounds))
+
+
+@dataclass(slots=True)
+class _Band:
+    storage: NewStorage
+    view: Strided
+    start: int
+    words: Words
+    filled: int = 0
+
+
+class Filler:
+    """Writes values into storages through any view. `patched` is the output, to read back."""
+
+    def __init__(self, file: OutputFile, patched: FileIO) -> None:
+        self._file, self._patched = file, patched
+        self._bands: dict[int, _Band] = {}  # what each thread has yet to scatter
+        self._lock = threading.Lock()
+
+    def writes(self, storage: NewStorage) -> Iterator[tuple[int, Write]]:
+        storage.checksum = Checksum()
+        in_runs = all(view.in_c_order for view in storage.views) and not storage.views_overlap
+        for view, entry in storage.views.items():
+            if in_runs:
+                yield entry, partial(self.write_run, storage, view.offset)
+            else:
+                yield entry, partial(self._collect, storage, view)
+
+    def write_run(self, storage: NewStorage, offset: int, start: int, words: Words) -> None:
+        at = (offset + start) * words.itemsize
+        storage.checksum.add(words, at)
+        self._file.write(words.view(np.uint8).data, storage.start + at)
+
+    def _collect(self, storage: NewStorage, view: Strided, start: int, words: Words) -> None:
+        thread = threading.get_ident()
+        band = self._bands.pop(thread, None)
+        if band and not (
+            band.view is view
+            and band.start + band.filled == start
+            and band.filled + words.size <= band.words.size
+        ):
+            self._scatter(band)
+            band = None
+        if band is None:
+            size = max(min(BAND - start % BAND, view.count - start), words.size)
+            band = _Band(storage, view, start, np.empty(size, words.dtype))
+        band.words[band.filled : band.filled + words.size] = words
+        band.filled += words.size
+        if band.filled == band.words.size:
+            self._scatter(band)
+        else:
+            self._bands[thread] = band
+
+    def _scatter(self, band: _Band) -> None:
+        words = band.words[: band.filled]
+        fetch, store = (
+            partial(self._move, how, band.storage.start)
+            for how in (self._patched.readinto, self._patched.write)
+        )
+        with self._lock:
+            scatter(fetch, store, band.view, band.start, words)
+
+    def _move(
+        self, how: Callable[[memoryview], int | None], first: int, run: Words, index: int
+    ) -> None:
+        self._patched.seek(first + index * run.itemsize)
+        rest = run.view(np.uint8).data
+        while rest and (count := how(rest)):
+            rest = rest[count:]
+
+    def finish(self, storage: NewStorage) -> int:
+        """Write what no entry did, and return the storage's CRC."""
+        while self._bands:
+            self._scatter(self._bands.popitem()[1])
+        if (old := storage.copy_of) and not storage.views:
+            for offset in range(0, storage.size, BLOCK):
+                block = np.empty(min(BLOCK, storage.size - offset), np.uint8)
+                old.read_into(block, offset)
+                if old.big_endian:
+                    size = part_size(storage.dtype)
+                    block[: block.size // size * size].view(f"u{size}").byteswap(inplace=True)
+                self.write_run(storage, 0, offset, block)
+        read_back = partial(self._move, self._patched.readinto, storage.start)
+        return storage.checksum.finish(storage.size, read_back)
+
+
+class TorchWriter(Writer):
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
         origin = source.origin if isinstance(source.origin, Origin) else None
@@ -41,8 +227,8 @@ class Output(Writer):
         self._keys: dict[NewStorage, str] = {}  # those that the pickle mentions, in its order
         self._copies: dict[Record, NewStorage] = {}
         splicer = Splicer(self._persistent_id)
-        with explained(source.path):
-            pickle = self._edited(origin, splicer) if origin else self._flat(splicer)
+        with explain_errors(source.path):
+            pickle = self._edit_pickle(origin, splicer) if origin else self._flat(splicer)
         names = (name for name in map(str, splicer.globals) if not _PLAIN.fullmatch(name))
         if foreign := sorted({"numpy.*" if name.startswith("numpy.") else name for name in names}):
             self.warnings.append(
@@ -69,17 +255,17 @@ class Output(Writer):
         self.in_order = any(storage.views_overlap for storage in self._keys)
 
     def reorder(self) -> dict[Tensor, Read]:
-        """Strides are kept, so a transposed view can be read and written along its storage."""
+        """Read and write transposed views along their storage, as their strides are kept."""
         if not self._origin:
             return {}
         for storage in self._keys:
             storage.views = {view.in_storage_order(): n for view, n in storage.views.items()}
         self._settle()
-        contents = self._origin.contents
+        origin = self._origin
         return {
-            tensor: replace(view, place=view.place.in_storage_order()).reader(contents.bands)
+            tensor: replace(view, place=view.place.in_storage_order()).reader(origin.bands)
             for tensor, _, _ in self.entries
-            if (view := contents.leaves[tensor].view) and not view.place.in_c_order
+            if (view := origin.leaves[tensor].view) and not view.place.in_c_order
         }
 
     def _flat(self, splicer: Splicer) -> bytes:
@@ -88,18 +274,18 @@ class Output(Writer):
             storage = _new_storage(dtype, tensor.count)
             view = Strided.dense(tensor.shape)
             storage.views[view] = index
-            pairs.append((tensor.local_name, Node(*_rebuilding(storage, view, False))))
+            pairs.append((tensor.local_name, Node(*_rebuild_call(storage, view, False))))
         return splicer.new(Node(DICT, pairs=pairs))
 
-    def _edited(self, origin: Origin, splicer: Splicer) -> bytes:
-        archive, contents = origin
+    def _edit_pickle(self, origin: Origin, splicer: Splicer) -> bytes:
+        archive = origin.archive
         if archive.constants:
             raise InputError(
                 f"{self.source.path}: this is a TorchScript archive, whose code may depend on its "
                 "types; write its weights with -o weights.safetensors, or --drop it from a folder"
             )
         dropped = set(self.source.dropped)
-        if stuck := some_of(tensor.name for tensor in contents.leaves if tensor.name in dropped):
+        if stuck := some_of(tensor.name for tensor in origin.leaves if tensor.name in dropped):
             raise UsageError(
                 f"{self.source.path}: --drop cannot take out {stuck}, as no dict, list or module "
                 "holds it; narrow the pattern, or write safetensors"
@@ -109,7 +295,7 @@ class Output(Writer):
         storages: dict[object, NewStorage] = {}
         edits: dict[Span, Any] = {}
         for index, (tensor, dtype, changed) in enumerate(self.entries):
-            leaf = contents.leaves[tensor]
+            leaf = origin.leaves[tensor]
             if not (view := leaf.view):
                 continue
             if changed and leaf.call:
@@ -117,7 +303,7 @@ class Output(Writer):
                 key = view.record, view.dtype, dtype, view.negated
                 count = view.record.size * 8 // view.dtype.bits
                 storage = storages.setdefault(key, _new_storage(dtype, count))
-                function, args = _rebuilding(storage, view.place, leaf.call.requires_grad)
+                function, args = _rebuild_call(storage, view.place, leaf.call.requires_grad)
                 edits.update(zip(_spans_of(leaf.call, pickle), (function, args), strict=True))
                 for mention in leaf.dtype_mentions:
                     edits[pickle.span_of_item(*mention)] = Global("torch", dtype.name)
@@ -127,8 +313,8 @@ class Output(Writer):
                     continue
             if view.place.count:
                 storage.views.setdefault(view.place, index)
-        root = contents.root
-        for container, position, is_pair, keeps_key in contents.pruned:
+        root = origin.root
+        for container, position, is_pair, keeps_key in origin.pruned:
             if isinstance(container, Node) and id(container) not in pickle.extents:
                 # `--key` made this dict, of the names that start alike.
                 gone = container.pairs[position]
@@ -139,10 +325,10 @@ class Output(Writer):
                 edits[pickle.extents[id(container)].pairs[position]] = kept
             else:  # the later items keep their places
                 edits[pickle.span_of_item(container, position)] = None
-        return splicer.edited(pickle, archive.data, root, edits)
+        return splicer.edit(pickle, archive.data, root, edits)
 
     def _check_sharing(self, origin: Origin) -> None:
-        leaves = origin.contents.leaves
+        leaves = origin.leaves
         sharers: dict[Record, list[Entry]] = defaultdict(list)
         for entry in self.entries:
             if view := leaves[entry.tensor].view:
@@ -180,8 +366,7 @@ class Output(Writer):
         return "storage", cls, self._keys.setdefault(storage, str(len(self._keys))), "cpu", count
 
     def open(self, path: Path) -> list[Write]:
-        self._file = OutputFile(path, self.size)
-        self.resources.callback(self._file.close)
+        self._file = self.create(path)
         self._file.write(b"\0", self.size - 1)  # what no view shows then reads back as zeros
         patched = self.resources.enter_context(path.open("r+b", buffering=0))
         self._filler = Filler(self._file, patched)
@@ -198,11 +383,11 @@ class Output(Writer):
 
 
 def _skip(start: int, words: object) -> None:
-    """For an entry whose values get into the file another way."""
+    """Write nothing, for an entry whose values get into the file another way."""
 
 
-def _spans_of(call: Call, pickle: Pickle) -> tuple[Span, Span]:
-    """Where the pickle has the function, and its arguments."""
+def _spans_of(call: RebuildCall, pickle: Pickle) -> tuple[Span, Span]:
+    """Find where the pickle has a call's function, and its arguments."""
     node = call.node
     if call.is_wrapped:
         return pickle.span_of_item(node.args, 0), pickle.span_of_item(node.args, 2)
@@ -214,10 +399,10 @@ def _new_storage(dtype: DType, count: int) -> NewStorage:
     return NewStorage(dtype, dtype.size_of(count))
 
 
-def _rebuilding(
+def _rebuild_call(
     storage: NewStorage, view: Strided, requires_grad: bool
 ) -> tuple[Global, tuple[Any, ...]]:
-    """The call that `torch.save` would write. Newer types have no storage class of their own."""
+    """Return the call that `torch.save` would write. Newer types have no storage class."""
     args = (storage, view.offset, view.shape, view.strides, requires_grad, Node(ORDERED_DICT))
     if storage.dtype.name in STORAGE_CLASSES:
         return Global("torch._utils", "_rebuild_tensor_v2"), args

@@ -1,1 +1,0 @@
-"""Folders that torch.distributed.checkpoint wrote, and other checkpoints of many ranks."""
