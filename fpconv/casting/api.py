@@ -14,7 +14,7 @@ from fpconv.core.errors import UsageError
 from fpconv.core.globs import Glob
 from fpconv.core.schemes import get_target
 from fpconv.options import Options, Use, takes
-from fpconv.render.with_page import with_page
+from fpconv.source.page import with_page
 from fpconv.source.source import STREAM, StrPath, open_source, open_sources, read_options
 from fpconv.storage.transaction import undo_interrupted
 

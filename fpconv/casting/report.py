@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fpconv.core.gates import SCHEMA, Gate, Unread, Verdict, enforce, findings_to_dict
+from fpconv.core.reasons import Notice
 from fpconv.core.stats import Stats
-from fpconv.displayed import Displayed
+from fpconv.report.document import Document
+from fpconv.report.result import Documented
 from fpconv.stream.report import TensorReport
 
 
@@ -17,7 +19,7 @@ class Tip(NamedTuple):
 
 
 @dataclass
-class Report(Displayed):
+class Report(Documented):
     """The result of a cast. `to_dict()` is what `--json` prints, and `print` gives its text."""
 
     source: str
@@ -38,6 +40,7 @@ class Report(Displayed):
     dropped: list[str] = field(default_factory=list)
     bytes_omitted: int = 0  # of `bytes_in`: those of tensors that were left out
     tips: list[Tip] = field(default_factory=list)
+    notes: list[Notice] = field(default_factory=list)  # each is listed under its topic
     dry_run: bool = False
     check: Any = None  # the report of --check
     rescale: Any = None  # and that of --rescale
@@ -48,6 +51,11 @@ class Report(Displayed):
         cast = Stats.total(tensor.stats for tensor in self.tensors if tensor.was_cast)
         whole = Stats.total(tensor.stats for tensor in self.tensors)
         return replace(whole, value_norm=cast.value_norm, error_norm=cast.error_norm)
+
+    def document(self) -> Document:
+        from fpconv.casting.document import cast_document
+
+        return cast_document(self)
 
     def to_dict(self) -> dict[str, Any]:
         sizes = {"bytes_in": self.bytes_in, "bytes_out": self.bytes_out}

@@ -13,6 +13,7 @@ from fpconv.checking.sources import check_output, files_not_run, runnable_models
 from fpconv.core.errors import GateError, UsageError
 from fpconv.core.formats import FLOAT16
 from fpconv.core.gates import Verdict
+from fpconv.report.progress import Progress
 from fpconv.rescaling import find_shifts
 from fpconv.shifts.report import RescaleReport
 from fpconv.source.labels import command_line
@@ -43,7 +44,7 @@ class Running:
             prompts=request.prompts,
             tolerance=request.tolerance,
             rescaled=request.rescale,
-            say=getattr(request.progress, "say", lambda stage: None),
+            say=Progress.of(request.progress).stage,
         )
 
     def rescale(self, report: Report) -> None:

@@ -11,7 +11,8 @@ from fpconv.checking.sources import RUNNABLE, check_module, check_sources
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import FLOAT16, get_format
 from fpconv.options import Options, Use, takes
-from fpconv.render.with_page import with_page
+from fpconv.report.progress import Progress
+from fpconv.source.page import with_page
 from fpconv.source.source import is_path, open_source
 
 
@@ -51,7 +52,7 @@ def check(
         inputs=tuple(inputs) if are_files else () if inputs is None else (inputs,),
         prompts=asked.prompts,
         tolerance=asked.tolerance,
-        say=flags.get("progress") or (lambda stage: None),
+        say=Progress.of_stages(flags.get("progress")).stage,
     )
     models = [module] if other is None else [module, other]
     files = filter(is_path, options.inputs)
@@ -68,13 +69,7 @@ def check(
             raise UsageError("a module has no built-in sample; give the inputs that it takes")
         else:
             job = partial(check_module, module, other, target, options)
-        return with_page(asked.html, asked.force, job, opened, *files, render=_page)
-
-
-def _page(report: CheckReport) -> str:
-    from fpconv.render.html.check import check_page
-
-    return check_page(report)
+        return with_page(asked.html, asked.force, job, opened, *files)
 
 
 def _is_module(value: object) -> bool:

@@ -1,18 +1,18 @@
 """The result of a check."""
 
 from dataclasses import dataclass, field
-from html import escape
 from math import inf
 from typing import Any
 
 from fpconv.core.errors import counted, some_of
 from fpconv.core.gates import SCHEMA, Verdict, enforce
-from fpconv.displayed import Displayed
 from fpconv.inference.findings import ModelCheck
+from fpconv.report.document import Document
+from fpconv.report.result import Documented
 
 
 @dataclass(repr=False)
-class CheckReport(Displayed):
+class CheckReport(Documented):
     """`models` has an entry for each model of the source and each sample that it was run on."""
 
     source: str
@@ -53,6 +53,11 @@ class CheckReport(Displayed):
         """Raise GateError unless it passed."""
         enforce([self.verdict], self)
 
+    def document(self) -> Document:
+        from fpconv.checking.document import check_document
+
+        return check_document(self)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "schema": SCHEMA,
@@ -69,9 +74,6 @@ class CheckReport(Displayed):
             "suggested_command": self.command,
             "warnings": self.warnings,
         }
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{escape(str(self))}</pre>"
 
     def __repr__(self) -> str:
         return f"<CheckReport: {self.failure or f'{self.other or self.source} passes'}>"

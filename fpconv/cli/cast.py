@@ -76,11 +76,6 @@ def command(
     """
     from fpconv.casting.api import cast_file
 
-    def lines(report: Any, width: int) -> Any:
-        from fpconv.render.cast import cast_lines
-
-        return cast_lines(report, width, verbose=verbose)
-
     flags["convert_io"] = flags["convert_io"] or convert_io_names or False
     piped = flags["dst"] == "-" or (
         flags["dst"] is None and (src[0] == "-" or Path(src[0]).is_fifo())
@@ -88,7 +83,7 @@ def command(
     job = partial(cast_file, src, **flags)
     on_stdout = piped and not flags["dry_run"]
     report = run_and_report(
-        "Casting", job, lines, as_json=as_json, quiet=quiet, data_on_stdout=on_stdout
+        "Casting", job, as_json=as_json, quiet=quiet, verbose=verbose, data_on_stdout=on_stdout
     )
     if quiet and (names := [tensor.name for tensor in report.tensors if tensor.stats.overflow]):
         from fpconv.cli.reporting import warn

@@ -1,6 +1,5 @@
 """`fpconv check`"""
 
-from functools import partial
 from typing import Any
 
 import click
@@ -30,12 +29,10 @@ def command(src: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -
       fpconv check my-model/ my-model-fp16/ --tolerance 0.005
     """
     from fpconv.checking.api import check
-    from fpconv.render.check import check_lines
 
     def job(progress: object) -> Any:
-        report = check(src, **flags, progress=getattr(progress, "say", None))
+        report = check(src, **flags, progress=progress)
         report.enforce()
         return report
 
-    lines = partial(check_lines, verbose=verbose)
-    run_and_report("Checking", job, lines, as_json=as_json, quiet=quiet)
+    run_and_report("Checking", job, as_json=as_json, quiet=quiet, verbose=verbose)

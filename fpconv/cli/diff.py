@@ -26,7 +26,7 @@ def command(as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
       fpconv diff last.ckpt my-model-bf16/ --tolerance 0.005
     """
     from fpconv.compare.api import diff
-    from fpconv.render.diff import diff_lines
 
-    lines = partial(diff_lines, verbose=verbose)
-    run_and_report("Comparing", partial(diff, **flags), lines, as_json=as_json, quiet=quiet)
+    run_and_report(
+        "Comparing", partial(diff, **flags), as_json=as_json, quiet=quiet, verbose=verbose
+    )

@@ -1,30 +1,36 @@
 """Running a job for a command: its progress bar, its warnings, and its report."""
 
 import os
+import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from textwrap import fill
+from typing import Any
+
+import click
 
 from fpconv.core.errors import GateError
 from fpconv.report.json import print_json
 from fpconv.report.progress import progress_bar
+from fpconv.report.terminal import terminal_text
 from fpconv.report.text import printable
-
-if TYPE_CHECKING:
-    from rich.text import Text
 
 
 def run_and_report(
     label: str,
     job: Callable[..., Any],
-    lines: Callable[[Any, int], Iterable["Text"]],
     *,
     as_json: bool,
     quiet: bool,
+    verbose: bool,
     data_on_stdout: bool = False,
+    **layout: Any,
 ) -> Any:
-    """`job` takes `progress`. If `quiet`, a gate that fails says only why, on standard error."""
+    """Call `job(progress=...)` and print its report, even if a gate fails.
+
+    `layout` goes to the report's `document()`. If `quiet`, only a failure's cause is printed.
+    """
     if quiet or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     failure = None
@@ -39,10 +45,10 @@ def run_and_report(
         if as_json:
             print_json(report.to_dict())
         elif not quiet:
-            from fpconv.report.columns import Page
-
-            page = Page()
-            page.show(lines(report, page.width))
+            document, width = report.document(**layout), shutil.get_terminal_size().columns
+            colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+            # click drops the colours from anything but a terminal.
+            click.echo(terminal_text(document, width, verbose=verbose, colour=colour), sys.stdout)
         sys.stdout.flush()
     if failure:
         raise failure
@@ -52,7 +58,6 @@ def run_and_report(
 def warn(warning: str) -> None:
     line = f"fpconv: warning: {printable(warning)}"
     if sys.stderr.isatty():  # a log keeps each warning on one line
-        from fpconv.report.columns import folded
-
-        line = "\n  ".join(folded(line, (os.get_terminal_size(2).columns or 80) - 2))
+        width = max(os.get_terminal_size(2).columns or 80, 20)
+        line = fill(line, width, subsequent_indent="  ", break_on_hyphens=False)
     print(line, file=sys.stderr)

@@ -37,9 +37,7 @@ def command(
       fpconv stats last.ckpt --fail-on nan,inf --quiet
       fpconv stats model.onnx --select '*attention*' --sort max_abs
     """
-    from fpconv.render.stats import stats_lines
     from fpconv.survey.api import stats
 
-    lines = partial(stats_lines, top=None if verbose else top, sort=flags["sort"])
     job = partial(stats, to=",".join(to), **flags)
-    run_and_report("Reading", job, lines, as_json=as_json, quiet=quiet)
+    run_and_report("Reading", job, as_json=as_json, quiet=quiet, verbose=verbose, top=top)

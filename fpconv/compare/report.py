@@ -7,7 +7,8 @@ from typing import Any
 
 from fpconv.core.gates import SCHEMA, Unread, Verdict, enforce, findings_to_dict, unread_cause
 from fpconv.core.stats import Norm
-from fpconv.displayed import Displayed
+from fpconv.report.document import Document
+from fpconv.report.result import Documented
 
 _COUNTS = ("elements", "different", "new_nan", "new_inf", "incomparable")
 
@@ -82,7 +83,7 @@ class TensorDiff:
 
 
 @dataclass
-class DiffReport(Displayed):
+class DiffReport(Documented):
     """`to_dict()` is what `--json` prints, and `print` gives its text."""
 
     a: str
@@ -110,6 +111,11 @@ class DiffReport(Displayed):
     @property
     def is_rounding(self) -> bool:
         return self.totals.is_rounding and not (self.only_in_a or self.only_in_b)
+
+    def document(self) -> Document:
+        from fpconv.compare.document import diff_document
+
+        return diff_document(self)
 
     def to_dict(self) -> dict[str, Any]:
         return {

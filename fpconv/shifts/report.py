@@ -1,11 +1,11 @@
 """What rescaling found and did, as plain data."""
 
 from dataclasses import asdict, dataclass, field
-from html import escape
 from typing import Any
 
 from fpconv.core.errors import counted, some_of
-from fpconv.displayed import Displayed
+from fpconv.report.document import Document
+from fpconv.report.result import Documented
 from fpconv.shifts.constraints import Site
 from fpconv.shifts.solve import Stuck
 from fpconv.shifts.tensors import Shift
@@ -87,7 +87,7 @@ def why_stuck(value: Stuck) -> str:
 
 
 @dataclass(repr=False)
-class RescaleReport(Displayed):
+class RescaleReport(Documented):
     """`models` has an entry for each model of the source."""
 
     source: str
@@ -136,6 +136,11 @@ class RescaleReport(Displayed):
         scale = "the original's LoRAs and hidden states do not fit the rescaled model"
         return [scale, *own] if self.shifts and self.ok else own
 
+    def document(self) -> Document:
+        from fpconv.shifts.document import rescale_document
+
+        return rescale_document(self)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "target": self.target,
@@ -145,9 +150,6 @@ class RescaleReport(Displayed):
             "models": [model.to_dict() for model in self.models],
             "warnings": self.warnings,
         }
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{escape(str(self))}</pre>"
 
     def __repr__(self) -> str:
         shifted = f"{self.source}: {counted(len(self.shifts), 'tensor')} shifted"

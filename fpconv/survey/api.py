@@ -6,7 +6,7 @@ from typing import Any
 from fpconv.core.errors import UsageError
 from fpconv.core.schemes import get_target
 from fpconv.options import Need, Options, Use, takes
-from fpconv.render.with_page import with_page
+from fpconv.source.page import with_page
 from fpconv.source.source import Source, open_sources, read_options
 from fpconv.survey.report import StatsReport, sort_key
 from fpconv.survey.survey import survey

@@ -13,8 +13,9 @@ from fpconv.core.formats import Format, get_format
 from fpconv.core.gates import SCHEMA, Unread, Verdict, findings_to_dict
 from fpconv.core.schemes import SCHEMES, get_target
 from fpconv.core.stats import Stats
-from fpconv.displayed import Displayed
 from fpconv.kernels.profile import Profile
+from fpconv.report.document import Document
+from fpconv.report.result import Documented
 from fpconv.survey.columns import SORT_COLUMNS
 
 
@@ -103,7 +104,7 @@ def _stored_bits(target: str) -> int:
 
 
 @dataclass
-class StatsReport(Displayed):
+class StatsReport(Documented):
     """`to_dict()` is what `--json` prints, and `print` gives its text."""
 
     source: str
@@ -148,6 +149,11 @@ class StatsReport(Displayed):
             entry["parameters"] += tensor.parameters
             entry["bytes"] += tensor.size
         return dict(sorted(counts.items(), key=lambda item: -item[1]["bytes"]))
+
+    def document(self, top: int = 5) -> Document:
+        from fpconv.survey.document import stats_document
+
+        return stats_document(self, top)
 
     def to_dict(self) -> dict[str, Any]:
         costs = {

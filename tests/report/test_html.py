@@ -10,7 +10,9 @@ from safetensors.numpy import save_file
 
 import fpconv
 from fpconv.core.stats import Stats
-from fpconv.render.html import charts, frame, notebook_html, page_of
+from fpconv.report.document import Document, LayerChart
+from fpconv.report.html import escaped
+from fpconv.report.page import page_html
 from fpconv.shifts.report import Rescaled, RescaleReport
 from fpconv.shifts.tensors import Shift
 from tests.browser import browser, open_page  # noqa: F401
@@ -49,6 +51,9 @@ class Page:
     def sort_by(self, title):
         self.chrome.find_element("xpath", f"//th[button='{title}']").click()
 
+    def names(self):
+        return self.each(".sortable td.name")
+
     def column(self, title):
         return self.each(f".sortable td:nth-child({self.each('.sortable th').index(title) + 1})")
 
@@ -81,21 +86,21 @@ def test_a_page_is_self_contained_and_written_even_if_a_gate_fails(run, here):
 def test_sorting_filtering_and_paging(page, job, count, largest):
     job(model(count), to="fp16", html="r.html")
     page.open()
-    assert page.column("tensor")[0] == HOSTILE
+    assert page.names()[0] == HOSTILE
     assert page.find(".count").text == f"1–100 of {count + 1:,}"
     assert len(page.each(".sortable tbody tr, circle")) < 400
     page.find("input").send_keys("LAYERS")
     for act, first in [
-        (lambda: page.sort_by("tensor"), "layers.0.w"),
+        (lambda: page.find(".sortable th").click(), "layers.0.w"),
         (page.find(".next").click, "layers.100.w"),
         (lambda: page.sort_by(largest), f"layers.{count - 1}.w"),
     ]:
         assert page.each(".sortable .scroll", "(e.scrollTop = 300, e.scrollTop)") == [300]
         act()
-        assert page.column("tensor")[0] == first
+        assert page.names()[0] == first
         assert page.each(".sortable .scroll", "e.scrollTop") == [0]
     page.find("input").send_keys(".12.")
-    assert (page.column("tensor"), page.find(".count").text) == (["layers.12.w"], "1–1 of 1")
+    assert (page.names(), page.find(".count").text) == (["layers.12.w"], "1–1 of 1")
 
 
 def test_a_format_matches_only_itself(page):
@@ -103,10 +108,10 @@ def test_a_format_matches_only_itself(page):
     fpconv.stats(model(2, **halves), html="r.html")
     page.open()
     page.find("option[value=bfloat16]").click()
-    assert page.column("tensor") == ["b"]
+    assert page.names() == ["b"]
     page.find("option").click()
     page.find("input").send_keys("float16")
-    assert page.column("tensor") == ["a"]
+    assert page.names() == ["a"]
 
 
 def test_a_column_has_one_number_style(page):
@@ -141,7 +146,7 @@ def test_a_layer_that_overflows_is_the_worst(page, job):
     (overflowed,) = page.boxes("circle.overflow")
     assert overflowed["bottom"] < min(box["top"] for box in page.boxes("circle.series0"))
     assert page.find("text.worst").text.endswith("source.1")
-    assert re.search("(leave out|not counting) .* overflow", page.find("body").text)
+    assert re.search("(leaves out|not counting) .* overflow", page.find("body").text)
 
 
 def test_one_ruined_tensor_marks_its_layer(page):
@@ -155,8 +160,8 @@ def test_one_ruined_tensor_marks_its_layer(page):
 
 def test_a_chart_marks_what_is_past_its_limit(page):
     peaks = {"float32": [10.0, None, 0.0, 7e4, float("nan"), float("inf")]}
-    chart = charts.by_layer("Peaks", list("abcdef"), peaks, limit=("limit", 65504.0))
-    page.open(frame.page("check", "m", [chart]))
+    chart = LayerChart("Peaks", list("abcdef"), peaks, limit=("limit", 65504.0))
+    page.open(page_html(Document("check", "m", [chart])))
     assert page.each("circle.series0") == ["a: 10 in float32", "d: 7e+04 in float32"]
     assert [title[0] for title in page.each("circle.over-limit, circle.overflow")] == list("def")
     assert page.find("text.worst").text == "e"
@@ -174,7 +179,7 @@ def test_an_onnx_page_names_each_kept_node_and_why(page):
     page.open()
     rows = page.each("[data-noun=node] tbody tr", "[...e.cells].map((c) => c.textContent)")
     assert ["first", "Exp", "--keep-op"] in rows and [HOSTILE, "Exp", "--keep-op"] in rows
-    assert "--keep-op" in notebook_html(report)
+    assert "--keep-op" in report._repr_html_()
 
 
 @pytest.mark.parametrize("command", [("stats",), ("cast", "--to", "fp16")])
@@ -182,14 +187,14 @@ def test_gates_and_what_was_not_read_come_first(page, run, command):
     np.savez("a.npz", w=np.array([np.nan, 1], np.float32), odd=np.array([{}], object))
     assert run(*command, "a.npz", "--fail-on", "nan", "--html", "r.html").code == 3
     page.open()
-    assert page.find("h1 + .banner.failed").text == "--fail-on nan failed\n1 value is NaN in w"
-    assert any("Not read" in text and "odd: " in text for text in page.each(".banner"))
+    assert page.find(".lead + .banner.failed").text == "Failed\n--fail-on nan: 1 value is NaN in w"
+    assert any("Not read" in text and "odd (" in text for text in page.each(".banner"))
 
 
 def test_a_gate_that_passed_and_a_tip_are_shown(page):
     fpconv.cast_file(model(2), to="fp16", fail_on="nan", drop="layers.0.w", html="r.html")
     page.open()
-    assert page.each(".banner.passed") == ["Passed: --fail-on nan"]
+    assert page.find(".banner.passed").text == "Passed\n--fail-on nan"
     assert "layers.0.w" in page.each("dd")
     assert page.find("pre").text.startswith("fpconv cast m.safetensors")
 
@@ -200,19 +205,19 @@ def test_a_cast_shows_its_check_and_its_shifts():
     report = fpconv.Report("m", None, "float16")
     report.check = fpconv.check(torch.nn.Sequential(torch.nn.ReLU()), torch.full((2,), 1e5))
     report.rescale = RescaleReport("m", "float16", [Rescaled("", [], {"a.w": Shift((-5,))})])
-    html = page_of(report)
+    html = page_html(report.document())
     assert "Running the output" in html and "Fails" in html and '["a.w","2^-5"]' in html
 
 
 def test_a_target_that_is_not_a_format():
     tensor = fpconv.TensorReport("w", (16,), "float32", "nvfp4", None, Stats(16, overflow=1))
-    html = page_of(fpconv.Report("m", "out", "nvfp4", [tensor], exponents={0: 16}))
+    html = page_html(fpconv.Report("m", "out", "nvfp4", [tensor], exponents={0: 16}).document())
     assert "w: overflow in nvfp4" in html and "Histogram of exponents" in html
 
 
 def test_a_notebook_gets_a_small_table_with_no_script(here):
     cast = fpconv.cast_file(model(300), to="fp16")
     for report in (cast, fpconv.stats("m.safetensors"), fpconv.diff("m.safetensors", cast.output)):
-        html = notebook_html(report)
-        assert frame.text(HOSTILE) in html and "The worst 10 of 301 tensors" in html
+        html = report._repr_html_()
+        assert escaped(HOSTILE) in html and "The worst 10 of 301 tensors" in html
         assert len(html) < 8000 and not re.search("<(script|style|img)", html)

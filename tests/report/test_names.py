@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fpconv.report.terminal import named_table
+from fpconv.report.document import Document, Table
+from fpconv.report.terminal import terminal_text
 from fpconv.report.text import printable, shortened_apart
 
 UNET = [
@@ -32,8 +33,9 @@ def test_names_stay_apart(names, width):
 
 def test_a_table_keeps_the_words_that_differ():
     names = [f"model.{side}.layers.10.self_attn.q_proj.weight" for side in ("encoder", "decoder")]
-    lines = named_table(["tensor", "error"], [[name, "0.1"] for name in names], 33)
-    assert [line.plain.split()[0] for line in lines[1:]] == [
+    table = Table.of_text(["tensor", "largest error"], [[name, "0.1"] for name in names])
+    lines = terminal_text(Document("cast", "m", [table]), 41).splitlines()
+    assert [line.split()[0] for line in lines[1:]] == [
         "…encoder…10…q_proj.weight",
         "…decoder…10…q_proj.weight",
     ]

@@ -1,36 +1,51 @@
-"""The part of a cast's report that is about an ONNX graph."""
+"""The section of a cast's report that is about an ONNX graph."""
 
+from collections.abc import Iterator
 from math import inf
-
-from rich.text import Text
+from operator import attrgetter
 
 from fpconv.core.errors import counted, some_of
 from fpconv.onnx.summary import EXACT, NOT_ASKED, NOTHING_CHANGED, GraphReport
-from fpconv.report.terminal import INDENT, section
-from fpconv.report.text import figure, printable, share, shortened
+from fpconv.report.document import Banner, Block, Column, Detail, Fact, Section, Table
+from fpconv.report.text import figure, share, shortened
 
 _MOST_REASONS = 6
 _MOST_OUTPUTS = 3
+_NODE_COLUMNS = [
+    Column("node", "name", attrgetter("name")),
+    Column("operator", "choice", attrgetter("op")),
+    Column("kept because", "choice", attrgetter("why")),
+]
 
 
-def graph_lines(graph: GraphReport, width: int = 80) -> list[Text]:
-    lines = section("Converted", _converted(graph) if graph.engine else [], width)
-    lines += section("Rescaled", _shifts(graph), width)
-    lines += section("Adjusted", _adjustments(graph), width)
-    lines += section("Kept", _kept(graph, width - INDENT), width)
+def graph_section(graph: GraphReport, source: str) -> Section:
+    """Describe a graph. It is named unless it is the whole of `source`."""
+    narrowed = graph.nodes_converted or graph.weights_converted
+    nodes = Table(_NODE_COLUMNS, graph.kept, "node")
+    blocks = [
+        Fact("Converted", _converted(graph) if graph.engine else []),
+        Fact("Rescaled", _shifts(graph)),
+        Fact("Adjusted", _adjustments(graph)),
+        Fact("Kept", _kept(graph)),
+        *_verification(graph),
+        Fact("Runtimes", [_runtimes(graph)] if graph.target == "bfloat16" and narrowed else []),
+        Detail(lambda: [Section("Nodes that keep their format", [nodes])]),
+    ]
+    named = graph.file != source
+    return Section(graph.file if named else "The graph", blocks, named=named)
+
+
+def _verification(graph: GraphReport) -> Iterator[Block]:
     if graph.unverified is None:
-        label = "Verified" if graph.verified else "Failed"
-        lines += section(label, _errors(graph), width, alarm=not graph.verified)
-        lines += section("Covered", _coverage(graph), width, alarm=not all(graph.branches.values()))
+        errors = _errors(graph)
+        yield Fact("Verified", errors) if graph.verified else Banner("Failed", errors, "failed")
+        yield Fact("Covered", _coverage(graph), alarm=not all(graph.branches.values()))
     elif not graph.engine:
-        lines += section("Unverified", [graph.unverified], width, alarm=True)
+        yield Banner("Unverified", [graph.unverified], "warning")
     elif graph.unverified not in (EXACT, NOTHING_CHANGED):
         why = "leave out --no-verify" if graph.unverified == NOT_ASKED else "see the warning"
         advice = f"Large activations may overflow. To check that, {why}."
-        lines += section("Unverified", [advice], width, alarm=True)
-    if graph.target == "bfloat16" and (graph.nodes_converted or graph.weights_converted):
-        lines += section("Runtimes", [_runtimes(graph)], width)
-    return lines
+        yield Banner("Unverified", [advice], "warning")
 
 
 def _converted(graph: GraphReport) -> list[str]:
@@ -97,14 +112,14 @@ def _coverage(graph: GraphReport) -> list[str]:
     return rows
 
 
-def _kept(graph: GraphReport, width: int) -> list[str]:
+def _kept(graph: GraphReport) -> list[str]:
     by_reason, rows = graph.kept_by_reason(), []
     for why, operators in by_reason[:_MOST_REASONS]:
         start = f"{counted(operators.total(), 'node')}, {shortened(why, 40)}: "
         names = [op for op, _ in operators.most_common()]
         if operators.total() == 1:
             names = [node.name for node in graph.kept if node.why == why]
-        rows.append(start + _listed(names, max(width - len(start), 12)))
+        rows.append(start + some_of(shortened(name, 30) for name in names))
     if rest := sum(operators.total() for _, operators in by_reason[_MOST_REASONS:]):
         rows.append(f"{counted(rest, 'node')} for other reasons, which --json lists")
     if weights := graph.kept_weights:
@@ -113,15 +128,6 @@ def _kept(graph: GraphReport, width: int) -> list[str]:
     if graph.rescale_may_help:
         rows.append("--rescale may convert the nodes that are near the limit.")
     return rows
-
-
-def _listed(names: list[str], width: int) -> str:
-    """As many as fit."""
-    for count in range(len(names), 0, -1):
-        text = printable(", ".join(names[:count])) + (", …" if count < len(names) else "")
-        if len(text) <= width:
-            return text
-    return shortened(names[0], width)
 
 
 def _errors(graph: GraphReport) -> list[str]:

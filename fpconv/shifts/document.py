@@ -1,36 +1,32 @@
-"""The part of a cast's report that tells of its shifts."""
+"""The report of rescaling, alone or as a section of a cast's."""
 
 from collections import Counter
 
-from rich.text import Text
-
 from fpconv.core.errors import counted, some_of
-from fpconv.report.terminal import section
+from fpconv.report.document import Banner, Block, Column, Detail, Document, Fact, Section, Table
 from fpconv.report.text import share
 from fpconv.shifts.report import Rescaled, RescaleReport, why_stuck
 from fpconv.shifts.solve import Stuck
 
-_MOST_STUCK = 3
 _MOST_FACTORS = 3
+_COLUMNS = [
+    Column("tensor", "name", lambda item: item[0]),
+    Column("multiplied by", "choice", lambda item: str(item[1])),
+]
 
 
-def rescale_lines(report: RescaleReport, width: int) -> list[Text]:
-    return [
-        line
-        for label, paragraphs in summary(report).items()
-        for line in section(label, paragraphs, width, alarm=label != "Rescaled")
-    ]
-
-
-def summary(report: RescaleReport) -> dict[str, list[str]]:
-    """Paragraphs by label."""
+def rescale_document(report: RescaleReport) -> Document:
     failed = [model for model in report.models if model.problem]
-    sections = {
-        "Rescaled": [text for m in report.models if report.ok for text in _done(m)],
-        "Overflow": [model.about(text) for model in failed for text in _stuck(model)],
-        "Keep": [f"in float32: {some_of(model.keep, 12)}" for model in failed if model.keep],
-    }
-    return {label: paragraphs for label, paragraphs in sections.items() if paragraphs}
+    overflows = [model.about(text) for model in failed for text in _stuck(model)]
+    keep = [f"in float32: {some_of(model.keep, 12)}" for model in failed if model.keep]
+    shifts = Table(_COLUMNS, list(report.shifts.items()), "shifted tensor")
+    blocks: list[Block] = [
+        Fact("Rescaled", [text for m in report.models if report.ok for text in _done(m)]),
+        Banner("Overflow", overflows, "failed", most=3),
+        Fact("Keep", keep, alarm=True),
+        Detail(lambda: [Section("Rescaling", [shifts])]),
+    ]
+    return Document("rescale", report.source, blocks, report.warnings)
 
 
 def _done(model: Rescaled) -> list[str]:
@@ -58,10 +54,8 @@ def _done(model: Rescaled) -> list[str]:
 
 
 def _stuck(model: Rescaled) -> list[str]:
-    """The first overflow behind each operator that pins one."""
+    """Explain the first overflow behind each operator that pins one."""
     firsts: dict[object, Stuck] = {}
     for value in [value for value in model.stuck if value.pinned_by] or model.stuck:
         firsts.setdefault(value.pinned_by, value)
-    reasons = list(map(why_stuck, firsts.values()))
-    hidden = len(reasons) - _MOST_STUCK
-    return reasons[:_MOST_STUCK] + [f"and {hidden:,} more; --json lists all"] * (hidden > 0)
+    return list(map(why_stuck, firsts.values()))

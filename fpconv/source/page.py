@@ -1,16 +1,17 @@
-"""What the public functions have in common: how they read, and their HTML page."""
+"""Writing a job's report as a page, which must not land on a file of the job's own."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fpconv.containers.registry import container_by_extension
 from fpconv.core.errors import GateError, UsageError
+from fpconv.report.result import Documented
 from fpconv.source.model import Model
 from fpconv.source.source import StrPath
 from fpconv.storage.transaction import Place, transaction
 
-Result = TypeVar("Result")
+Result = TypeVar("Result", bound=Documented)
 
 
 def with_page(
@@ -19,7 +20,6 @@ def with_page(
     job: Callable[[], Result],
     models: Sequence[Model],
     *others: StrPath | None,
-    render: Callable[[Any], str] | None = None,
 ) -> Result:
     """Run the job, and write its report as a page, even if a gate fails.
 
@@ -27,7 +27,7 @@ def with_page(
     """
     if html is None:
         return job()
-    from fpconv.render.html import page_of
+    from fpconv.report.page import page_html
 
     place = Place(path := Path(html))
     named = (Path(other).resolve() for other in others if other)
@@ -37,14 +37,13 @@ def with_page(
         )
     with transaction([place], models, force=force):
         pass  # so that a page which cannot be written stops the job before it starts
-    draw: Callable[[Any], str] = render or page_of
     failure = None
     try:
         report = job()
     except GateError as error:
         report, failure = error.report, error
     with transaction([place], [], force=force) as output:
-        output.staged(place).write_text(draw(report), encoding="utf-8")
+        output.staged(place).write_text(page_html(report.document()), encoding="utf-8")
         output.publish([place])
     if failure:
         raise failure

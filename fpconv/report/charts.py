@@ -1,4 +1,4 @@
-"""The charts, as SVG. Places across are shares of the width, and places down are pixels."""
+"""A page's charts, as SVG. Places across are shares of the width, and places down are pixels."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -6,9 +6,8 @@ from itertools import groupby
 from math import ceil, floor, inf, isfinite, log10
 from typing import NamedTuple
 
-from fpconv.core.formats import Format
-from fpconv.render.html.frame import note, text
-from fpconv.render.ranges import ZONES, columns, zone
+from fpconv.report.document import ZONES, Histogram, LayerChart
+from fpconv.report.html import escaped, note
 from fpconv.report.text import figure, shortened_apart
 
 _HEIGHT = 180
@@ -35,11 +34,11 @@ class _LogAxis(NamedTuple):
         return [_rule(self.y(p)) + _margin_label(self.y(p), spelled(p)) for p in powers]
 
 
-def histogram(exponents: Mapping[int, int], formats: Sequence[Format]) -> str:
-    """How many values have each exponent, above a strip for each format's range."""
+def draw_histogram(histogram: Histogram) -> str:
+    exponents, formats = histogram.exponents, histogram.formats
     if not exponents:
         return note("There are no finite values other than zero.")
-    counts = columns(exponents, formats, min(max(max(exponents) - min(exponents) + 48, 72), 288))
+    counts = histogram.bins(min(max(max(exponents) - min(exponents) + 48, 72), 288))
     step = 1 / len(counts)
     left = {exponent: column * step for column, exponent in enumerate(counts)}
     axis = _LogAxis(0, floor(log10(max(counts.values()))) + 1, 10)
@@ -55,7 +54,7 @@ def histogram(exponents: Mapping[int, int], formats: Sequence[Format]) -> str:
     for row, fmt in enumerate(formats):
         y = axis.bottom + 26 + _ROW * row
         parts.append(_margin_label(y + 7, fmt.short_name))
-        for kind, run in groupby(counts, partial(zone, fmt=fmt)):
+        for kind, run in groupby(counts, partial(histogram.zone, fmt=fmt)):
             span = list(run)
             parts.append(_box(kind, left[span[0]], y, len(span) * step, 14, f"{fmt}: {kind}"))
     chart = _svg("Histogram of exponents", axis.bottom + 30 + _ROW * len(formats), parts)
@@ -73,16 +72,8 @@ class _Point(NamedTuple):
     series: str
 
 
-def by_layer(
-    title: str,
-    names: Sequence[str],
-    series: Mapping[str, Sequence[float | None]],
-    limit: tuple[str, float] | None = None,
-) -> str:
-    """Each series' value for each name, on a logarithmic axis, with the worst one labelled.
-
-    Infinity and NaN go in a band at the top, as overflow. Zero and None are not drawn.
-    """
+def draw_layers(chart: LayerChart) -> str:
+    names, series, limit = chart.layers, chart.series, chart.limit
     per_point = ceil(len(names) / _MOST_POINTS) or 1
     slots = ceil(len(names) / per_point)
     points = _points(series, per_point)
@@ -121,21 +112,21 @@ def by_layer(
             kind += " over-limit"
         parts.append(
             f'<circle class="{kind}" cx="{x:.2%}" cy="{y:.1f}" r="{radius}">'
-            f"<title>{text(spelled(point))}</title></circle>"
+            f"<title>{escaped(spelled(point))}</title></circle>"
         )
     parts += _layer_labels(names[::per_point], axis.bottom + 12)
     keys = [(kind, name) for name, kind in colours.items()]
     keys += [("limit", limit[0])] if limit else []
     grouped = f" Each point is the worst of {per_point:,} layers." if per_point > 1 else ""
     return (
-        _svg(title, axis.bottom + 125, parts)
+        _svg(chart.title, axis.bottom + 125, parts)
         + _legend(keys + [("overflow", "overflow")] * overflows)
         + note(f"The worst is {spelled(worst)}.{grouped}")
     )
 
 
 def _points(series: Mapping[str, Sequence[float | None]], per_point: int) -> list[_Point]:
-    """Of each run of `per_point` layers, the first with the largest value."""
+    """Pick, of each run of `per_point` layers, the first with the largest value."""
     points = []
     for name, values in series.items():
         sizes = [abs(v or 0) if isfinite(v or 0) else inf for v in values]
@@ -158,23 +149,25 @@ def _layer_labels(names: Sequence[str], y: float) -> list[str]:
     every = ceil(len(slots) / (_MOST_LABELS // 4))
     return [
         f'<svg class="{"wide" if number % every else ""}" x="{(slot + 0.5) / len(names):.2%}" '
-        f'y="{y}"><text text-anchor="end" transform="rotate(-62)">{text(label)}</text></svg>'
+        f'y="{y}"><text text-anchor="end" transform="rotate(-62)">{escaped(label)}</text></svg>'
         for number, (slot, label) in enumerate(zip(slots, labels, strict=True))
     ]
 
 
 def _svg(title: str, height: float, parts: Iterable[str]) -> str:
-    start = f'<svg height="{height}" role="img" aria-label="{text(title)}">'
+    start = f'<svg height="{height}" role="img" aria-label="{escaped(title)}">'
     return f'<div class="chart">{start}{"".join(parts)}</svg></div>'
 
 
 def _label(x: float, y: float, content: str, anchor: str = "middle", kind: str = "") -> str:
     place = f'x="{x:.2%}" y="{y:.1f}" text-anchor="{anchor}"'
-    return f'<text class="{kind}" {place}>{text(content)}</text>'
+    return f'<text class="{kind}" {place}>{escaped(content)}</text>'
 
 
 def _margin_label(y: float, content: str, kind: str = "") -> str:
-    return f'<text class="{kind}" x="-6" y="{y + 4:.1f}" text-anchor="end">{text(content)}</text>'
+    return (
+        f'<text class="{kind}" x="-6" y="{y + 4:.1f}" text-anchor="end">{escaped(content)}</text>'
+    )
 
 
 def _rule(y: float, kind: str = "") -> str:
@@ -183,9 +176,9 @@ def _rule(y: float, kind: str = "") -> str:
 
 def _box(kind: str, x: float, y: float, width: float, height: float, title: str) -> str:
     size = f'x="{x:.2%}" y="{y:.1f}" width="{width:.2%}" height="{height:.1f}"'
-    return f'<rect class="{kind}" {size}><title>{text(title)}</title></rect>'
+    return f'<rect class="{kind}" {size}><title>{escaped(title)}</title></rect>'
 
 
 def _legend(entries: Iterable[tuple[str, str]]) -> str:
-    keys = (f'<span><i class="{kind}"></i>{text(name)}</span>' for kind, name in entries)
+    keys = (f'<span><i class="{kind}"></i>{escaped(name)}</span>' for kind, name in entries)
     return f'<p class="legend">{"".join(keys)}</p>'

@@ -1,0 +1,198 @@
+"""A cast's report: totals, then the tensors that need attention, then what to do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+
+from fpconv.casting.report import Report
+from fpconv.core.errors import some_of
+from fpconv.core.formats import BY_NAME
+from fpconv.core.schemes import SCHEMES
+from fpconv.core.stats import Stats
+from fpconv.report.document import (
+    Block,
+    Column,
+    Detail,
+    Document,
+    Fact,
+    Headline,
+    Section,
+    Steps,
+    Table,
+)
+from fpconv.report.sections import (
+    EVENTS_NOTE,
+    findings_blocks,
+    harm_banner,
+    layer_errors_section,
+    magnitudes_section,
+)
+from fpconv.report.text import figure, share, shortened, size
+from fpconv.stream.report import TensorReport
+
+_NOTABLE_UNDERFLOW = 0.01  # of a tensor's values; a few tiny weights vanish in any model
+_NOTABLE_ERROR = 0.01
+
+
+def cast_document(report: Report) -> Document:
+    blocks = [_headline(report), *_summary(report)]
+    if report.rescale:
+        blocks += report.rescale.document().blocks
+    # The sections of the check and of rescaling give their own verdicts.
+    told = {"--check": report.check, "--rescale": report.rescale and not report.rescale.ok}
+    gates = [verdict for verdict in report.gates if not told.get(verdict.gate)]
+    blocks += findings_blocks(gates, report.unread, report.dropped)
+    if report.graphs:
+        from fpconv.onnx.document import graph_section
+
+        blocks += [graph_section(graph, report.source) for graph in report.graphs]
+    table = Table(_COLUMNS, report.tensors, "tensor", _worst_first, _suffered, most=6)
+    blocks += [Detail(partial(_page_blocks, report)), Section("Tensors", [table], EVENTS_NOTE)]
+    if report.check:
+        blocks.append(Section("Running the output", report.check.document().blocks))
+    blocks.append(Steps("Next", report.tips))
+    return Document("cast", report.source, blocks, report.warnings)
+
+
+def _headline(report: Report) -> Headline:
+    if not report.output:
+        return Headline("Dry run: nothing was written" if report.dry_run else "Nothing was written")
+    where = "standard output" if report.output == "-" else some_of(report.outputs, 2)
+    return Headline(f"Wrote {where or report.output}", good=True)
+
+
+def _summary(report: Report) -> Iterator[Block]:
+    if not (report.tensors or report.bytes_in):  # it stopped before the cast
+        return
+    totals = report.totals
+    yield Fact("Size", [_sizes(report)])
+    yield Fact("Tensors", _conversions(report.tensors))
+    yield Fact("Values", [_events(totals)], alarm=bool(totals.overflow or totals.nan))
+    yield Fact("Error", [_error(totals), *_typical_error(report.tensors, totals)])
+    if not any(graph.file == report.source for graph in report.graphs):  # which says so itself
+        yield Fact("Kept", _kept(report.tensors), most=4)
+    by_topic = defaultdict(list)
+    for notice in report.notes:
+        by_topic[notice.topic or "Note"].append(notice.detail)
+    yield from (Fact(topic, lines) for topic, lines in by_topic.items())
+
+
+def _page_blocks(report: Report) -> Iterator[Block]:
+    tensors, gates = report.tensors, report.gates
+    yield harm_banner("value", "overflowed", {t.name: t.stats.overflow for t in tensors}, gates)
+    yield harm_banner("NaN", "came from the source", {t.name: t.stats.nan for t in tensors}, gates)
+    by_target = defaultdict(list)
+    for tensor in tensors:
+        if not tensor.kept:
+            by_target[tensor.target].append((tensor.name, tensor.stats))
+    if report.exponents:
+        # A scheme is left out, as its range moves with each block's scale.
+        formats = [BY_NAME[to] for to in by_target or [report.target] if to in BY_NAME]
+        yield magnitudes_section(report.exponents, formats)
+    yield layer_errors_section(by_target)
+
+
+def _events(stats: Stats) -> str:
+    return (
+        f"{stats.elements:,}: {stats.overflow:,} overflow, {stats.underflow:,} underflow, "
+        f"{stats.nan:,} NaN, {stats.inf:,} infinite"
+    )
+
+
+def _sizes(report: Report) -> str:
+    rate = (
+        f" ({size(report.bytes_in / report.seconds)}/s)"
+        if report.bytes_in > 1e7 and report.seconds
+        else ""
+    )
+    change = f" → {size(report.bytes_out)}" if report.bytes_out else ""
+    line = f"{size(report.bytes_in - report.bytes_omitted)}{change} in {report.seconds:.2f} s{rate}"
+    if report.bytes_omitted:
+        line += f", not counting the {size(report.bytes_omitted)} left out"
+    elif any(item.left_out for item in report.unread):
+        line += ", counting only the files that were cast"
+    return line
+
+
+def _conversions(tensors: list[TensorReport]) -> list[str]:
+    def outcome(tensor: TensorReport) -> str:
+        if tensor.kept:
+            return "kept" if tensor.source in BY_NAME else f"{tensor.source} copied"
+        if tensor.source == tensor.target:
+            return f"already {tensor.target}"
+        return f"{'scaled ' if tensor.scaled else ''}{tensor.source} → {tensor.target}"
+
+    counts = Counter(map(outcome, tensors)).most_common()
+    return [some_of((f"{count:,} {what}" for what, count in counts), 6) or "none"]
+
+
+def _error(totals: Stats) -> str:
+    if not totals.inexact:
+        return "none: every value is exact"
+    return (
+        f"{figure(totals.relative_error)} relative, {figure(totals.max_abs_error)} at most"
+        f"{', not counting what overflowed' if totals.overflow else ''}; "
+        f"{share(totals.inexact, totals.elements)} of the values changed"
+    )
+
+
+def _typical_error(tensors: list[TensorReport], totals: Stats) -> list[str]:
+    """Give the median error, where a few huge values make the total look far better than that."""
+    errors = sorted(t.stats.relative_error for t in tensors if t.was_cast and t.stats.inexact)
+    if errors and (median := errors[len(errors) // 2]) > 3 * totals.relative_error:
+        return [f"a few large values dominate that: a typical tensor is off by {figure(median)}"]
+    return []
+
+
+def _kept(tensors: list[TensorReport]) -> list[str]:
+    by_reason = defaultdict(list)
+    for tensor in tensors:
+        if tensor.kept and tensor.source in BY_NAME:
+            again = (
+                f"; from_pretrained narrows it to {tensor.loaded_as}" if tensor.loaded_as else ""
+            )
+            by_reason[tensor.kept + again].append(shortened(tensor.name, 56))
+    return [f"{some_of(names, 1)} ({reason})" for reason, names in by_reason.items()]
+
+
+def _suffered(tensor: TensorReport) -> bool:
+    stats = tensor.stats
+    if scheme := SCHEMES.get(tensor.target):  # it is meant to lose about a fifth of its epsilon
+        return stats.relative_error > scheme.element.eps / 3
+    return bool(
+        stats.overflow
+        or stats.nan
+        or stats.inf
+        or stats.underflow > _NOTABLE_UNDERFLOW * stats.elements
+        or stats.relative_error > _NOTABLE_ERROR
+    )
+
+
+def _worst_first(tensor: TensorReport) -> tuple[float, ...]:
+    stats = tensor.stats
+    lost = stats.underflow / max(stats.elements, 1)
+    return -stats.overflow, -stats.nan, -max(lost, stats.relative_error), -stats.inf
+
+
+def _target_of(tensor: TensorReport) -> str:
+    if tensor.kept:
+        return "kept"
+    return BY_NAME[tensor.target].short_name if tensor.target in BY_NAME else tensor.target
+
+
+_COLUMNS = [
+    Column("tensor", "name", attrgetter("name")),
+    Column("to", "choice", _target_of),
+    Column("overflow", "alarm", attrgetter("stats.overflow")),
+    Column("underflow", "count", attrgetter("stats.underflow")),
+    Column("NaN", "alarm", attrgetter("stats.nan")),
+    Column("inf", "alarm", attrgetter("stats.inf")),
+    Column("largest", "figure", attrgetter("stats.max_abs")),
+    Column("error", "figure", attrgetter("stats.relative_error")),
+    Column("subnormal", "count", attrgetter("stats.subnormal"), detail=True),
+    Column("from", "choice", attrgetter("source"), detail=True),
+    Column("shape", "text", lambda tensor: "×".join(map(str, tensor.shape)), detail=True),
+    Column("values", "count", attrgetter("stats.elements"), detail=True),
+    Column("kept because", "choice", attrgetter("kept"), detail=True),
+]
