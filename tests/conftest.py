@@ -9,6 +9,8 @@ from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the ONNX oracles import onnxruntime themselves
 
+collect_ignore = [] if os.environ.get("FPCONV_VECTORS") else ["test_public_vectors.py"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def to_numpy(tensor: torch.Tensor, dtype: object = None) -> NDArray[Any]:
-    """The tensor as an array, detached and on the CPU.
+    """View a tensor as an array, detached and on the CPU.
 
     A CPU tensor shares its memory with the array; bfloat16 and float8 have ml_dtypes' types.
     With `dtype`, real numbers are converted to that format instead.
@@ -49,7 +49,7 @@ def to_numpy(tensor: torch.Tensor, dtype: object = None) -> NDArray[Any]:
 
 
 def to_torch(array: NDArray[Any]) -> torch.Tensor:
-    """The array as a tensor that shares its memory.
+    """View an array as a tensor that shares its memory.
 
     It is copied only if torch cannot share it: read-only, byte-swapped, or with negative strides.
     """
@@ -73,7 +73,7 @@ def to_torch(array: NDArray[Any]) -> torch.Tensor:
 
 
 def numpy_support(dtype: object = "float32") -> AbstractContextManager[Any]:
-    """A `with` block in which `.numpy()` and `np.asarray` work on bfloat16 and float8 tensors.
+    """Open a `with` block where `.numpy()` and `np.asarray` work on bfloat16 and float8 tensors.
 
     They give `dtype`, or with None the tensor's own type. It holds for this thread only.
     """

@@ -16,7 +16,7 @@ def has_dtype(fmt: Format) -> bool:
 
 
 def stored_as(fmt: Format) -> Format:
-    """The format that an array of these values has."""
+    """Return the format in which NumPy stores these values: their own, or a carrier."""
     return fmt if has_dtype(fmt) else carrier_of(fmt)
 
 
@@ -32,7 +32,7 @@ def numpy_dtype(fmt: Format) -> np.dtype[Any]:
 
 @lru_cache  # NumPy works out a dtype's name in Python, anew each time
 def format_of(dtype: np.dtype[Any]) -> Format | None:
-    """None for integers and whatever else is not a format of ours."""
+    """Return a dtype's format, or None for integers and whatever else is no format of ours."""
     return BY_NAME.get(dtype.name)
 
 
@@ -42,5 +42,5 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def is_other_float(type_name: str) -> bool:
-    """A float type, such as float128, that we can only pass along."""
+    """Say whether a type is a float, such as float128, that we can only pass along."""
     return "float" in type_name and type_name not in BY_NAME

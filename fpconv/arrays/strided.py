@@ -17,21 +17,21 @@ _GAP = 2048  # reading this many values for nothing costs about as much as anoth
 
 
 def as_words(array: NDArray[Any]) -> Words:
-    """The same memory as unsigned integers, in the array's byte order."""
+    """View an array as unsigned integers, in its own byte order."""
     return array.view(f"{'>' if array.dtype.byteorder == '>' else '<'}u{array.itemsize}")
 
 
 def is_plain(array: NDArray[Any]) -> bool:
-    """Whether a kernel can work on the array's own memory."""
+    """Say whether a kernel can work on the array's own memory."""
     flags = array.flags
     return flags.c_contiguous and flags.aligned and array.dtype.isnative
 
 
 def read_range(array: Words, start: int, buffer: Words) -> Words:
-    """`buffer.size` values from `start` on: a view where that is possible, or else `buffer`."""
+    """Read `buffer.size` values from `start` on: as a view if possible, or else into `buffer`."""
     if is_plain(array):
         return array.reshape(-1)[start : start + buffer.size]
-    for block, flat in _paired(array, start, buffer):
+    for block, flat in _pair_blocks(array, start, buffer):
         flat[...] = block
     return buffer
 
@@ -40,17 +40,17 @@ def write_range(array: Words, start: int, words: Words) -> None:
     if is_plain(array):
         array.reshape(-1)[start : start + words.size] = words
         return
-    for block, flat in _paired(array, start, words):
+    for block, flat in _pair_blocks(array, start, words):
         block[...] = flat
 
 
-def _paired(array: Words, start: int, flat: Words) -> Iterator[tuple[Words, Words]]:
+def _pair_blocks(array: Words, start: int, flat: Words) -> Iterator[tuple[Words, Words]]:
     array = np.atleast_1d(array)
     return ((array[box], part) for box, part in boxes(array.shape, start, flat))
 
 
 def boxes(shape: tuple[int, ...], start: int, flat: Words) -> Iterator[tuple[Box, Words]]:
-    """The range that `flat` covers as boxes, each with its part of `flat` in the box's shape."""
+    """Cut the range that `flat` covers into boxes, and yield each with its part of `flat`."""
     done = 0
     for box in _boxes(shape, start, start + flat.size):
         sides = [side.stop - side.start for side in box]
@@ -59,7 +59,7 @@ def boxes(shape: tuple[int, ...], start: int, flat: Words) -> Iterator[tuple[Box
 
 
 def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
-    """The rest of one row, some whole rows, and the start of another."""
+    """Yield the rest of one row, some whole rows, and the start of another."""
     if start >= stop:
         return
     row_size = prod(shape[1:])
@@ -106,30 +106,34 @@ class Strided(NamedTuple):
         return True
 
     def in_storage_order(self) -> "Strided":
-        """The same values with the axes rearranged, so that C order runs along the storage."""
+        """Rearrange the axes so that C order runs along the storage."""
         axes = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
         return Strided(self.offset, *(tuple(part[axis] for axis in axes) for part in self[1:]))
 
 
 def gather(fetch: Move, place: Strided, start: int, buffer: Words) -> Words:
-    """`read_range` for an array on disk."""
-    for _, _, stored, part in _fetched(fetch, place, start, buffer):
+    """Read a range of an array on disk into `buffer`, as `read_range` does in memory."""
+    for _, _, stored, part in _fetch_runs(fetch, place, start, buffer):
         part[...] = stored
     return buffer
 
 
 def scatter(fetch: Move, store: Move, place: Strided, start: int, words: Words) -> None:
-    """`write_range` for an array on disk. What lies between its values is written back."""
-    for firsts, runs, stored, part in _fetched(fetch, place, start, words):
+    """Write a range of an array on disk. What lies between its values is written back."""
+    for firsts, runs, stored, part in _fetch_runs(fetch, place, start, words):
         stored[...] = part
         for run, first in zip(runs, firsts, strict=True):
             store(run, first)
 
 
-def _fetched(
+def _fetch_runs(
     fetch: Move, place: Strided, start: int, flat: Words
 ) -> Iterator[tuple[range, Words, Words, Words]]:
-    """Where runs of the storage start, those runs, the array's values in them, and in `flat`."""
+    """Read the runs of storage that hold a range, a window at a time.
+
+    Yield where the runs start, the runs, a view of the array's values in them, and their part of
+    `flat`.
+    """
     axes = [axis for axis in zip(place.shape, place.strides, strict=True) if axis[0] > 1]
     shape, strides = zip(*axes or [(1, 1)], strict=True)
     for box, whole in boxes(shape, start, flat):
@@ -145,7 +149,7 @@ def _fetched(
 def _windows(
     offset: int, strides: tuple[int, ...], part: Words
 ) -> Iterator[tuple[range, int, tuple[int, ...], Words]]:
-    """Halves `part` until it lies in one run of the storage, or in one for each of its rows."""
+    """Halve `part` until it lies in one run of the storage, or in one for each of its rows."""
     axis = max(range(part.ndim), key=lambda axis: (part.shape[axis] > 1, strides[axis]))
     rows, step = part.shape[axis], strides[axis]
     extent = Strided(0, part.shape, strides).end

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fpconv.arrays.convert import Caster, Route, convert_memory, convert_words
+from fpconv.arrays.casting import Caster, Route, convert_memory, convert_words
 from fpconv.arrays.dtypes import has_dtype
 from fpconv.arrays.strided import as_words
 from fpconv.core.errors import UsageError, first_line
@@ -31,7 +31,7 @@ def torch_dtype(name: str) -> torch.dtype | None:
 
 
 def words_of(tensor: torch.Tensor) -> Words:
-    """A dense CPU tensor's own memory, with its shape and strides."""
+    """View a dense CPU tensor's own memory as words, with its shape and strides."""
     tensor = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
     if tensor.itemsize not in _INTEGERS:
         return tensor.numpy().view(f"V{tensor.itemsize}")
@@ -39,7 +39,7 @@ def words_of(tensor: torch.Tensor) -> Words:
 
 
 def view_key(tensor: torch.Tensor) -> object:
-    """Equal for tensors that are the same view of the same memory, as tied weights are."""
+    """Return a key that is equal for the same view of the same memory, as tied weights are."""
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.data_ptr():
         return id(tensor)
     memory = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
@@ -47,7 +47,7 @@ def view_key(tensor: torch.Tensor) -> object:
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor itself, or a sparse one's values without coalescing them."""
+    """Return a dense tensor itself, or a sparse one's values without coalescing them."""
     if tensor.layout == torch.strided:
         return tensor
     return tensor.detach()._values() if tensor.is_sparse else tensor.detach().values()
@@ -62,7 +62,7 @@ def sparse_indices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The inverse of `stored_values`."""
+    """Rebuild a tensor round new `stored_values`."""
     if tensor.layout == torch.strided:
         return values
     indices = sparse_indices(tensor)
@@ -85,7 +85,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    """Page faults cost more than converting, so ask for huge pages, as NumPy does."""
+    """Allocate on huge pages, as NumPy does, since page faults cost more than converting."""
     empty = torch.empty_like(tensor, dtype=dtype)
     if sys.platform == "linux" and empty.nbytes >= 4 << 20:
         first_page = ctypes.c_void_p(empty.data_ptr() & -mmap.PAGESIZE)
@@ -94,7 +94,7 @@ def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in a row at its address."""
+    """Say whether a tensor's values lie in a row at its address."""
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
@@ -107,7 +107,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def convert_tensor(
     caster: Caster, tensor: torch.Tensor, out: Any, seed: int, name: str, threads: int | None
 ) -> tuple[torch.Tensor, Stats | None]:
-    """As `convert_array`. The work is done on the CPU."""
+    """Cast a tensor on the CPU. The statistics are whole only if the caster measures."""
     route = caster.routes.get(tensor.dtype)
     if route is None and out is None and not tensor.is_floating_point():
         return tensor, None
@@ -158,7 +158,7 @@ def _route(caster: Caster, given: torch.dtype) -> Route:
 
 
 def _copy(result: torch.Tensor, out: torch.Tensor) -> None:
-    """Torch knows what a view, a device and autograd ask of a write."""
+    """Write to `out` through torch, which knows what a view, a device and autograd need."""
     try:
         out.copy_(result)
     except RuntimeError as error:

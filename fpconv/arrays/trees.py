@@ -16,24 +16,24 @@ NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 def is_array(x: Any) -> bool:
-    """A NumPy array or scalar, or a tensor."""
+    """Say whether `x` is a NumPy array or scalar, or a tensor."""
     torch = sys.modules.get("torch")  # whoever has a tensor has imported torch
     return isinstance(x, NUMPY_TYPES) or (torch is not None and isinstance(x, torch.Tensor))
 
 
 @cache
 def tensors() -> Any:
-    """The module that imports torch. An import statement would slow each small cast by a fifth."""
+    """Import our torch support. An import statement would slow each small cast by a fifth."""
     return import_module("fpconv.arrays.tensors")
 
 
 def identity(leaf: Any) -> object:
-    """Equal for tied arrays, for as long as they are alive."""
+    """Return a key that is equal for tied arrays, for as long as they are alive."""
     return id(leaf) if isinstance(leaf, NUMPY_TYPES) else tensors().view_key(leaf)
 
 
 def map_tree(node: Any, change: Callable[[Any, str], Any], path: tuple[object, ...] = ()) -> Any:
-    """A copy of the same types, in which `change` has had each array and its dotted name."""
+    """Copy a tree, keeping its types, with each array replaced by `change(array, dotted name)`."""
     if is_array(node):
         return change(node, ".".join(map(str, path)))
     if not isinstance(node, Mapping | list | tuple):
@@ -54,5 +54,5 @@ def map_tree(node: Any, change: Callable[[Any, str], Any], path: tuple[object, .
 
 
 def _detached_copy(mapping: MutableMapping[Any, Any]) -> Any:
-    """A shallow copy may share the inner dict. This one shares only the values."""
+    """Copy a mapping but share its values. A shallow copy could share its inner dict too."""
     return copy.deepcopy(mapping, {id(value): value for value in mapping.values()})

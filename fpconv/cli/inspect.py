@@ -1,4 +1,4 @@
-"""`fpconv inspect`"""
+"""The `inspect` command: what a number, a dump or an element of a tensor becomes."""
 
 import os
 import re
@@ -13,16 +13,14 @@ from fpconv.core.errors import Error, UsageError
 from fpconv.core.formats import get_format
 from fpconv.core.rounding import Rounding
 from fpconv.core.schemes import SCHEMES
-from fpconv.render.notes import Note, other_readings, refusal
 from fpconv.report.json import print_json
 from fpconv.report.text import printable
 from fpconv.scalar.describe import MODES, Inspector, Result, deterministic_rounding
-from fpconv.scalar.digits import hex_bits
-from fpconv.scalar.dumps import Source, find_bytes, get_source
-from fpconv.scalar.inspection import format_of
+from fpconv.scalar.dumps import Packing, find_bytes, get_packing
+from fpconv.scalar.hints import Hint, other_readings, refusal
 from fpconv.scalar.parse import MAX_LENGTH, USUAL_FORMATS, ambiguity
 
-Answer = tuple[list[Result], list[Note]]  # to one value that was given
+Answer = tuple[list[Result], list[Hint]]  # to one value that was given
 
 _NO_VALUE = "no value to inspect; give one, as in `fpconv inspect 3.14`, or pipe some in"
 
@@ -96,7 +94,7 @@ def command(
     names = [name for listed in format_names for name in listed.split(",")]
     rules = deterministic_rounding(rounding, saturate, flush_subnormals)
     _refuse_schemes([from_ or ""])
-    source = None if from_ is None else get_source(from_, big_endian)
+    source = None if from_ is None else get_packing(from_, big_endian)
     values = tuple(value.strip() for value in values)
     in_a_file = bool(values) and _names_a_model(values[0], source)
     if big_endian and (in_a_file or listing or not source):
@@ -106,22 +104,22 @@ def command(
     if in_a_file and steps:
         raise UsageError("--steps is for an expression, such as '2048 + 1'; leave it out")
     if in_a_file and len(values) == 1 and not interactive:
-        _stats(values[0], names, from_, rules, as_json)
+        _run_stats(values[0], names, from_, rules, as_json)
         return
     _refuse_schemes(names)
     inspector = Inspector(list(dict.fromkeys(map(get_format, names))), rules, source, steps)
     if listing:
-        _list(inspector, as_json)
+        _list_values(inspector, as_json)
     elif interactive or (not values and not as_json and _on_terminal()):
         if in_a_file:
-            found = _elements(values, inspector)[0][0][0]
-            inspector = replace(inspector, source=Source(format_of(found)))
-            values = (hex_bits(found.bits, format_of(found)), *values[2:])
-        _converter(values, inspector, as_json)
+            found = _inspect_elements(values, inspector)[0][0][0]
+            inspector = replace(inspector, source=Packing(found.fmt))
+            values = (found.hex_bits, *values[2:])
+        _open_converter(values, inspector, as_json)
     elif not values and sys.stdin and sys.stdin.isatty():
         raise UsageError(_NO_VALUE)
     elif in_a_file:
-        _print(((results, []) for results in _elements(values, inspector)), rules, as_json)
+        _print(((results, []) for results in _inspect_elements(values, inspector)), rules, as_json)
     else:
         _print(_inspect_all(_join_bytes(values, source) or ("-",), inspector), rules, as_json)
 
@@ -134,8 +132,8 @@ def _refuse_schemes(names: Iterable[str]) -> None:
         )
 
 
-def _names_a_model(value: str, source: Source | None) -> bool:
-    """A number wins over a file of the same name, which `./` in front reaches."""
+def _names_a_model(value: str, source: Packing | None) -> bool:
+    """Say whether a value is a path. A number wins over a file of its name, which `./` reaches."""
     if value == "-":
         return False
     try:
@@ -146,7 +144,9 @@ def _names_a_model(value: str, source: Source | None) -> bool:
     return False
 
 
-def _stats(path: str, names: list[str], from_: str | None, rules: Rounding, as_json: bool) -> None:
+def _run_stats(
+    path: str, names: list[str], from_: str | None, rules: Rounding, as_json: bool
+) -> None:
     if rules != Rounding():
         raise UsageError(f"{path}: to try a rounding on a file, use `fpconv cast --dry-run`")
     from fpconv.cli import stats
@@ -158,7 +158,7 @@ def _stats(path: str, names: list[str], from_: str | None, rules: Rounding, as_j
         stats.command.invoke(ctx)
 
 
-def _elements(values: Sequence[str], inspector: Inspector) -> list[list[Result]]:
+def _inspect_elements(values: Sequence[str], inspector: Inspector) -> list[list[Result]]:
     from fpconv.source.element import read_elements
 
     raw_format = inspector.source.format if inspector.source else None
@@ -166,7 +166,7 @@ def _elements(values: Sequence[str], inspector: Inspector) -> list[list[Result]]
     return [[inspector.with_conversions(found)] for found in elements]
 
 
-def _list(inspector: Inspector, as_json: bool) -> None:
+def _list_values(inspector: Inspector, as_json: bool) -> None:
     if inspector.source:
         tables = [inspector.every_value(inspector.source.format)]
     elif inspector.formats:
@@ -176,8 +176,8 @@ def _list(inspector: Inspector, as_json: bool) -> None:
     _print(((results, []) for results in tables), inspector.rounding, as_json)
 
 
-def _join_bytes(values: Sequence[str], source: Source | None) -> Sequence[str]:
-    """A dump that was pasted without quotes. Plain numbers, such as 10 20, stay apart."""
+def _join_bytes(values: Sequence[str], source: Packing | None) -> Sequence[str]:
+    """Join a dump that was pasted without quotes. Plain numbers, such as 10 20, stay apart."""
     dump = " ".join(values)
     if source and source.format.bits > 8 and all(len(value) == 2 for value in values):
         return [dump] if find_bytes(dump) and re.search(r"(?i)[a-f]|\b0", dump) else values
@@ -188,7 +188,7 @@ def _on_terminal() -> bool:
     return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
 
 
-def _converter(values: Sequence[str], inspector: Inspector, as_json: bool) -> None:
+def _open_converter(values: Sequence[str], inspector: Inspector, as_json: bool) -> None:
     if as_json:
         raise UsageError("--interactive prints no JSON; leave out one of the two")
     if len(values) > 1:
@@ -228,7 +228,7 @@ def _warn(message: str) -> None:
 
 
 def _standard_input() -> Iterator[tuple[str, str]]:
-    """Each value and where it stood, as it arrives."""
+    """Yield each value's place and text, as it arrives."""
     if sys.stdin is None:  # it was closed
         raise UsageError(_NO_VALUE)
     stream = click.open_file("-", encoding="utf-8-sig", errors="replace")
@@ -246,26 +246,25 @@ def _standard_input() -> Iterator[tuple[str, str]]:
 def _print(answers: Iterable[Answer], rounding: Rounding, as_json: bool) -> None:
     if as_json:
         rows = []
-        for results, notes in answers:
+        for results, hints in answers:
             rows += [found.to_dict() for result in results for found in result]
-            for note in notes:
-                if note.doubtful:
-                    _warn(f"{note.text} {note.command}")
+            for hint in hints:
+                if hint.doubtful:
+                    _warn(f"{hint.text} {hint.command}")
         print_json(rows)
         return
     from rich.text import Text
 
-    from fpconv.render.inspection import report
-    from fpconv.render.values import value_table
     from fpconv.report.columns import Page, folded
+    from fpconv.scalar.view import draw_result, value_table
 
     page = Page()
-    for count, (results, notes) in enumerate(answers):
+    for count, (results, hints) in enumerate(answers):
         if len(results) == 1:
-            lines = report(results[0], rounding, page.width)
+            lines = draw_result(results[0], rounding, page.width)
         else:
             lines = value_table(results, page.width)
-        for note in notes:
-            words = (Text(line, "yellow") for line in folded(printable(note.text), page.width))
-            lines += [Text(), *words, Text(f"  {printable(note.command)}", "bold")]
+        for hint in hints:
+            words = (Text(line, "yellow") for line in folded(printable(hint.text), page.width))
+            lines += [Text(), *words, Text(f"  {printable(hint.command)}", "bold")]
         page.show([Text()] * bool(count) + lines)

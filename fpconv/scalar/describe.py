@@ -1,4 +1,4 @@
-"""From a value to its inspections: the body of `fpconv inspect` and `fpconv.inspect`."""
+"""Inspecting a value in several formats: the body of `fpconv inspect` and `fpconv.inspect`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,10 +12,10 @@ from fpconv.core.errors import UsageError, counted
 from fpconv.core.formats import FLOAT64, Format, get_format
 from fpconv.core.rounding import Mode, Rounding, get_mode
 from fpconv.scalar.digits import all_digits, exact, hex_bits
-from fpconv.scalar.dumps import Source, get_source, read_words
+from fpconv.scalar.dumps import Packing, get_packing, read_words
+from fpconv.scalar.encode import decode
 from fpconv.scalar.inspection import (
     Inspection,
-    format_of,
     inspect_bits,
     inspect_number,
     inspect_text,
@@ -23,7 +23,6 @@ from fpconv.scalar.inspection import (
 )
 from fpconv.scalar.parse import errors_about, formats_for
 from fpconv.scalar.steps import inspect_steps
-from fpconv.scalar.value import decode
 
 __all__ = ["MODES", "Inspection", "Inspector", "Result", "deterministic_rounding", "inspect"]
 
@@ -35,15 +34,15 @@ Result = list[Inspection]  # one value in each format; the source's comes first
 
 @dataclass(frozen=True)
 class Inspector:
-    """With a `source`, a value is read in that format and then converted to the `formats`."""
+    """Inspects text in `formats`. With a `source`, it reads the text in that format first."""
 
     formats: Sequence[Format] = ()
     rounding: Rounding = field(default_factory=Rounding)
-    source: Source | None = None
+    source: Packing | None = None
     steps: bool = False
 
     def inspect(self, text: str) -> list[Result]:
-        """A result for each value that the text holds."""
+        """Return a result for each value that the text holds."""
         if not self.source:
             return [[self.in_format(text, fmt) for fmt in self.formats or formats_for(text)]]
         return [self.with_conversions(found) for found in self.in_source(text, self.source)]
@@ -51,7 +50,7 @@ class Inspector:
     def in_format(self, text: str, fmt: Format) -> Inspection:
         return (inspect_steps if self.steps else inspect_text)(text, fmt, self.rounding)
 
-    def in_source(self, text: str, source: Source) -> list[Inspection]:
+    def in_source(self, text: str, source: Packing) -> list[Inspection]:
         with errors_about(text):
             words = read_words(text, source)
         if words:
@@ -64,16 +63,16 @@ class Inspector:
         return [reader.in_format(text, source.format)]
 
     def with_conversions(self, found: Inspection) -> Result:
-        return [found, *(self.converted(found, fmt) for fmt in self.formats)]
+        return [found, *(self.convert(found, fmt) for fmt in self.formats)]
 
-    def converted(self, found: Inspection, fmt: Format) -> Inspection:
-        number = number_in(found.bits, format_of(found))
+    def convert(self, found: Inspection, fmt: Format) -> Inspection:
+        number = number_in(found.bits, found.fmt)
         with errors_about(found.input):
             result = inspect_number(found.input, number, fmt, self.rounding)
         return replace(result, from_=found.format, reading=found.reading)
 
     def every_value(self, fmt: Format) -> list[Result]:
-        """In the order of their patterns. A NaN has no conversion to a format without one."""
+        """Inspect each pattern of a small format. A NaN skips the formats that have none."""
         if fmt.bits > MAX_LISTED_BITS:
             raise UsageError(
                 f"{fmt} has {fmt.bits} bits, too many to list its values; "
@@ -117,9 +116,9 @@ def inspect(
     fmt, rules = get_format(format), deterministic_rounding(rounding, saturate, flush_subnormals)
     is_bytes = isinstance(value, bytes | bytearray | memoryview)
     if from_ is not None:
-        inspector = Inspector([fmt], rules, get_source(from_, big_endian), steps)
+        inspector = Inspector([fmt], rules, get_packing(from_, big_endian), steps)
     elif is_bytes:
-        inspector = Inspector([], rules, Source(fmt, big_endian=big_endian))
+        inspector = Inspector([], rules, Packing(fmt, big_endian=big_endian))
     elif big_endian:
         raise UsageError("big_endian is for bytes; give bytes, or name their format with from_")
     else:

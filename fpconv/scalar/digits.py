@@ -6,8 +6,7 @@ from fractions import Fraction
 
 from fpconv.core.formats import Format
 from fpconv.core.rounding import Rounding
-from fpconv.scalar.encode import encode, floor_log2
-from fpconv.scalar.value import Kind, Value, decode
+from fpconv.scalar.encode import Category, ExactValue, decode, encode, floor_log2
 
 Real = Fraction | Decimal
 
@@ -15,7 +14,7 @@ ROUNDED_DIGITS = 17  # how much is shown of a decimal that never ends
 
 
 def decimal_context(digits: int = 40, rounding: str = ROUND_HALF_EVEN) -> Context:
-    """Decimal arithmetic with no practical limit on the exponent."""
+    """Make a decimal context with no practical limit on the exponent."""
     return Context(digits, rounding, MIN_EMIN, MAX_EMAX)
 
 
@@ -26,7 +25,7 @@ def to_decimal(number: Real, digits: int = 40) -> Decimal:
 
 
 def all_digits(number: Fraction) -> str:
-    """Every digit, if the decimal ends."""
+    """Write every digit of a decimal that ends, and ROUNDED_DIGITS of one that does not."""
     places = number.denominator.bit_length()
     if pow(10, places, number.denominator):
         return to_digits(number, ROUNDED_DIGITS)
@@ -37,16 +36,16 @@ def to_digits(number: Real, digits: int) -> str:
     return _decimal_text(to_decimal(number, digits), plain_below=min(max(digits, 6), 16))
 
 
-def exact(value: Value) -> str:
+def exact(value: ExactValue) -> str:
     sign = "-" if value.negative else ""
-    words = {Kind.INFINITY: "inf", Kind.NAN: "nan"}
+    words = {Category.INFINITY: "inf", Category.NAN: "nan"}
     return sign + (words.get(value.kind) or all_digits(value.magnitude))
 
 
 def shortest(bits: int, fmt: Format) -> str:
-    """The decimal with the fewest digits that rounds to `bits`; of two, the nearer."""
+    """Write the decimal with the fewest digits that rounds to `bits`; of two, the nearer."""
     value = decode(bits, fmt)
-    if value.kind is not Kind.FINITE or not value.magnitude or not fmt.has_zero:
+    if value.kind is not Category.FINITE or not value.magnitude or not fmt.has_zero:
         return exact(value)
     stored = Decimal(all_digits(value.magnitude))
 
@@ -57,7 +56,7 @@ def shortest(bits: int, fmt: Format) -> str:
             for way in (ROUND_HALF_EVEN, ROUND_DOWN, ROUND_UP)
         )
         for candidate in dict.fromkeys([nearest, *either_side]):
-            back = encode(Value(value.negative, Fraction(candidate)), fmt, Rounding())
+            back = encode(ExactValue(value.negative, Fraction(candidate)), fmt, Rounding())
             if back.bits == bits and not back.overflow:
                 return candidate
         return None
@@ -67,9 +66,9 @@ def shortest(bits: int, fmt: Format) -> str:
     return ("-" if value.negative else "") + _decimal_text(round_trips(fewest) or stored)
 
 
-def hex_float(value: Value) -> str:
-    """As C's %a writes it, always with a leading 1."""
-    if value.kind is not Kind.FINITE:
+def hex_float(value: ExactValue) -> str:
+    """Write a value as C's %a does, always with a leading 1."""
+    if value.kind is not Category.FINITE:
         return exact(value)
     exponent = floor_log2(value.magnitude) if value.magnitude else 0
     significand = value.magnitude / Fraction(2) ** exponent
@@ -83,7 +82,7 @@ def hex_bits(bits: int, fmt: Format) -> str:
 
 
 def _decimal_text(number: Decimal, plain_below: int = 16) -> str:
-    """Plain or with an exponent, where Python's floats would be."""
+    """Write a decimal plainly or with an exponent, choosing as Python's floats do."""
     if number.is_infinite():
         return "-inf" if number.is_signed() else "inf"
     if not number:

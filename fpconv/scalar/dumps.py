@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from fpconv.core.errors import UsageError, counted
 from fpconv.core.formats import Format, get_format
-from fpconv.scalar.parse import find_pattern, is_number
-from fpconv.scalar.pasted import normalise
+from fpconv.scalar.parse import find_pattern, is_number, normalise
 
 _PACKED_NAMES = {"half2": "fp16x2", "bfloat162": "bf16x2", "float2": "fp32x2", "float4": "fp32x4"}
 _SEPARATOR = r"(?:\s*,\s*|\s+|[:-])"
@@ -20,21 +19,21 @@ _BYTES = re.compile(
 _REGISTER_DIGITS = 8
 
 
-class Source(NamedTuple):
-    """How to read bits."""
+class Packing(NamedTuple):
+    """How to read bits: their format, how many values share a word, and the byte order."""
 
     format: Format
     per_word: int = 1  # 2 for half2
     big_endian: bool = False
 
 
-class Word(NamedTuple):
+class DumpedWord(NamedTuple):
     bits: int
     reading: str | None = None  # where it lay, if that is not plain
 
 
-def get_source(name: object, big_endian: bool = False) -> Source:
-    """For a format, or for a packed type such as half2, bf16x2 or e4m3x4."""
+def get_packing(name: object, big_endian: bool = False) -> Packing:
+    """Look up a format, or a packed type such as half2, bf16x2 or e4m3x4."""
     key = re.sub(r"^(__)?(nv_)?", "", name.strip().lower()) if isinstance(name, str) else ""
     if packed := re.fullmatch(r"(.+?)_?x(2|4|8)", _PACKED_NAMES.get(key, key)):
         if not _packs(fmt := get_format(packed[1])):
@@ -42,12 +41,12 @@ def get_source(name: object, big_endian: bool = False) -> Source:
                 f"there is no one way to pack values of {fmt.bits} bits; "
                 f"give them one by one, with --from {fmt.short_name}"
             )
-        return Source(fmt, int(packed[2]), big_endian)
-    return Source(get_format(name), 1, big_endian)
+        return Packing(fmt, int(packed[2]), big_endian)
+    return Packing(get_format(name), 1, big_endian)
 
 
-def read_words(text: str, source: Source) -> list[Word] | None:
-    """The values whose bits the text spells, in memory order. None if it is not bits."""
+def read_words(text: str, source: Packing) -> list[DumpedWord] | None:
+    """Read the values whose bits the text spells, in memory order. Return None for other text."""
     fmt, pattern = source.format, find_pattern(text)
     if (data := find_bytes(text)) is not None:
         return _from_bytes(data, source)
@@ -64,7 +63,7 @@ def read_words(text: str, source: Source) -> list[Word] | None:
     words = [word.removeprefix("0x") for word in re.split(r"\s*,\s*|\s+", plain)]
     if len(words) > 1 and all(re.fullmatch(rf"[\da-f]{{{digits}}}", word) for word in words):
         return [
-            Word(part.bits, ", ".join(filter(None, (f"word {index}", part.reading))))
+            DumpedWord(part.bits, ", ".join(filter(None, (f"word {index}", part.reading))))
             for index, word in enumerate(words)
             for part in _unpack(int(word, 16), 4 * digits, source)
         ]
@@ -84,7 +83,7 @@ def read_words(text: str, source: Source) -> list[Word] | None:
 
 
 def find_bytes(text: str) -> bytes | None:
-    """Those of 00 00 c0 3f, of {0x00, 0x3c}, or of a bytes literal as Python prints it."""
+    """Read a dump such as 00 00 c0 3f, {0x00, 0x3c} or a Python bytes literal, if it is one."""
     if re.fullmatch(r"b(['\"])[ -~]*\1", text) and not re.search(r"\\[^\\xtnr'\"]", text):
         try:
             found = literal_eval(text)
@@ -97,7 +96,7 @@ def find_bytes(text: str) -> bytes | None:
     return bytes(int(byte, 16) for byte in re.findall(r"(?:0x|\\x)?([\da-f]{1,2})", plain))
 
 
-def _from_bytes(data: bytes, source: Source) -> list[Word]:
+def _from_bytes(data: bytes, source: Packing) -> list[DumpedWord]:
     fmt = source.format
     size = -(-fmt.bits // 8)
     if not data or len(data) % size:
@@ -110,19 +109,19 @@ def _from_bytes(data: bytes, source: Source) -> list[Word]:
     for start in range(0, len(data), size):
         bits = int.from_bytes(data[start : start + size], "big" if source.big_endian else "little")
         place = f"bytes {start}-{start + size - 1}" if size > 1 else f"byte {start}"
-        for part in _unpack(bits, 8 * size, Source(fmt)):
+        for part in _unpack(bits, 8 * size, Packing(fmt)):
             reading = filter(None, (place * (len(data) > size), *order, part.reading))
-            words.append(Word(part.bits, ", ".join(reading) or None))
+            words.append(DumpedWord(part.bits, ", ".join(reading) or None))
     return words
 
 
 def _packs(fmt: Format) -> bool:
-    """Whether its values fill a word with no padding."""
+    """Say whether a format's values fill a word with no padding."""
     return fmt.bits.bit_count() == 1
 
 
-def _unpack(bits: int, typed_width: int, source: Source) -> list[Word]:
-    """A word as wide as several values holds them with the first in its lowest bits."""
+def _unpack(bits: int, typed_width: int, source: Packing) -> list[DumpedWord]:
+    """Split a word into the values that it holds. The first is in its lowest bits."""
     fmt = source.format
     packs = _packs(fmt) and typed_width % fmt.bits == 0
     count = max(source.per_word, typed_width // fmt.bits if packs else 1)
@@ -134,10 +133,12 @@ def _unpack(bits: int, typed_width: int, source: Source) -> list[Word]:
         )
     starts = range(0, count * fmt.bits, fmt.bits)
     if count == 1:
-        return [Word(bits)]
+        return [DumpedWord(bits)]
     places = (
         ["low half", "high half"]
         if count == 2
         else [f"bits {s}-{s + fmt.bits - 1}" for s in starts]
     )
-    return [Word((bits >> s) % (1 << fmt.bits), p) for s, p in zip(starts, places, strict=True)]
+    return [
+        DumpedWord((bits >> s) % (1 << fmt.bits), p) for s, p in zip(starts, places, strict=True)
+    ]

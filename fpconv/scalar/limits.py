@@ -6,12 +6,11 @@ from typing import Any
 from fpconv.core.formats import FLOAT64, Format
 from fpconv.core.rounding import Rounding
 from fpconv.scalar.digits import all_digits
-from fpconv.scalar.encode import encode
-from fpconv.scalar.value import Value
+from fpconv.scalar.encode import ExactValue, encode
 
 
 def named_values(fmt: Format) -> dict[str, Fraction]:
-    """The limits that numpy.finfo has, under its names, but exact for any format."""
+    """Return the limits that numpy.finfo has, under its names, but exact for any format."""
     return {
         "max": fmt.magnitude(fmt.max_code),
         "smallest_normal": fmt.magnitude(fmt.min_normal_code),
@@ -21,12 +20,12 @@ def named_values(fmt: Format) -> dict[str, Fraction]:
 
 
 def decimal_digits(fmt: Format) -> int:
-    """How many significant digits always survive a trip through the format: C's FLT_DIG."""
+    """Count the significant digits that always survive a trip through the format (C's FLT_DIG)."""
     return len(str(1 << fmt.mantissa_bits)) - 1
 
 
 def exact_integers(fmt: Format) -> int:
-    """The format holds every integer from 1 up to this one, and not the next."""
+    """Find the integer up to which the format holds every one."""
     return min(2 << fmt.mantissa_bits, int(fmt.magnitude(fmt.max_code)))
 
 
@@ -37,7 +36,7 @@ def nan_patterns(fmt: Format) -> int:
     return max(codes << fmt.signed, 1)  # the one NaN in place of -0 takes up no code
 
 
-def as_json(fmt: Format) -> dict[str, Any]:
+def format_to_dict(fmt: Format) -> dict[str, Any]:
     return {
         "name": fmt.name,
         "aliases": list(fmt.aliases),
@@ -59,5 +58,5 @@ def as_json(fmt: Format) -> dict[str, Any]:
 
 def _number_or_text(limit: Fraction) -> float | str:
     """JSON readers take numbers as float64, so a limit that float64 lacks goes as text."""
-    lost = encode(Value(False, limit), FLOAT64, Rounding()).inexact
+    lost = encode(ExactValue(False, limit), FLOAT64, Rounding()).inexact
     return all_digits(limit) if lost else float(limit)

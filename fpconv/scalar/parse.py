@@ -1,6 +1,10 @@
-"""From text to a number or a bit pattern, exactly: no step goes through a float."""
+"""Reading text as a number or a bit pattern, exactly: no step goes through a float.
+
+The text may be as it was pasted from code, a log, a paper or a spreadsheet.
+"""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,11 +13,17 @@ from fractions import Fraction
 
 from fpconv.core.errors import Error, UsageError
 from fpconv.core.formats import CATALOGUE, Format, get_format
-from fpconv.scalar.arithmetic import MAX_DECIMAL_EXPONENT, ZERO, is_negative
 from fpconv.scalar.digits import Real
-from fpconv.scalar.expression import Expression, evaluate, is_irrational, parse_expression
-from fpconv.scalar.pasted import normalise, remove_separators
-from fpconv.scalar.value import QUIET, Kind, Value
+from fpconv.scalar.encode import QUIET, Category, ExactValue
+from fpconv.scalar.expression import (
+    MAX_DECIMAL_EXPONENT,
+    ZERO,
+    Expression,
+    evaluate,
+    is_irrational,
+    is_negative,
+    parse_expression,
+)
 
 MAX_LENGTH = 20_000  # the longest exact value of any format has about 11,600 digits
 USUAL_FORMATS = tuple(map(get_format, ("fp64", "fp32", "tf32", "fp16", "bf16")))
@@ -27,18 +37,48 @@ _NAN = re.compile(
     r"(?:\((?:(?P<payload>0x[\da-f]+|0|[1-9]\d{0,40})|ind)\))?"
 )
 
+_SYMBOLS = str.maketrans(
+    {"−": "-", "–": "-", "×": "*", "⋅": "*", "÷": "/", "∞": "inf", "π": "pi", "ε": "eps"}
+    | dict.fromkeys("\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    | dict.fromkeys("“”", '"')
+)
+
+_WRAPPERS = [
+    re.compile(pattern)
+    for pattern in (
+        r"(?:[=≈])(.+)",
+        r"(.+)[,;]",
+        r"\"(.+)\"",
+        r"'(.+)'",
+        r"`(.+)`",
+        r"\[(.+)\]",
+        # np.float32(3.14), float('inf'), tensor(3.1400, dtype=torch.bfloat16)
+        r"(?:\w+\.)*(?:tensor|array|b?float\w*|half|double|decimal)\(([^,]+)(?:, *\w+=.*)?\)",
+    )
+]
+_MOST_WRAPPERS = 10
+
+_GROUPED = re.compile(
+    r"""(?P<sign>[-+]?)
+        (?P<whole>[1-9]\d{0,2} (?P<separator>[,. ]) (?:\d{3}(?P=separator))* \d{3}
+                | [1-9]\d? (?:,\d\d)+ ,\d{3})  # lakhs and crores
+        (?: (?!(?P=separator)) [.,] (?P<fraction>\d+) )?
+        (?P<rest>e[-+]?\d+|%)?""",
+    re.VERBOSE,
+)
+
 
 @dataclass(frozen=True)
 class Number:
-    """`value` is what gets rounded. Errors are measured from `real`, where there is one."""
+    """A parsed number. `value` is what gets rounded, and errors are measured from `real`."""
 
-    value: Value
+    value: ExactValue
     real: Real | None = None
     irrational: bool = False
 
 
 @dataclass(frozen=True)
-class Pattern:
+class BitPattern:
     bits: int
     digits: int  # as typed, leading zeros included
     bits_per_digit: int
@@ -49,14 +89,14 @@ class Pattern:
         return whole and self.bits.bit_length() <= fmt.bits
 
     def matching_formats(self, formats: Iterable[Format]) -> list[Format]:
-        """Those of the formats that are written with the fewest digits, but no fewer than typed."""
+        """Pick the formats written with the fewest digits, but no fewer than were typed."""
         lengths = {fmt: -(-fmt.bits // self.bits_per_digit) for fmt in formats if self.fits(fmt)}
         fewest = min((n for n in lengths.values() if n >= self.digits), default=None)
         found = [fmt for fmt, length in lengths.items() if length == fewest]
         return [fmt for fmt in found if _fields(fmt) == self.fields] or found
 
 
-def parse(text: str, fmt: Format) -> Number | Pattern:
+def parse(text: str, fmt: Format) -> Number | BitPattern:
     with errors_about(text):
         if pattern := find_pattern(text):
             _check_width(pattern, fmt)
@@ -65,8 +105,8 @@ def parse(text: str, fmt: Format) -> Number | Pattern:
         return _special(plain, fmt) or value_of(_expression(plain, fmt))
 
 
-def find_pattern(text: str) -> Pattern | None:
-    """The bit pattern that the text spells, if it is one."""
+def find_pattern(text: str) -> BitPattern | None:
+    """Return the bit pattern that the text spells, if it is one."""
     if len(text) > MAX_LENGTH:
         raise UsageError(f"longer than {MAX_LENGTH:,} characters; give fewer digits")
     text = normalise(text)
@@ -77,14 +117,14 @@ def find_pattern(text: str) -> Pattern | None:
         return None
     digits = "".join(groups)
     if found.re is _HEX:
-        return Pattern(int(digits, 16), len(digits), 4)
+        return BitPattern(int(digits, 16), len(digits), 4)
     in_fields = len(groups) == 3 and len(groups[0]) == 1
     fields = (len(groups[1]), len(groups[2])) if in_fields else None
-    return Pattern(int(digits, 2), len(digits), 1, fields)
+    return BitPattern(int(digits, 2), len(digits), 1, fields)
 
 
 def formats_for(text: str) -> Sequence[Format]:
-    """The formats to show when none is named: for a bit pattern, those of its width."""
+    """Choose the formats to show when none is named: for a bit pattern, those of its width."""
     with errors_about(text):
         if not (pattern := find_pattern(text)):
             return USUAL_FORMATS
@@ -96,7 +136,7 @@ def formats_for(text: str) -> Sequence[Format]:
 
 
 def ambiguity(text: str) -> str | None:
-    """A warning for accepted text that has a second reading."""
+    """Return a warning if accepted text has a second reading."""
     if find_pattern(text):
         return None
     plain, guessed = remove_separators(normalise(text))
@@ -119,7 +159,7 @@ def _fields(fmt: Format) -> tuple[int, int]:
     return fmt.exponent_bits, fmt.mantissa_bits
 
 
-def _check_width(pattern: Pattern, fmt: Format) -> None:
+def _check_width(pattern: BitPattern, fmt: Format) -> None:
     if pattern.fits(fmt):
         return
     width = pattern.digits if pattern.fields else pattern.bits.bit_length()
@@ -139,14 +179,14 @@ def _check_width(pattern: Pattern, fmt: Format) -> None:
 
 
 def find_expression(text: str, fmt: Format) -> Expression | None:
-    """None for a bit pattern, an infinity or a NaN."""
+    """Parse a formula or a number. Return None for a bit pattern, an infinity or a NaN."""
     if find_pattern(text) or _special(normalise(text), fmt):
         return None
     return _expression(normalise(text), fmt)
 
 
 def is_number(text: str, fmt: Format) -> bool:
-    """Whether the text reads as one, and not as a bit pattern."""
+    """Say whether the text reads as a number, and not as a bit pattern."""
     try:
         return isinstance(parse(text, fmt), Number)
     except Error:
@@ -163,14 +203,14 @@ def as_number(real: Real, irrational: bool = False) -> Number:
         magnitude = Fraction(10) ** (MAX_DECIMAL_EXPONENT * (1 if real.adjusted() > 0 else -1))
     else:
         magnitude = abs(Fraction(real))
-    return Number(Value(is_negative(real), magnitude), real or ZERO, irrational)
+    return Number(ExactValue(is_negative(real), magnitude), real or ZERO, irrational)
 
 
 def _special(text: str, fmt: Format) -> Number | None:
     if found := _INFINITY.fullmatch(text):
-        return Number(Value(found["sign"] == "-", kind=Kind.INFINITY))
+        return Number(ExactValue(found["sign"] == "-", kind=Category.INFINITY))
     if found := _NAN.fullmatch(text):
-        return Number(Value(found["sign"] == "-", _nan_mantissa(found, fmt), Kind.NAN))
+        return Number(ExactValue(found["sign"] == "-", _nan_mantissa(found, fmt), Category.NAN))
     return None
 
 
@@ -188,7 +228,7 @@ def _expression(text: str, fmt: Format) -> Expression:
 
 
 def _nan_mantissa(found: re.Match[str], fmt: Format) -> Fraction:
-    """The quiet bit and the payload below it, as `Value` holds them."""
+    """Compute a NaN's quiet bit and the payload below it, as `ExactValue` holds them."""
     signalling = found["kind"] == "s"
     payload = int(found["payload"] or "0", 0)
     room = fmt.mantissa_bits - 1 if fmt.has_infinity else 0
@@ -197,3 +237,45 @@ def _nan_mantissa(found: re.Match[str], fmt: Format) -> Fraction:
     if not payload:
         return QUIET / 2 if signalling else QUIET
     return Fraction(payload, 1 << fmt.mantissa_bits) + (0 if signalling else QUIET)
+
+
+def normalise(text: str) -> str:
+    """Bring text to lower case and plain symbols, without the quotes or call around it."""
+    text = text.strip()
+    if not text.isascii():
+        text = re.sub("[⁺⁻]?[⁰¹²³⁴-⁹]+", lambda m: "^" + unicodedata.normalize("NFKC", m[0]), text)
+        text = "".join(map(_plain, text)).translate(_SYMBOLS).strip()
+    text = text.lower()
+    if re.match(r"\S{40,} *\r?\n", text):  # one long number, as the terminal wrapped it
+        text = "".join(text.split())
+    for _ in range(_MOST_WRAPPERS):
+        inner = next(filter(None, (wrapper.fullmatch(text) for wrapper in _WRAPPERS)), None)
+        if not inner:
+            break
+        text = inner[1].strip()
+    return text
+
+
+def remove_separators(text: str) -> tuple[str, bool]:
+    """Drop digit separators. Also say whether that took a guess, as 65,504 does."""
+    if (found := _GROUPED.fullmatch(text)) and not re.fullmatch(r"[^.,]*\.[^.,]*", text):
+        whole = re.sub(r"\D", "", found["whole"])
+        guessed = len(found["whole"]) == len(whole) + 1 and not found["fraction"]
+        fraction = f".{found['fraction']}" if found["fraction"] else ""
+        return found["sign"] + whole + fraction + (found["rest"] or ""), guessed
+    if re.fullmatch(r"[-+]?\d+( \d{3})*\.(\d{3,5} )*\d+(e[-+]?\d+)?", text):  # 3.141 592 65
+        return text.replace(" ", ""), False
+    if re.fullmatch(r"[-+]?\d*,\d+(e[-+]?\d+|%)?", text):
+        point = f"write {text.replace(',', '.')}" if len(text) < 30 else "use a point"
+        raise UsageError(
+            f"the comma is ambiguous; {point} for a decimal, or give two values separately"
+        )
+    return re.sub(r"(?<=[\da-f])[_'](?=[\da-f])", "", text), False
+
+
+def _plain(character: str) -> str:
+    # NFKC on the whole text would turn 1½ into 11/2.
+    category = unicodedata.category(character)
+    if category == "Zs" or unicodedata.east_asian_width(character) == "F":
+        return unicodedata.normalize("NFKC", character)
+    return "" if category == "Cf" else character

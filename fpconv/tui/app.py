@@ -13,7 +13,6 @@ from fpconv.core.formats import Format
 from fpconv.report.text import shortened
 from fpconv.tui.dialogs import CopyDialog, FormatsDialog, ValuesDialog
 from fpconv.tui.panels import BitsPanel, DetailsPanel
-from fpconv.tui.reading import has_byte_order, reading
 from fpconv.tui.state import Converter
 
 
@@ -31,24 +30,24 @@ class ConverterScreen(Screen[None]):
     # The plain letters work wherever they would not be typed into the value.
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("tab", "app.focus_next", "Bits/value", priority=True),
-        Binding("up,k", "select(-1)", "Format", key_display="↑↓", priority=True),
-        Binding("down,j", "select(1)", show=False, priority=True),
+        Binding("up,k", "change('select_next', -1)", "Format", key_display="↑↓", priority=True),
+        Binding("down,j", "change('select_next', 1)", show=False, priority=True),
         Binding("pageup", "page(-1)", show=False, priority=True),
         Binding("pagedown", "page(1)", show=False, priority=True),
-        Binding("ctrl+o,o", "source", "From"),
-        Binding("ctrl+r,r", "rounding", "Rounding"),
-        Binding("ctrl+s,s", "saturation", "Saturate"),
-        Binding("ctrl+z,z", "flushing", "Flush"),
-        Binding("ctrl+n,n,plus", "step(1)", "Next/Previous", key_display="^n^p"),
-        Binding("ctrl+p,p,minus", "step(-1)", show=False),
+        Binding("ctrl+o,o", "change('toggle_source')", "From"),
+        Binding("ctrl+r,r", "change('next_mode')", "Rounding"),
+        Binding("ctrl+s,s", "change('next_saturation')", "Saturate"),
+        Binding("ctrl+z,z", "change('toggle_flushing')", "Flush"),
+        Binding("ctrl+n,n,plus", "change('step', 1)", "Next/Previous", key_display="^n^p"),
+        Binding("ctrl+p,p,minus", "change('step', -1)", show=False),
         Binding("ctrl+f", "formats", "Formats", priority=True),
         Binding("f", "formats", show=False),
         Binding("ctrl+y,y,c", "copy", "Copy"),
         # The screen offers each of these where it applies.
-        Binding("ctrl+t,t", "steps", show=False),
-        Binding("ctrl+e", "byte_order", show=False, priority=True),
-        Binding("e", "byte_order", show=False),
-        Binding("ctrl+g,g", "next_packed", show=False),
+        Binding("ctrl+t,t", "change('toggle_steps')", show=False),
+        Binding("ctrl+e", "change('toggle_byte_order')", show=False, priority=True),
+        Binding("e", "change('toggle_byte_order')", show=False),
+        Binding("ctrl+g,g", "change('next_packed')", show=False),
         Binding("ctrl+l,v", "values", show=False),
         Binding("escape,q", "app.quit", "Quit"),
     ]
@@ -83,48 +82,17 @@ class ConverterScreen(Screen[None]):
     def on_bits_panel_changed(self) -> None:
         self._redraw()
 
-    def action_select(self, step: int) -> None:
-        self.converter.select_next(step)
+    def action_change(self, method: str, *arguments: int) -> None:
+        """Call a method of the converter, and show what came of it."""
+        getattr(self.converter, method)(*arguments)
         self._redraw()
 
     def action_page(self, step: int) -> None:
         self.details.scroll_relative(y=step * (self.details.size.height - 1), animate=False)
 
-    def action_step(self, direction: int) -> None:
-        self.converter.step(direction)
-        self._redraw()
-
-    def action_rounding(self) -> None:
-        self.converter.next_mode()
-        self._redraw()
-
-    def action_saturation(self) -> None:
-        self.converter.next_saturation()
-        self._redraw()
-
-    def action_flushing(self) -> None:
-        self.converter.toggle_flushing()
-        self._redraw()
-
-    def action_source(self) -> None:
-        self.converter.toggle_source()
-        self._redraw()
-
-    def action_steps(self) -> None:
-        self.converter.toggle_steps()
-        self._redraw()
-
-    def action_byte_order(self) -> None:
-        self.converter.toggle_byte_order()
-        self._redraw()
-
-    def action_next_packed(self) -> None:
-        self.converter.next_packed()
-        self._redraw()
-
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         # Otherwise Ctrl-E goes to the end of the value, as in a shell.
-        return action != "byte_order" or has_byte_order(self.converter)
+        return parameters != ("toggle_byte_order",) or self.converter.has_byte_order
 
     def action_values(self) -> None:
         state = self.converter
@@ -140,8 +108,7 @@ class ConverterScreen(Screen[None]):
 
     def action_copy(self) -> None:
         if self.converter.current and not self.converter.problem:
-            dialog = CopyDialog(self.converter.current, self.converter.selected)
-            self.app.push_screen(dialog, self._copy)
+            self.app.push_screen(CopyDialog(self.converter.current), self._copy)
         else:
             self.notify("There is no value to copy.", severity="warning")
 
@@ -165,7 +132,9 @@ class ConverterScreen(Screen[None]):
         if state.text != self._last_text:
             self.entry.value = self._last_text = state.text
             self.entry.select_all()  # so that typing replaces it
-        self.entry.border_title = Text(shortened(reading(state, self.focused is self.entry), 72))
+        self.entry.border_title = Text(
+            shortened(state.describe_input(self.focused is self.entry), 72)
+        )
         self.entry.border_subtitle = self._settings()
         self.bits.redraw()
         self.details.redraw()

@@ -1,5 +1,6 @@
 """The converter's two panels: every format's bits, and the selected format's details."""
 
+from decimal import Decimal
 from typing import ClassVar
 
 from rich.text import Text
@@ -13,19 +14,20 @@ from textual.widgets import Static
 
 from fpconv.core.formats import Format
 from fpconv.core.rounding import Rounding
-from fpconv.render.bits import Aligned
-from fpconv.render.explain import abridged, facts, outcome
-from fpconv.render.number_line import number_line
-from fpconv.render.steps import step_lines
 from fpconv.report.columns import GAP, LABEL, folded, labelled
 from fpconv.report.text import printable
 from fpconv.scalar.describe import MAX_LISTED_BITS
-from fpconv.scalar.digits import hex_bits
+from fpconv.scalar.digits import decimal_context
+from fpconv.scalar.explain import abridged, facts, outcome
 from fpconv.scalar.inspection import Inspection
+from fpconv.scalar.view import BitColumns, step_lines
 from fpconv.tui.state import Converter
 
 _OUTCOMES = {"up": "↑", "down": "↓", "exact": "=", "-": ""}
 _SHOWN_ABOVE = ("hex", "hex float", "previous", "next")  # in the bits panel, or on the number line
+
+_MARGIN = 3
+_INPUT = "bold magenta"
 
 
 class _Panel(VerticalScroll, inherit_bindings=False):
@@ -76,7 +78,7 @@ class BitsPanel(_Panel):
 
     def lines(self, width: int) -> list[Text]:
         state = self.converter
-        aligned = Aligned(state.formats, width)
+        aligned = BitColumns(state.formats, width)
         lines = [aligned.heading()]
         focused = self.screen.focused is self
         if focused:
@@ -94,11 +96,11 @@ class BitsPanel(_Panel):
             lines[line].stylize("reverse bold", column, column + 1)
         return lines
 
-    def _row(self, fmt: Format, aligned: Aligned) -> list[Text]:
+    def _row(self, fmt: Format, aligned: BitColumns) -> list[Text]:
         found = self.converter.results.get(fmt)
         if isinstance(found, Inspection):
             row = aligned.row(found.bits, fmt)
-            _append_summary(row, found, fmt, aligned)
+            _append_summary(row, found, aligned)
         else:
             row = aligned.row(0, fmt)
             for line in row:
@@ -127,12 +129,12 @@ class BitsPanel(_Panel):
         self.post_message(self.Changed())
 
 
-def _append_summary(row: list[Text], found: Inspection, fmt: Format, aligned: Aligned) -> None:
-    """The hex and the value go beside the bits, or below them where there is no room."""
+def _append_summary(row: list[Text], found: Inspection, aligned: BitColumns) -> None:
+    """Put the hex and the value beside the bits, or below them where there is no room."""
     word = outcome(found)
     summary = Text.assemble(
-        (hex_bits(found.bits, fmt).ljust(10) + GAP, LABEL),
-        abridged(found.exact, fmt, max(fmt.bits // 2, 18)),
+        (found.hex_bits.ljust(10) + GAP, LABEL),
+        abridged(found.exact, found.fmt, max(found.fmt.bits // 2, 18)),
         (f" {_OUTCOMES.get(word, word)}", LABEL if word in _OUTCOMES else "red"),
     )
     beside = aligned.mantissa_column + 25  # clear of a float32 mantissa
@@ -151,13 +153,76 @@ class DetailsPanel(_Panel, can_focus=False):
         if state.problem or not found:
             message = printable(state.problem or str(state.results[fmt]))
             return [Text(), *(Text(line, "yellow") for line in folded(message, width))]
-        rows = [row for row in facts(found, fmt, state.rounding) if row[0] not in _SHOWN_ABOVE]
+        rows = [row for row in facts(found, state.rounding) if row[0] not in _SHOWN_ABOVE]
         rows.sort(key=lambda row: row[0] == "exact" and len(row[1]) > width)  # it can fill pages
         if found.steps:  # the input may then lie far from the line's three values
             rules = Rounding() if state.source else state.rounding
             lines = [*step_lines(found.steps, rules, width), *labelled(rows, width)]
         else:
-            lines = [*number_line(found, fmt, width), *labelled(rows, width)]
+            lines = [*number_line(found, width), *labelled(rows, width)]
         if len(lines) > self.size.height:
             self.border_title = f"{fmt} (page down for more)"
         return lines
+
+
+def number_line(found: Inspection, width: int) -> list[Text]:
+    """Draw the input, to scale, among the stored value and its two neighbours."""
+    if found.class_ == "nan":
+        return [Text(), Text("NaN has no place on the number line".center(width), LABEL), Text()]
+    below, above = _gap(found.previous, found.exact), _gap(found.next, found.exact)
+    longest = max(filter(None, (below, above)), default=Decimal(1))
+    middle = width // 2
+    reach = middle - _MARGIN
+
+    def column(offset: Decimal) -> int:
+        """Place a point on the axis, or in a margin if it lies beyond the ends."""
+        share = decimal_context().divide(offset, longest)
+        if share.copy_abs() > 1:
+            return 0 if share < 0 else width - 1
+        return middle + round(float(share) * reach)
+
+    places = {
+        "previous": column((below or longest).copy_negate()),
+        "stored": middle,
+        "next": column(above or longest),
+    }
+
+    axis = ["─"] * width
+    values = Text()
+    labels = _labels(found, room=width // 3 - 1)
+    for name, label in labels.items():
+        place = places[name]
+        axis[place] = "●" if place == middle else "┼"
+        end = middle - len(labels["stored"]) // 2 - 1 if name == "previous" else width
+        start = min(max(place - len(label) // 2, len(values) + bool(values)), end - len(label))
+        values.pad_right(start - len(values))
+        values.append(label, "bold" if place == middle else LABEL)
+
+    offset = Decimal(found.error or 0).copy_negate()
+    if offset.is_infinite() and found.class_ == "infinity":
+        # Anything that overflowed lies between the largest value and infinity.
+        offset = decimal_context().divide(longest.copy_sign(offset), 2)
+    return [_marker(column(offset), width), Text("".join(axis)), values]
+
+
+def _labels(found: Inspection, room: int) -> dict[str, str]:
+    """Label the points by value, or by name if too few digits fit to tell them apart."""
+    values = {"previous": found.previous, "stored": found.exact, "next": found.next}
+    labels = {name: abridged(value, found.fmt, room) for name, value in values.items() if value}
+    distinct = len({label.lstrip("≈") for label in labels.values()}) == len(labels)
+    return labels if distinct else {name: name for name in labels}
+
+
+def _gap(neighbour: str | None, stored: str) -> Decimal | None:
+    if neighbour is None:
+        return None
+    gap = decimal_context().subtract(Decimal(neighbour), Decimal(stored)).copy_abs()
+    return gap if gap.is_finite() else None
+
+
+def _marker(column: int, width: int) -> Text:
+    if column in (0, width - 1):
+        return Text("◀ input" if column == 0 else "input ▶".rjust(width), _INPUT)
+    if column > width // 2:
+        return Text("input ▼".rjust(column + 1), _INPUT)
+    return Text(" " * column + "▼ input", _INPUT)

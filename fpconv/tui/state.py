@@ -1,4 +1,4 @@
-"""What the converter holds, and what each action does to it. Nothing here draws."""
+"""What the converter holds, what each action does to it, and how it reads. Nothing here draws."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,16 +8,18 @@ from fpconv.core.formats import Format
 from fpconv.core.rounding import Rounding
 from fpconv.scalar.describe import MODES, Inspector
 from fpconv.scalar.digits import hex_bits
-from fpconv.scalar.dumps import Source
+from fpconv.scalar.dumps import Packing, find_bytes
+from fpconv.scalar.hints import as_bits, is_calculation
 from fpconv.scalar.inspection import Inspection, inspect_text, neighbour
-from fpconv.scalar.parse import find_pattern
+from fpconv.scalar.parse import ambiguity, find_pattern
 
 _PROMPT = "Type a number such as 3.14, 1/3 or 2^-24, or a bit pattern such as 0x4049."
 
 
 class Converter:
-    """A number goes to every format. A pattern belongs to one, and its value goes to the rest.
+    """The converter's text, formats and settings, with each format's result.
 
+    A number goes to every format. A pattern belongs to one, and its value goes to the rest.
     With a `source`, as with --from, any text is read in that format first.
     """
 
@@ -27,7 +29,7 @@ class Converter:
         rounding: Rounding,
         text: str = "3.14",
         *,
-        source: Source | None = None,
+        source: Packing | None = None,
         steps: bool = False,
     ) -> None:
         self.formats = [source.format] if source and source.format not in formats else []
@@ -61,7 +63,7 @@ class Converter:
         self._update()
 
     def select(self, fmt: Format, bit: int | None = None) -> None:
-        """Without `bit`, the cursor keeps its distance from the binary point."""
+        """Move the cursor to a format. Without `bit`, keep its distance from the binary point."""
         if bit is None:
             on_sign = self.selected.signed and self.bit == self.selected.bits - 1
             shifted = self.bit + fmt.mantissa_bits - self.selected.mantissa_bits
@@ -95,7 +97,7 @@ class Converter:
     def toggle_source(self) -> None:
         """Read the text in the selected format, or stop doing so."""
         is_on = self.source and self.source.format == self.selected
-        self.source = None if is_on else Source(self.selected)
+        self.source = None if is_on else Packing(self.selected)
         self.enter(self.text)
 
     def toggle_byte_order(self) -> None:
@@ -122,8 +124,8 @@ class Converter:
             self._update()
 
     def set_bits(self, bits: int) -> None:
-        """Those of the selected format, which so becomes the source if there is one."""
-        self.source = self.source and Source(self.selected, big_endian=self.source.big_endian)
+        """Set the selected format's bits. If there is a source, that format becomes it."""
+        self.source = self.source and Packing(self.selected, big_endian=self.source.big_endian)
         self.enter(hex_bits(bits, self.selected))
 
     def _round(self, rounding: Rounding) -> None:
@@ -154,6 +156,37 @@ class Converter:
             if not self.values:
                 return inspector.in_format(self.text, fmt)
             found = self.values[self.index]
-            return found if found.format == fmt.name else inspector.converted(found, fmt)
+            return found if found.format == fmt.name else inspector.convert(found, fmt)
         except Error as error:
             return error
+
+    def describe_input(self, is_typing: bool) -> str:
+        """Say how the text was read, and which keys read it another way."""
+        if self.source:
+            return self._describe_source(self.source.format.short_name)
+        if self.pattern_format and not self.problem:
+            offer = is_typing and self.pattern_format != self.selected
+            return (
+                f"bits of {self.pattern_format}" + f" (enter reads them as {self.selected})" * offer
+            )
+        found = as_bits(self.text, [self.selected, *self.formats])
+        if found and (fmt := found.fmt) in self.formats:
+            keys = "press ^o" if fmt == self.selected else f"select {fmt.short_name} and press ^o"
+            return f"value (as {fmt.short_name} bits it is {found.shortest}: {keys})"
+        if is_calculation(self.text, self.selected):
+            if self.steps:
+                return "each step is rounded (^t rounds once, at the end)"
+            return "worked out exactly, then rounded (^t rounds each step)"
+        return (not self.problem and ambiguity(self.text)) or "value"
+
+    @property
+    def has_byte_order(self) -> bool:
+        return bool(self.source and self.source.format.bits > 8 and find_bytes(self.text))
+
+    def _describe_source(self, name: str) -> str:
+        parts = [f"from {name}"]
+        if self.values and (place := self.values[self.index].reading):
+            parts.append(place + " (^e swaps)" * self.has_byte_order)
+        if len(self.values) > 1:
+            parts.append(f"{self.index + 1} of {len(self.values)} (^g next)")
+        return ", ".join(parts)

@@ -19,8 +19,7 @@ from fpconv.core.stats import COUNTS
 from fpconv.kernels import compiled, formulas
 from fpconv.kernels.conversion import Conversion, Noise, word_type
 from fpconv.kernels.kernel import CHUNK, Kernel
-from fpconv.scalar.encode import encode
-from fpconv.scalar.value import Kind, decode
+from fpconv.scalar.encode import Category, decode, encode
 from tests.oracles import (
     MODES,
     SOURCES,
@@ -201,7 +200,7 @@ def test_the_kernels_agree_with_the_scalar_reference(data, source, name, mode):
     draws = formulas.draw(indices, *map(np.uint32, noise[1:]))
     for bits, got, draw in zip(patterns, out.tolist(), draws.tolist(), strict=True):
         value = decode(bits, source)
-        if value.kind is not Kind.NAN or target.has_nan:
+        if value.kind is not Category.NAN or target.has_nan:
             assert got == encode(value, target, rounding, Fraction(draw, 2**31)).bits
 
 
@@ -249,7 +248,7 @@ def test_stochastic_bits_depend_on_seed_and_index_alone(monkeypatch):
 
     first = bits(seed=1, threads=1, backend="numba")
     assert bits(seed=2, backend="numba") != first
-    monkeypatch.setattr("fpconv.arrays.convert.CHUNK", 1 << 15)
+    monkeypatch.setattr("fpconv.arrays.casting.CHUNK", 1 << 15)
     assert bits(seed=1, threads=3, backend="numpy") == first
 
 

@@ -1,7 +1,6 @@
-"""The quick paths against the formulas, for formats of any shape, and against public vectors."""
+"""The quick paths against the formulas, for formats of any shape, and against `struct`."""
 
-import os
-from pathlib import Path
+import struct
 
 import numpy as np
 import pytest
@@ -62,18 +61,12 @@ def test_any_format_gets_the_formulas_bits_and_counts(backend, cases):
             assert measured.to_dict() == pytest.approx(stats.to_dict(), rel=1e-4, abs=0), conversion
 
 
-@pytest.mark.skipif(
-    "FPCONV_VECTORS" not in os.environ,
-    reason="needs public test vectors: set FPCONV_VECTORS to their folder",
-)
 @pytest.mark.parametrize("backend", ["numpy", "numba"])
-def test_the_public_float16_vectors(backend):
-    lines = Path(os.environ["FPCONV_VECTORS"], "exhaustive-float16.txt").read_text().splitlines()
-    rows = np.array([[int(word, 16) for word in line.split()[:3]] for line in lines], np.uint64)
-    half, *wider = (
-        row.astype(f"u{n}").view(f"f{n}") for row, n in zip(rows.T, (2, 4, 8), strict=True)
-    )
-    for wide in wider:
+def test_every_float16_widens_and_narrows_as_struct_packs_it(backend):
+    half = np.arange(1 << 16, dtype="u2").view("f2")
+    half = half[~np.isnan(half)]
+    values = struct.unpack(f"{half.size}e", half.tobytes())
+    for code in "fd":
+        wide = np.frombuffer(struct.pack(f"{half.size}{code}", *values), code)
         assert fpconv.cast(wide, "fp16", backend=backend).tobytes() == half.tobytes()
-        # The last line rounds to infinity.
-        assert fpconv.cast(half[:-1], wide.dtype, backend=backend).tobytes() == wide[:-1].tobytes()
+        assert fpconv.cast(half, wide.dtype, backend=backend).tobytes() == wide.tobytes()

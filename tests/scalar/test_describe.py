@@ -1,9 +1,8 @@
 import decimal
-import os
 import random
+import struct
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import Path
 
 import gmpy2
 import ml_dtypes
@@ -213,21 +212,26 @@ def test_refusals(arguments, options, cause):
         inspect(*arguments, **options)
 
 
-def vectors(name):
-    if not (folder := os.environ.get("FPCONV_VECTORS")):
-        pytest.skip("needs public test vectors: set FPCONV_VECTORS to their folder")
-    return [line.split() for line in Path(folder, name).read_text().splitlines()]
-
-
-def test_webassembly_literals_round_once():
-    for name, literal, expected in vectors("wasm-const-rounding.txt"):
-        assert float(inspect(literal, name).exact).hex() == float.fromhex(expected).hex(), literal
+@pytest.mark.parametrize(("name", "context"), [("fp32", gmpy2.ieee(32)), ("fp64", gmpy2.ieee(64))])
+def test_a_literal_beside_a_tie_rounds_once(name, context):
+    """A parser that goes through a double rounds these twice. MPFR reads each at full length."""
+    draw, precision = random.Random(0), context.precision
+    for _ in range(25):
+        tie = (draw.getrandbits(precision - 1) | 1 << precision - 1) * 2 + 1
+        power = draw.randrange(context.emin - 2, context.emax - 1) - precision - 80
+        for significand in ((tie << 80) - 1, tie << 80, (tie << 80) + 1):
+            digits = f"{significand * 5**-power}e{power}" if power < 0 else significand << power
+            for text in (f"{significand:#x}p{power}", f"-{digits}"):
+                with gmpy2.context(context):
+                    wanted = float(gmpy2.mpfr(text))
+                assert Decimal(inspect(text, name).exact) == Decimal(wanted), text
 
 
 @pytest.mark.parametrize("stride", [97, pytest.param(1, marks=pytest.mark.exhaustive)])
-def test_float16_vectors_decode_and_parse(stride):
-    for half, single, double, text in vectors("exhaustive-float16.txt")[::stride]:
-        for name, bits in (("fp16", half), ("fp32", single), ("fp64", double)):
-            found = inspect(text, name)
-            assert found.bits == int(bits, 16)
-            assert found.overflow or Decimal(found.exact) == Decimal(text)
+def test_each_float16_as_a_decimal_has_the_bits_that_struct_gives(stride):
+    for half in range(0, 0x7C00, stride):
+        (value,) = struct.unpack(">e", half.to_bytes(2))
+        for name, code in (("fp16", ">e"), ("fp32", ">f"), ("fp64", ">d")):
+            found = inspect(str(Decimal(value)), name)
+            assert found.bits == int.from_bytes(struct.pack(code, value))
+            assert Decimal(found.exact) == Decimal(value)

@@ -1,6 +1,6 @@
 """Bits read in one format and converted to another, against `struct`, NumPy and ml_dtypes."""
 
-import contextlib
+import random
 import struct
 
 import ml_dtypes
@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 import fpconv
 from fpconv.core.formats import CATALOGUE
 from fpconv.scalar.describe import Inspector
-from fpconv.scalar.dumps import get_source
+from fpconv.scalar.dumps import get_packing
 from fpconv.scalar.hints import as_bits
 
 
 def read(text, name, big_endian=False):
-    results = Inspector(source=get_source(name, big_endian)).inspect(text)
+    results = Inspector(source=get_packing(name, big_endian)).inspect(text)
     return [float(found.exact) for (found,) in results]
 
 
@@ -109,11 +109,17 @@ def test_only_text_that_looks_like_bits_gets_a_hint():
         assert not as_bits(text), text
 
 
-@given(
-    st.lists(st.sampled_from([*"01ef ,_-h{'", "b'", "0x", "\\x", "00", "c0"]), max_size=9),
-    st.sampled_from(CATALOGUE),
-)
-def test_any_text_gives_patterns_or_one_of_our_errors(pieces, fmt):
-    with contextlib.suppress(fpconv.Error):
-        for (found,) in Inspector(source=get_source(fmt)).inspect("".join(pieces)):
-            assert 0 <= found.bits < 1 << fmt.bits
+@pytest.mark.parametrize("fmt", CATALOGUE, ids=str)
+def test_any_text_gives_patterns_or_one_of_our_errors(fmt):
+    draw, pieces = random.Random(0), [*"01ef ,_-h{'", "b'", "0x", "\\x", "00", "c0"]
+    inspector, accepted = Inspector(source=get_packing(fmt)), []
+    for _ in range(200):
+        text = "".join(draw.choices(pieces, k=draw.randrange(6)))
+        try:
+            results = inspector.inspect(text)
+        except fpconv.Error as error:
+            assert repr(text) in str(error)
+            continue
+        assert results and all(0 <= found.bits < 1 << fmt.bits for (found,) in results), text
+        accepted.append(text)
+    assert 10 <= len(accepted) <= 150

@@ -6,23 +6,22 @@ import pytest
 from fpconv import get_format, inspect
 from fpconv.core.formats import CATALOGUE
 from fpconv.core.rounding import Rounding
-from fpconv.render.bits import binary
-from fpconv.render.explain import facts
-from fpconv.render.inspection import report
-from fpconv.render.number_line import number_line
 from fpconv.scalar.describe import deterministic_rounding
+from fpconv.scalar.explain import facts
+from fpconv.scalar.view import binary, draw_result
+from fpconv.tui.panels import number_line
 
 FORMATS = [*CATALOGUE, *map(get_format, ("e6m9", "e2m70", "e15m112", "e15m1"))]
 
 
 def drawn(text, formats, width=80):
     results = [inspect(text, fmt) for fmt in formats]
-    return [line.plain.rstrip() for line in report(results, Rounding(), width)]
+    return [line.plain.rstrip() for line in draw_result(results, Rounding(), width)]
 
 
 def explained(text, name, rounding="nearest-even", saturate=None, flush=False):
     found = inspect(text, name, rounding=rounding, saturate=saturate, flush_subnormals=flush)
-    return dict(facts(found, get_format(name), deterministic_rounding(rounding, saturate, flush)))
+    return dict(facts(found, deterministic_rounding(rounding, saturate, flush)))
 
 
 def test_the_ruler_numbers_the_bits_under_it():
@@ -118,7 +117,7 @@ def test_every_format_fits_side_by_side(text, width):
 
 
 def on_the_line(text, name):
-    lines = number_line(inspect(text, name), get_format(name), 86)
+    lines = number_line(inspect(text, name), 86)
     return [line.plain for line in lines]
 
 

@@ -7,10 +7,9 @@ from textual import events
 from fpconv import get_format
 from fpconv.core.formats import BFLOAT16, CATALOGUE, FLOAT16, FLOAT32
 from fpconv.core.rounding import Rounding
-from fpconv.scalar.dumps import get_source
+from fpconv.scalar.dumps import get_packing
 from fpconv.scalar.parse import USUAL_FORMATS
 from fpconv.tui.app import ConverterApp
-from fpconv.tui.reading import reading
 from fpconv.tui.state import Converter
 
 
@@ -164,7 +163,7 @@ async def test_no_half_typed_value_or_action_breaks_it(pilot):
             state.select_next(1)
             for action in (functools.partial(state.enter, text[:end]), draw.choice(actions)):
                 action()
-                assert reading(state, is_typing=True)
+                assert state.describe_input(is_typing=True)
                 for panel in (screen.bits, screen.details):
                     assert not [line.plain for line in panel.lines(78) if len(line) > 78]
     await pilot.resize_terminal(30, 8)
@@ -184,7 +183,7 @@ async def test_a_byte_dump_is_read_in_the_format_that_is_chosen(pilot):
     assert "press ^o" in await seen(pilot)
 
 
-@driven([FLOAT32], "3c004000", source=get_source("half2"))
+@driven([FLOAT32], "3c004000", source=get_packing("half2"))
 async def test_packed_values_take_turns(pilot):
     screen = await seen(pilot)
     assert "low half, 1 of 2" in screen and "0x40000000" in screen

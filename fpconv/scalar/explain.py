@@ -7,7 +7,7 @@ from fpconv.core.formats import Format, Specials
 from fpconv.core.rounding import Mode, Rounding
 from fpconv.scalar.digits import all_digits, hex_bits, to_digits
 from fpconv.scalar.encode import floor_log2
-from fpconv.scalar.inspection import Inspection, format_of, neighbour, ulp_exponent
+from fpconv.scalar.inspection import Inspection, neighbour, ulp_exponent
 
 _TIE_RULES = {
     Mode.NEAREST_EVEN: "the one whose last bit is 0",
@@ -15,11 +15,11 @@ _TIE_RULES = {
 }
 
 
-def facts(found: Inspection, fmt: Format, rounding: Rounding) -> list[tuple[str, str]]:
-    """Labelled rows, without those that do not apply."""
-    is_number = found.ulp is not None
+def facts(found: Inspection, rounding: Rounding) -> list[tuple[str, str]]:
+    """Describe an inspection as labelled rows, leaving out those that do not apply."""
+    fmt, is_number = found.fmt, found.ulp is not None
     rows = {
-        "hex": f"{hex_bits(found.bits, fmt)}  ({found.bits} as an integer)",
+        "hex": f"{found.hex_bits}  ({found.bits} as an integer)",
         "class": _class(found, fmt),
         "formula": _formula(found, fmt),
         "exact": found.exact,
@@ -35,7 +35,7 @@ def facts(found: Inspection, fmt: Format, rounding: Rounding) -> list[tuple[str,
 
 
 def outcome(found: Inspection) -> str:
-    """What rounding did, in a word."""
+    """Say in a word what rounding did."""
     if found.overflow or found.underflow:
         return "overflow" if found.overflow else "underflow"
     return found.rounded or "-"
@@ -52,7 +52,7 @@ def signed_figure(number: str | None) -> str:
 
 
 def abridged(value: str, fmt: Format, room: int) -> str:
-    """An exact value or, where that is too long, enough digits to tell it from its neighbours."""
+    """Fit an exact value in `room`, keeping enough digits to tell it from its neighbours."""
     if len(value) <= room:
         return value
     if not fmt.mantissa_bits:  # it takes only exact powers of two back
@@ -113,8 +113,8 @@ def _formula(found: Inspection, fmt: Format) -> str | None:
 
 
 def what_rounding_did(found: Inspection, rounding: Rounding, verb: bool = False) -> str | None:
-    """`verb`: no label says "rounded" in front of it."""
-    fmt, start = format_of(found), "rounded " * verb
+    """Say in a sentence what rounding did. With `verb`, start it with "rounded"."""
+    fmt, start = found.fmt, "rounded " * verb
     if found.overflow:
         largest = to_digits(fmt.magnitude(fmt.max_code), 6)
         if found.ulp is None:
