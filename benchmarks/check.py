@@ -17,7 +17,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What a user would write by hand, on the same sample.
 TWO_PASSES = """
 import sys, torch, transformers
-from fpconv.inference.samples.texts import TEXTS
+from fpconv.inference.torch.samples.texts import TEXTS
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], padding_side="right")
 inputs = tokenizer([" ".join(pair) for pair in TEXTS[0]], padding=True, return_tensors="pt")
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from fpconv.core.formats import Format, get_format
     from fpconv.core.stats import Stats
     from fpconv.rescaling.api import rescale
+    from fpconv.rescaling.report import RescaleReport
     from fpconv.scalar.describe import Inspection, inspect
-    from fpconv.shifts.report import RescaleReport
     from fpconv.source.load import load
     from fpconv.stream.report import TensorReport
     from fpconv.survey.api import stats
@@ -91,7 +91,7 @@ _HOMES = {
     "check": "fpconv.checking.api",
     "rescale": "fpconv.rescaling.api",
     "CheckReport": "fpconv.checking.report",
-    "RescaleReport": "fpconv.shifts.report",
+    "RescaleReport": "fpconv.rescaling.report",
     "cast_file": "fpconv.casting.api",
     "save": "fpconv.casting.api",
     "diff": "fpconv.compare.api",

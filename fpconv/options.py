@@ -172,6 +172,13 @@ def _parse_variant(variant: str | None) -> str | None:
     return variant
 
 
+def _parse_prompts(given: Strings | None) -> tuple[str, ...]:
+    prompts = as_tuple(given)
+    if not all(isinstance(prompt, str) and prompt.strip() for prompt in prompts):
+        raise UsageError("a prompt is empty, or is not text; give some words")
+    return prompts
+
+
 def _parse_convert_io(given: Any) -> bool | tuple[str, ...]:
     return (split_commas(given) or False) if isinstance(given, Iterable) else bool(given)
 
@@ -353,7 +360,7 @@ class Options:
         "Text in place of the built-in sample.",
         Group.RUNNING,
         "TEXT",
-        as_tuple,
+        _parse_prompts,
         keyword="prompt",
         needs=(Need.RUN,),
     )
@@ -490,6 +497,8 @@ class Options:
                 )
             if self.rescale:
                 raise UsageError(f"--rescale is for fp16, not for {scheme}; use --check alone")
+        if self.inputs and self.prompts:
+            raise UsageError("--inputs are all that the model is given; leave out --prompt")
         if self.inputs and not self.verify:
             raise UsageError("--no-verify runs nothing, so --inputs has no use; leave one out")
         if self.rescale and not self.verify:

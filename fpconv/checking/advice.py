@@ -4,21 +4,22 @@ import os
 import shlex
 from math import inf
 
-from fpconv.checking.options import CheckOptions
+from fpconv.checking.findings import ModelCheck
 from fpconv.checking.report import CheckReport
 from fpconv.core.errors import counted, some_of
 from fpconv.core.formats import FLOAT16
-from fpconv.inference.findings import ModelCheck
+from fpconv.options import Options
 from fpconv.source.source import is_path
 
 _HEADROOM = 2  # a peak within this factor of the limit may pass it on other inputs
 
 
-def advise(report: CheckReport, options: CheckOptions, *, is_saved: bool) -> None:
+def advise(report: CheckReport, options: Options, *, is_saved: bool) -> None:
+    """Fill in a report's advice, and the command that it ends in."""
     failed = [model for model in report.models if not model.ok]
     points = [point for model in failed for point in _other_ways(model, not report.other)]
     overflows = any(m.overflow and m.format == FLOAT16.name and not m.graph for m in failed)
-    if overflows and not options.rescaled:
+    if overflows and not options.rescale:
         points.append("To run it in float16, rescale its weights by powers of two:")
         if is_saved:
             report.command = _rescale_command(report.source, options)
@@ -71,7 +72,7 @@ def _is_near_limit(model: ModelCheck) -> bool:
     return model.format == FLOAT16.name and max(peaks, default=0) > FLOAT16.max / _HEADROOM
 
 
-def _rescale_command(source: str, options: CheckOptions) -> str:
+def _rescale_command(source: str, options: Options) -> str:
     words = ["fpconv", "cast", f"./{source}" if source.startswith("-") else source]
     words += ["--to", "fp16", "--rescale"]
     if options.tolerance is not None:

@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from fpconv.checking.options import CheckOptions
+from fpconv.checking.advice import advise
+from fpconv.checking.findings import Limits
 from fpconv.checking.report import CheckReport
-from fpconv.checking.sources import RUNNABLE, check_module, check_sources
+from fpconv.checking.sources import RUNNABLE, check_sources
 from fpconv.core.errors import UsageError
-from fpconv.core.formats import FLOAT16, get_format
+from fpconv.core.formats import FLOAT16, Format, get_format
 from fpconv.options import Options, Use, takes
 from fpconv.report.progress import Progress
 from fpconv.source.page import with_page
@@ -40,7 +41,6 @@ def check(
         MissingExtraError: The `check` extra is not installed.
         OutputError: The page cannot be written.
     """
-    asked = Options.parse(Use.CHECK, flags)
     target = get_format(to) if to is not None else FLOAT16 if other is None else None
     if target and target not in RUNNABLE:
         raise UsageError(
@@ -48,12 +48,9 @@ def check(
             "first and compare the two with `fpconv check SRC OTHER`"
         )
     are_files = isinstance(inputs, list | tuple) and all(map(is_path, inputs))
-    options = CheckOptions(
-        inputs=tuple(inputs) if are_files else () if inputs is None else (inputs,),
-        prompts=asked.prompts,
-        tolerance=asked.tolerance,
-        say=Progress.of_stages(flags.get("progress")).stage,
-    )
+    samples = tuple(inputs) if are_files else () if inputs is None else (inputs,)
+    progress = Progress.of_stages(flags.get("progress"))
+    options = Options.parse(Use.CHECK, flags, inputs=samples, progress=progress)
     models = [module] if other is None else [module, other]
     files = filter(is_path, options.inputs)
     with ExitStack() as stack:
@@ -68,8 +65,18 @@ def check(
         elif not options.inputs:
             raise UsageError("a module has no built-in sample; give the inputs that it takes")
         else:
-            job = partial(check_module, module, other, target, options)
-        return with_page(asked.html, asked.force, job, opened, *files)
+            job = partial(_check_modules, module, other, target, options)
+        return with_page(options.html, options.force, job, opened, *files)
+
+
+def _check_modules(module: Any, other: Any, target: Format | None, options: Options) -> CheckReport:
+    from fpconv.checking.torch_models import check_modules
+
+    checks = check_modules(module, other, target, options)
+    names = type(module).__name__, None if other is None else type(other).__name__
+    report = CheckReport(*names, target.name if target else None, Limits.of(options), checks)
+    advise(report, options, is_saved=False)
+    return report
 
 
 def _is_module(value: object) -> bool:

@@ -5,10 +5,10 @@ from functools import partial
 from math import inf
 from operator import attrgetter
 
-from fpconv.checking.report import CheckReport, cause_of
+from fpconv.checking.findings import Difference, Layer, ModelCheck
+from fpconv.checking.report import CheckReport
 from fpconv.core.errors import counted, some_of
 from fpconv.core.formats import FLOAT16
-from fpconv.inference.findings import Difference, Layer, ModelCheck
 from fpconv.report.document import (
     Banner,
     Block,
@@ -36,7 +36,7 @@ def check_document(report: CheckReport) -> Document:
         blocks.append(Banner("Passes", [_why_it_passes(report), _NOT_MODELLED], "passed"))
     else:
         failed = (model for model in report.models if not model.ok)
-        causes = [f"{m.name}: {cause_of(m)}" if m.name else cause_of(m) for m in failed]
+        causes = [model.about(model.cause) for model in failed]
         blocks.append(Banner("Fails", causes, "failed"))
     blocks.append(
         Steps("Advice", [*((text, None) for text in report.advice), ("", report.command)])
@@ -46,7 +46,7 @@ def check_document(report: CheckReport) -> Document:
 
 
 def _model_section(model: ModelCheck, report: CheckReport) -> Section:
-    title = f"{model.name}: {model.architecture}" if model.name else model.architecture
+    title = model.about(model.architecture)
     if model.format:
         title += f" in {model.format}, against {model.reference}"
     kept, noun = model.kept_wide, "node" if model.graph else "tensor"
@@ -166,7 +166,7 @@ def _of_limit(peak: float) -> str:
 
 def _why_it_passes(report: CheckReport) -> str:
     outputs = [output for model in report.models for output in model.outputs]
-    within = f"Every output is within {report.tolerance:g}"
-    if all(output.found.error <= report.tolerance for output in outputs):
+    within = f"Every output is within {report.limits.error:g}"
+    if all(output.found.error <= report.limits.error for output in outputs):
         return f"{within}."
     return f"{within}, or about as close as in bfloat16. For a fixed limit, give --tolerance."

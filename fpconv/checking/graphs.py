@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from fpconv.checking.options import CheckOptions
+from fpconv.checking.findings import Difference, Layer, Limits, ModelCheck, OutputCheck
 from fpconv.core.errors import UsageError, some_of
 from fpconv.core.formats import Format
-from fpconv.inference.findings import Difference, Layer, ModelCheck, OutputCheck
 from fpconv.onnx.check import check_onnx
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, GraphReport
 from fpconv.options import Options, parse_samples
+from fpconv.report.progress import Progress
 from fpconv.source.model import Model
 
 
 def check_graphs(
-    source: Model, other: Model | None, target: Format | None, options: CheckOptions
+    source: Model, other: Model | None, target: Format | None, options: Options
 ) -> list[ModelCheck]:
     if options.prompts:
         raise UsageError(f"{source.label}: an ONNX model has no tokenizer; give --inputs FILE.npz")
@@ -30,10 +30,10 @@ def check_graphs(
     else:
         assert target, "without another model there is a format"
         others = dict.fromkeys(graphs, target)
-    asked = Options(inputs=parse_samples(options.inputs), tolerance=options.allowed_error)
+    asked = Options(inputs=parse_samples(options.inputs), tolerance=Limits.of(options).error)
     checks = []
     for name, path in graphs.items():
-        options.say(f"verifying {path.name}")
+        Progress.of(options.progress).stage(f"verifying {path.name}")
         graph = check_onnx(path, others[name], asked)
         if graph.unverified in (EXACT, NOTHING_CHANGED):
             raise UsageError(

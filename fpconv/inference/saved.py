@@ -1,11 +1,15 @@
 """Which models a folder holds, going by its JSON files alone. This imports no torch."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fpconv.core.errors import InputError
+from fpconv.core.errors import Error, InputError
+from fpconv.source.labels import command_line
 from fpconv.source.loaders import PIPELINE_INDEX
+from fpconv.source.model import Model
 from fpconv.storage.jsonfile import CONFIG, objects_in, read_json_object
 
 _MODEL_FILES = (CONFIG, "*.safetensors", "*.bin")
@@ -18,6 +22,8 @@ class OwnCodeError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class SavedModel:
+    """A model that transformers or diffusers would load."""
+
     name: str  # its subfolder in a pipeline, or else empty
     folder: Path
     label: str  # for messages
@@ -31,6 +37,10 @@ class SavedModel:
             return str(self.config["_class_name"])
         listed = self.config.get("architectures")
         return str(listed[0]) if isinstance(listed, list) and listed else ""
+
+    def about(self, text: str) -> str:
+        """Put its name before a remark, if it is one of several."""
+        return f"{self.name}: {text}" if self.name else text
 
     @property
     def quantisation(self) -> str | None:
@@ -50,8 +60,17 @@ class SavedModel:
 
 
 def find_models(folder: Path, label: str = "") -> list[SavedModel]:
-    """The folder's one model, or each model of its pipeline. Raises InputError if it has none."""
+    """List a folder's one model, or those of its pipeline. Raise InputError if none can be run."""
     label = label or str(folder)
+    if not folder.is_dir():
+        beside = (folder.parent / CONFIG).is_file()
+        way_out = f"name its folder, {os.path.dirname(label) or '.'}" if beside else PYTHON_CALL  # noqa: PTH120
+        raise InputError(f"{label}: weights alone do not say how a model is run; {way_out}")
+    if (folder / ".metadata").is_file():
+        raise InputError(
+            f"{label}: no loader runs a distributed checkpoint; cast it to "
+            f"FOLDER/model.safetensors, put its {CONFIG} beside that, and check FOLDER"
+        )
     if not (folder / PIPELINE_INDEX).is_file():
         return [_saved_model("", folder, label)]
     listed = read_json_object(folder / PIPELINE_INDEX)
@@ -65,6 +84,23 @@ def find_models(folder: Path, label: str = "") -> list[SavedModel]:
     if not (models or (folder / CONFIG).is_file()):
         raise InputError(f"{label}: none of the models in {PIPELINE_INDEX} is here; download them")
     return models or [_saved_model("", folder, label)]  # the first pipelines had no subfolders
+
+
+def find_models_of(source: Model) -> list[SavedModel]:
+    return find_models(source.folder.root if source.folder else source.path, source.label)
+
+
+def check_command(sources: Sequence[Model]) -> str | None:
+    """Spell `fpconv check` of the source in float16, if that can run it."""
+    source, *others = sources
+    if others or not (source.folder and any(weights.loader.library for weights in source.sets)):
+        return None
+    try:
+        models = find_models(source.path, source.label)
+    except (Error, OSError):
+        return None
+    has_own_code = any("auto_map" in model.config for model in models)
+    return None if has_own_code else command_line("check", sources, {"to": "fp16"})
 
 
 def _saved_model(name: str, folder: Path, label: str) -> SavedModel:

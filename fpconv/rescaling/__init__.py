@@ -1,46 +1,17 @@
-"""Finding the shifts that let a model run in float16."""
+"""Finding the powers of two by which weights shift, so that a model can run in float16."""
 
 from typing import Any
 
-from fpconv.checking.options import CheckOptions
-from fpconv.core.errors import UsageError, needs_extra
-from fpconv.core.formats import BFLOAT16, FLOAT16, Format
-from fpconv.core.gates import Verdict, enforce
-from fpconv.inference.saved import SavedModel
-from fpconv.shifts.report import RescaleReport
-from fpconv.source.model import Model
+from fpconv.rescaling.report import RescaleReport
 
 
-def find_shifts(
-    model: Model, saved: list[SavedModel], target: Format, options: CheckOptions
-) -> RescaleReport:
-    """The shifts of a folder's tensors. Raises GateError where none can help."""
-    _check_target(target)
-    options.say("importing torch")
-    with needs_extra("check", f"{model.label}: rescaling it"):
-        from fpconv.rescaling.saved import shifts_of_saved
+def find_shifts(model: Any, saved: Any, target: Any, options: Any) -> RescaleReport:
+    """Until casting/ calls rescaling/api.py."""
+    from dataclasses import replace
 
-    models = shifts_of_saved(model, saved, target, options)
-    return _enforced(RescaleReport(model.label, target.name, models))
+    from fpconv.core.gates import enforce
+    from fpconv.rescaling import api
 
-
-def rescale_module(module: Any, target: Format, options: CheckOptions) -> RescaleReport:
-    """Shift an nn.Module in place. Raises GateError, and leaves it, if it would still fail."""
-    _check_target(target)
-    from fpconv.rescaling.repair import rescale_in_place
-
-    model = rescale_in_place(module, target, options)
-    return _enforced(RescaleReport(type(module).__name__, target.name, [model]))
-
-
-def _check_target(target: Format) -> None:
-    if target not in (FLOAT16, BFLOAT16):
-        raise UsageError(
-            f"rescaling brings activations into the range of a 16-bit format, not {target}; "
-            "give --to fp16, or leave out --rescale"
-        )
-
-
-def _enforced(report: RescaleReport) -> RescaleReport:
-    enforce([Verdict("--rescale", [], report.failure)], report)
+    report = api.find_shifts(model, replace(options, to=target))
+    enforce([report.verdict], report)
     return report

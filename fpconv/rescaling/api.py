@@ -1,12 +1,15 @@
-"""`fpconv.rescale`"""
+"""`fpconv.rescale`, and the shifts of `cast --rescale`."""
 
 from typing import Any
 
-from fpconv.checking.options import CheckOptions
-from fpconv.core.errors import UsageError, needs_extra
-from fpconv.core.formats import get_format
-from fpconv.rescaling import rescale_module
-from fpconv.shifts.report import RescaleReport
+from fpconv.core.errors import UsageError, check_tolerance, needs_extra
+from fpconv.core.formats import BFLOAT16, FLOAT16, Format, get_format
+from fpconv.core.gates import enforce
+from fpconv.inference.saved import find_models_of
+from fpconv.options import Options
+from fpconv.report.progress import Progress
+from fpconv.rescaling.report import RescaleReport
+from fpconv.source.model import Model
 
 
 def rescale(
@@ -35,10 +38,41 @@ def rescale(
     with needs_extra("check", "rescaling"):
         from torch import nn
 
+        from fpconv.rescaling.repair import rescale_in_place
+
     if not isinstance(module, nn.Module):
         raise UsageError(
             f"cannot rescale {type(module).__name__} in place; give a torch module, or call "
             'fpconv.cast_file(folder, to="fp16", rescale=True)'
         )
-    options = CheckOptions(inputs=(inputs,), tolerance=tolerance)
-    return rescale_module(module, get_format(to), options)
+    options = Options(to=get_format(to), inputs=(inputs,), tolerance=check_tolerance(tolerance))
+    _check_target(options.target)
+    models = [rescale_in_place(module, options)]
+    report = RescaleReport(type(module).__name__, options.target.name, models)
+    enforce([report.verdict], report)
+    return report
+
+
+def find_shifts(source: Model, options: Options) -> RescaleReport:
+    """Find the shifts of a folder's tensors. The report's verdict fails where none can help."""
+    _check_target(options.target)
+    saved = find_models_of(source)
+    if options.inputs and len(saved) > 1:
+        raise UsageError(
+            f"{source.label}: each model of a pipeline takes other --inputs; "
+            f"rescale them one by one, such as {saved[0].label}"
+        )
+    Progress.of(options.progress).stage("importing torch")
+    with needs_extra("check", f"{source.label}: rescaling it"):
+        from fpconv.rescaling.repair import rescale_saved
+
+    models = [rescale_saved(source, model, options) for model in saved]
+    return RescaleReport(source.label, options.target.name, models)
+
+
+def _check_target(target: Format) -> None:
+    if target not in (FLOAT16, BFLOAT16):
+        raise UsageError(
+            f"rescaling brings activations into the range of a 16-bit format, not {target}; "
+            "give --to fp16, or leave out --rescale"
+        )

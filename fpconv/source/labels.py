@@ -44,12 +44,9 @@ def command_line(command: str, models: Sequence[Model], flags: Mapping[str, obje
 
 def check_command(models: Sequence[Model]) -> str | None:
     """`fpconv check` of the source in float16, if that can run it."""
-    (model, *others) = models
-    if others or not (model.folder and any(weights.loader.library for weights in model.sets)):
-        return None
-    from fpconv.checking.sources import can_check
+    from fpconv.inference import saved
 
-    return command_line("check", models, {"to": "fp16"}) if can_check(model.path) else None
+    return saved.check_command(models)
 
 
 def _words(name: str, value: object) -> Iterator[str]:

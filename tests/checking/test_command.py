@@ -13,9 +13,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fpconv
-from fpconv.checking.options import CheckOptions
-from fpconv.checking.sources import can_check, check_output
+from fpconv.checking import casts
 from fpconv.core.formats import FLOAT16
+from fpconv.inference.saved import check_command
+from fpconv.options import Options
+from fpconv.source.source import open_source
 from tests.browser import browser, open_page  # noqa: F401
 from tests.checking import zoo
 
@@ -149,7 +151,8 @@ def test_a_model_s_own_code_is_refused_and_not_run(run, model_type):
     zoo.edit_config(Path("llama"), model_type=model_type, architectures=["Mine"], auto_map=auto_map)
     run("check", "llama").refused("Mine", "code of its own", "fpconv.check(")
     assert not Path("ran").exists()
-    assert not can_check(Path("llama"))
+    with open_source("llama") as source:
+        assert check_command([source]) is None
 
 
 def test_a_config_cannot_choose_the_kernels(run):
@@ -183,11 +186,13 @@ def test_what_cannot_be_run_is_refused_before_torch_is_imported():
     Path("empty").mkdir()
     shutil.copy("llama/model.safetensors", "empty")
     script = """
-import sys, pathlib, fpconv
-from fpconv.checking.sources import can_check
-assert can_check(pathlib.Path("llama")) and can_check(pathlib.Path("pipeline"))
+import sys, fpconv
+from fpconv.inference.saved import check_command
+from fpconv.source.source import open_source
+for name in ("llama", "pipeline", "empty", "llama/model.safetensors"):
+    with open_source(name) as source:
+        assert bool(check_command([source])) == (name in ("llama", "pipeline"))
 for name in ("empty", "none", "llama/model.safetensors"):
-    assert not can_check(pathlib.Path(name))
     try:
         fpconv.check(name)
     except fpconv.InputError as error:
@@ -205,8 +210,8 @@ def test_a_missing_library_names_the_extra(run, monkeypatch):
 
 
 def check_cast(source, output, **options):
-    labels = (source, output)
-    return check_output(*map(Path, labels), FLOAT16, CheckOptions(**options), labels)
+    with open_source(source) as opened:
+        return casts.check_cast(opened, Path(output), output, Options(to=FLOAT16, **options))
 
 
 def test_a_cast_is_judged_in_the_types_that_it_stores():
@@ -215,7 +220,7 @@ def test_a_cast_is_judged_in_the_types_that_it_stores():
     assert report.models[0].as_loaded.ok
     fpconv.cast_file("t5", "kept", "fp16", keep="*.wo.*")
     assert check_cast("t5", "kept").ok
-    assert not check_cast("t5", "kept", rescaled=True).ok
+    assert not check_cast("t5", "kept", rescale=True).ok
 
 
 def test_a_cast_that_does_not_load_fails():
@@ -287,7 +292,7 @@ def test_an_offset_in_the_logits_does_not_hide_other_predictions(run):
 
 def test_a_repair_is_judged_on_a_sample_that_it_did_not_see():
     seen = fpconv.check("llama").models[0].sample
-    samples = check_cast("llama", "llama", rescaled=True, prompts=("hello",)).models
+    samples = check_cast("llama", "llama", rescale=True, prompts=("hello",)).models
     assert ["your prompt" in model.sample for model in samples] == [True, False]
     assert samples[1].sample != seen
 

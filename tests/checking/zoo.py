@@ -5,7 +5,8 @@ from functools import cache
 
 import torch
 
-from fpconv.inference.samples.texts import CAPTIONS, TEXTS
+from fpconv.inference.torch.evaluator import TorchEvaluator
+from fpconv.inference.torch.samples.texts import CAPTIONS, TEXTS
 
 TEXT = {
     "vocab_size": 300,
@@ -141,6 +142,10 @@ def save_pipeline(folder, vae):
     index["tokenizer"] = ["transformers", "PreTrainedTokenizerFast"]
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder
+
+
+def run(module, sample, dtype):
+    return TorchEvaluator(module, dtype).run([sample])[0]
 
 
 def edit_config(folder, **changes):

@@ -13,7 +13,7 @@ from fpconv.core.stats import Stats
 from fpconv.report.document import Document, LayerChart
 from fpconv.report.html import escaped
 from fpconv.report.page import page_html
-from fpconv.shifts.report import Rescaled, RescaleReport
+from fpconv.rescaling.report import Rescaled, RescaleReport
 from fpconv.shifts.tensors import Shift
 from tests.browser import browser, open_page  # noqa: F401
 

@@ -8,8 +8,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from fpconv.inference.samples.built_in import built_in_sample
 from fpconv.inference.saved import find_models
+from fpconv.inference.torch.samples.built_in import built_in_sample
 from tests.checking.zoo import edit_config
 from tests.rescaling.planted import PLANTED, error, language_model, output, planted, scale, tokens
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fpconv
-from fpconv.shifts.report import Rescaled, RescaleReport
+from fpconv.rescaling.report import Rescaled, RescaleReport
 from fpconv.shifts.tensors import Shift
 from tests.rescaling.planted import BIG, Net, error, output, scale
 

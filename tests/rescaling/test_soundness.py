@@ -5,16 +5,16 @@ import random
 import pytest
 import torch
 
-from fpconv.inference.running import run
-from fpconv.inference.samples.built_in import built_in_sample
-from fpconv.inference.samples.sample import Sample
 from fpconv.inference.saved import find_models
+from fpconv.inference.torch.samples.built_in import built_in_sample
+from fpconv.inference.torch.samples.sample import given_sample
 from fpconv.rescaling.trace.constrain import Reader
 from fpconv.rescaling.trace.search import Repair, Trace
 from fpconv.shifts.degree import Degree
 from fpconv.shifts.program import Program
 from fpconv.shifts.solve import Solution
 from tests.checking import zoo
+from tests.checking.zoo import run
 from tests.rescaling.planted import error, language_model, output, tokens
 
 
@@ -55,7 +55,7 @@ FAMILIES = """
 def test_any_allowed_shifts_keep_a_language_model(family):
     model = stirred(language_model(family))
     expected = output(model, tokens(1), torch.float32)
-    assert shift_at_random(model, Sample.of(tokens(0, count=6)))
+    assert shift_at_random(model, given_sample(tokens(0, count=6), None))
     assert error(output(model, tokens(1), torch.float32), expected) < 1e-4
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from fpconv.rescaling.trace import bands
 from fpconv.rescaling.trace.experts import counterparts
-from fpconv.rescaling.trace.harmless import harmless
 from fpconv.rescaling.trace.rules import (
     PRODUCTS,
     RULES,
@@ -15,14 +14,22 @@ from fpconv.rescaling.trace.rules import (
     is_scale_free,
     times,
 )
-from fpconv.rescaling.trace.tape import MAX_EPSILON, Magnitudes, Node, Step, View, uses_of
+from fpconv.rescaling.trace.tape import MAX_EPSILON, Magnitudes, Node, Step, Uses, View, uses_of
 from fpconv.rescaling.trace.weights import Layout, Unknowns, Weights
 from fpconv.shifts.constraints import Constraints, Site
 from fpconv.shifts.degree import ZERO, Degree
 
+_PASSING = {"add", "mul", "div", "pow", "_to_copy", "clone", "where", "masked_fill"}
+_SATURATING = {"tanh", "sigmoid", "erf"}
+_MASKING = {"_softmax", "_safe_softmax", "exp"}
+_MASK_RATIO = 1e3  # a mask lies at least this much further below zero than any value above
+
 
 class Reader:
-    """`epsilons` names the unknown, by module and value, of each epsilon that can be scaled."""
+    """Reads a tape by the rules. Making one fills in `constraints` and `unknowns`.
+
+    `epsilons` names the unknown, by module and value, of each epsilon that can be scaled.
+    """
 
     def __init__(
         self, steps: list[Step], weights: Weights, epsilons: Mapping[tuple[str, float], str]
@@ -36,7 +43,7 @@ class Reader:
         self._makers: dict[Node, tuple[str, ...]] = {}
         self._fixed_by: dict[Node, Site] = {}  # the operator that gave a value its fixed scale
         self._patched = {step.patched for step in steps}
-        self._harmless = harmless(steps, self._uses)
+        self._harmless = _find_harmless(steps, self._uses)
         for self._step in steps:
             self._read(self._step)
         others = counterparts(weights.tensors, self.unknowns.layouts)
@@ -172,3 +179,23 @@ class Reader:
             return own
         largest = max(made, key=lambda node: (node.magnitudes or Magnitudes()).peak)
         return self._makers[largest][:2] + own
+
+
+def _find_harmless(steps: list[Step], uses: Uses) -> set[Node]:
+    """Find the values whose overflow changes nothing, as they only reach operators that take an
+    infinity well: the cube inside a tanh GELU, or a mask of -1e9."""
+    any_sign: set[Node] = set()
+    negative: set[Node] = set()
+
+    def absorbs(user: Step, view: View, nodes: set[Node]) -> bool:
+        masks = user.operator in _MASKING or view is user.args.get("attn_mask")
+        passes = user.operator in _PASSING and user.results[0].node in nodes
+        return user.operator in _SATURATING or passes or (masks and nodes is negative)
+
+    for step in reversed(steps):
+        if step.operator in _PASSING and (node := step.results[0].node) in uses:
+            for nodes in (any_sign, negative):
+                if all(absorbs(user, view, nodes) for user, view in uses[node]):
+                    nodes.add(node)
+    sizes = ((node, node.magnitudes) for node in negative if node.magnitudes)
+    return any_sign | {node for node, size in sizes if size.highest * _MASK_RATIO < size.peak}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fpconv.inference.loading import quietly
+from fpconv.inference.torch.loading import quietly
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Epsilon:
 
 
 def configured_epsilons(module: Any) -> list[Epsilon]:
-    """Each with the modules that take it.
+    """Find the epsilons of a model's config, each with the modules that take it.
 
     Equal values prove nothing, as some norms have a constant of their own. So the model is built
     again, with no weights and with a marked value for each epsilon, to see where the marks land.
@@ -41,12 +41,12 @@ def configured_epsilons(module: Any) -> list[Epsilon]:
     if (library := _library(module)) not in ("transformers", "diffusers"):
         return []
     config = getattr(module, "config", None)
-    found = list(_listed(config if library == "diffusers" else _settings(config), ()))
+    found = list(_list_epsilons(config if library == "diffusers" else _settings(config), ()))
     marks = {epsilon.value * (1 + (i + 1) / 1024): epsilon for i, epsilon in enumerate(found)}
     if not marks:
         return []
     with torch.device("meta"), torch.random.fork_rng(devices=[]), quietly(import_module(library)):
-        twin = _rebuilt(module, marks)
+        twin = _rebuild(module, marks)
     own = dict(module.named_modules())
     for place, part in twin.named_modules():
         for attribute, value in vars(part).items():
@@ -64,7 +64,7 @@ def _settings(config: Any) -> dict[str, Any]:
     return vars(config) if hasattr(config, "sub_configs") else {}
 
 
-def _listed(settings: Any, path: tuple[str, ...]) -> Iterator[Epsilon]:
+def _list_epsilons(settings: Any, path: tuple[str, ...]) -> Iterator[Epsilon]:
     for key, value in (settings or {}).items():
         if (
             key.endswith(("eps", "epsilon"))
@@ -73,10 +73,10 @@ def _listed(settings: Any, path: tuple[str, ...]) -> Iterator[Epsilon]:
             and value > 0
         ):
             yield Epsilon((*path, key), value)
-        yield from _listed(_settings(value), (*path, key))
+        yield from _list_epsilons(_settings(value), (*path, key))
 
 
-def _rebuilt(module: Any, marks: dict[float, Epsilon]) -> Any:
+def _rebuild(module: Any, marks: dict[float, Epsilon]) -> Any:
     if _library(module) == "diffusers":
         marked = {epsilon.key[0]: mark for mark, epsilon in marks.items()}
         return type(module).from_config(module.config, **marked)

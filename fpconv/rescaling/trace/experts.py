@@ -28,7 +28,7 @@ class Routing:
         return not any(self._unreached.values())
 
     def steer(self, site: Site, args: dict[str, Any], result: Any) -> Any:
-        """An operator's result, changed if it is a router's choice and this pass steers."""
+        """Return an operator's result, changed if it is a router's choice and this pass steers."""
         if site.operator not in _CHOICES or args.get("dim") is None:
             return result
         scores, chosen = args["self"], result if isinstance(result, Tensor) else result[1]
@@ -47,7 +47,7 @@ class Routing:
 
 
 def counterparts(weights: Mapping[str, Tensor], used: Collection[str]) -> dict[str, list[str]]:
-    """For each unused weight, the same weight of other experts: it must shift as they do.
+    """Find, for each unused weight, the same weight of other experts: it must shift as they do.
 
     Its expert is the largest module around it that went unused, if that one has a number.
     """
@@ -67,5 +67,5 @@ def counterparts(weights: Mapping[str, Tensor], used: Collection[str]) -> dict[s
 
 
 def _paths(name: str) -> Iterator[str]:
-    """a, a.b, a.b.c"""
+    """List a, a.b and a.b.c for a.b.c."""
     return accumulate(name.split("."), "{}.{}".format)

@@ -5,9 +5,7 @@ float32, where float16's limit does not apply.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from inspect import ismethod
 from typing import Any
 
@@ -18,10 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fpconv.inference.lazy import LazyWeight, is_wide_float, read_all
-from fpconv.inference.outputs import MASKED
-from fpconv.inference.running import in_format, is_no_output
-from fpconv.inference.samples.sample import Sample
+from fpconv.inference.torch.arithmetic import MASKED
+from fpconv.inference.torch.evaluator import follow_modules, in_format, is_no_output
+from fpconv.inference.torch.lazy import LazyWeight, is_wide_float, read_all
+from fpconv.inference.torch.samples.sample import Sample
 from fpconv.rescaling.trace.experts import Routing
 from fpconv.rescaling.trace.tape import MAX_EPSILON, Magnitudes, Node, Step, View
 from fpconv.rescaling.trace.weights import named_tensors
@@ -38,17 +36,17 @@ _ENTRY_POINTS = ("encode", "decode")
 def record(
     module: nn.Module, sample: Sample, weights: Mapping[str, str], routing: Routing
 ) -> list[Step]:
-    """One forward pass. `weights` maps each name of a weight to its first name."""
+    """Record one forward pass. `weights` maps each name of a weight to its first name."""
     recorder = _Recorder(routing)
     originals = named_tensors(module)
-    with in_format(module, TRACED), ExitStack() as stack:
+    places = follow_modules(module, recorder.enter, recorder.leave, always_call=True)
+    with in_format(module, TRACED), places:
         swapped = named_tensors(module)
         for name, weight in weights.items():
             recorder.add_weight(weight, swapped[name], originals[name])
-        stack.enter_context(recorder.following(module))
         for name in _ENTRY_POINTS:
             if ismethod(method := getattr(module, name, None)):
-                vars(module)[name] = recorder.pinning(name, method)
+                vars(module)[name] = recorder.pin_calls(name, method)
         args, kwargs = sample.in_format(TRACED)
         with _Exports(recorder), recorder:
             recorder.pin(OUTPUT, sample.forward(module, *args, **kwargs))
@@ -68,29 +66,20 @@ class _Recorder(TorchDispatchMode):
         node = self._nodes[_storage(swapped)] = Node(swapped.numel(), True, name)
         self._originals[id(original)] = node  # the model may hold it in a list of its own too
 
-    @contextmanager
-    def following(self, module: nn.Module) -> Iterator[None]:
-        """Keep track of which submodule is running."""
+    def enter(self, name: str, *_: Any) -> None:
+        self._places.append(name)
 
-        def enter(name: str, *_: Any) -> None:
-            self._places.append(name)
-
-        def leave(*_: Any) -> None:
-            self._places.pop()
-
-        with ExitStack() as hooks:
-            for name, part in module.named_modules():
-                if not isinstance(part, torch.jit.ScriptModule):  # which takes no hooks
-                    hooks.enter_context(part.register_forward_pre_hook(partial(enter, name)))
-                    hooks.enter_context(part.register_forward_hook(leave, always_call=True))
-            yield
+    def leave(self, *_: Any) -> None:
+        self._places.pop()
 
     def pin(self, reason: str, tree: Any) -> None:
         """Record a step that no rule knows."""
         views = [self._view(tensor) for tensor in _reachable(tree, set())]
         self.steps.append(Step(Site(reason, self._places[-1]), {}, views))
 
-    def pinning(self, reason: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def pin_calls(self, reason: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a method so that what it takes and returns keeps its scale."""
+
         def pinned(*args: Any, **kwargs: Any) -> Any:
             self.pin(reason, (args, kwargs))
             result = method(*args, **kwargs)
@@ -106,7 +95,7 @@ class _Recorder(TorchDispatchMode):
         if func is torch.ops.aten.view.dtype:
             self.pin("a view of the bits", args[0])
         if func.is_view or torch.Tag.inplace_view in func.tags:
-            return self._aliasing(args[0], func(*args, **kwargs))
+            return self._note_alias(args[0], func(*args, **kwargs))
         schema = func._schema
         operator = schema.name.removeprefix("aten::").removesuffix("_")
         given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
@@ -121,7 +110,7 @@ class _Recorder(TorchDispatchMode):
         result = self._routing.steer(step.site, named, func(*args, **kwargs))
 
         if operator == "_to_copy" and isinstance(result, LazyWeight):
-            return self._aliasing(args[0], result)
+            return self._note_alias(args[0], result)
         if "empty" in operator:  # or what was left in memory would be measured
             result.zero_()
         if not written and _aliases(result, args):  # such as _unsafe_view
@@ -136,8 +125,8 @@ class _Recorder(TorchDispatchMode):
         self.steps.append(step)
         return result
 
-    def _aliasing(self, source: Tensor, result: Any) -> Any:
-        """A lazy weight's casts and views may have storage of their own, but are still it."""
+    def _note_alias(self, source: Tensor, result: Any) -> Any:
+        """Note that a lazy weight's cast or view is still it, though it has storage of its own."""
         if isinstance(source, LazyWeight) or id(source) in self._originals:
             for tensor in tree_leaves(result):
                 self._nodes[_storage(tensor)] = self._view(source).node
@@ -152,7 +141,7 @@ class _Recorder(TorchDispatchMode):
 
     def _produce(self, tensor: Tensor) -> View:
         node = self._nodes[_storage(tensor)] = _node(tensor)
-        node.magnitudes = _measured(tensor)
+        node.magnitudes = _measure(tensor)
         return View(node, *_geometry(tensor))
 
     def _view(self, tensor: Tensor) -> View:
@@ -161,7 +150,7 @@ class _Recorder(TorchDispatchMode):
         view = View(node or self._nodes.setdefault(storage, _node(tensor)), *_geometry(tensor))
         if view.is_whole or not view.node.magnitudes:
             return view
-        return replace(view, magnitudes=_measured(tensor))
+        return replace(view, magnitudes=_measure(tensor))
 
 
 class _Exports(TorchFunctionMode):
@@ -178,7 +167,7 @@ class _Exports(TorchFunctionMode):
 
 
 def _reachable(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    """Even inside objects, such as a distribution."""
+    """List the tensors in a value, even inside objects such as a distribution."""
     if isinstance(value, Tensor):
         yield value
     elif not (is_no_output(value) or id(value) in seen):
@@ -190,7 +179,7 @@ def _reachable(value: Any, seen: set[int]) -> Iterator[Tensor]:
             yield from _reachable(item, seen)
 
 
-def _measured(tensor: Tensor) -> Magnitudes | None:
+def _measure(tensor: Tensor) -> Magnitudes | None:
     if tensor.dtype != TRACED or tensor.layout != torch.strided:
         return None
     with _disable_current_modes():
@@ -244,7 +233,7 @@ def _measure_fused_epsilon(step: Step, args: dict[str, Any], result: Any) -> Non
 
 
 def _typical_share(shares: Tensor) -> float:
-    """The root mean square, each row counting as much as it adds to the norm's output."""
+    """Take the root mean square, each row counting as much as it adds to the norm's output."""
     shares = shares.nan_to_num(0).clamp(max=1).double()
     counts = (1 - shares).where(shares < 0.99, 0)  # a row of zeros, give or take bfloat16
     if not counts.any():  # the epsilon outweighs every row, if there are any

@@ -7,7 +7,7 @@ of zeros and of masks, which no factor changes.
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from fpconv.inference.outputs import MASKED
+from fpconv.inference.torch.arithmetic import MASKED
 from fpconv.rescaling.trace.tape import Step, View
 from fpconv.shifts.degree import ZERO, Degree
 
@@ -15,8 +15,10 @@ AnyDegree = Degree | None
 
 
 class Context(Protocol):
+    """What a rule may ask and demand. `constrain.Reader` is the one that there is."""
+
     def degree(self, operand: Any) -> AnyDegree:
-        """Of a tensor, or of a number that is added to or compared with one."""
+        """Give the degree of a tensor, or of a number that is added to or compared with one."""
 
     def tie(self, step: Step, *degrees: AnyDegree) -> AnyDegree: ...
 

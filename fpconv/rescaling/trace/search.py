@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fpconv.core.formats import Format
-from fpconv.inference.lazy import read_all, stored_type
-from fpconv.inference.samples.sample import Sample
+from fpconv.inference.torch.lazy import read_all, stored_type
+from fpconv.inference.torch.samples.sample import Sample
+from fpconv.rescaling.report import Cost
 from fpconv.rescaling.trace.constrain import Reader
 from fpconv.rescaling.trace.epsilons import Epsilon, configured_epsilons
 from fpconv.rescaling.trace.experts import MAX_PASSES, Routing
@@ -18,13 +19,14 @@ from fpconv.rescaling.trace.record import record
 from fpconv.rescaling.trace.tape import blocks
 from fpconv.rescaling.trace.weights import Weights, bands_of
 from fpconv.shifts.constraints import Constraints
-from fpconv.shifts.report import Cost
 from fpconv.shifts.solve import Solution, solve, uneven_norms
 from fpconv.shifts.tensors import Shift
 
 
 @dataclass
 class Repair:
+    """The shifts that were found for a module, and what they were found from."""
+
     shifts: dict[str, Shift]  # by each name in the state dict
     epsilons: dict[Epsilon, float]  # the new values
     constraints: Constraints
@@ -51,7 +53,7 @@ class Trace:
                     self.steps += record(module, samples[0], names, routing)
 
     def repair(self, target: Format, may_edit: Callable[[Epsilon], bool]) -> Repair:
-        """`may_edit` says which of the config's epsilons could be scaled."""
+        """Solve for the shifts. `may_edit` says which of the config's epsilons can be scaled."""
         repair = self._solve(target, [])
         if repair.is_in_doubt(target):
             epsilons = list(filter(may_edit, configured_epsilons(self.module)))
@@ -73,8 +75,8 @@ class Trace:
 
     @contextmanager
     def trying(self, repair: Repair) -> Iterator[None]:
-        """Within this the module has shifted copies in place of its weights."""
-        copies = dict(self._shifted(repair))
+        """Give the module shifted copies in place of its weights, and then undo that."""
+        copies = dict(self._shift_weights(repair))
         parts = dict(self.module.named_modules(remove_duplicate=False))
         with ExitStack() as undo:
             for name in repair.shifts:
@@ -90,12 +92,12 @@ class Trace:
 
     def apply(self, repair: Repair) -> None:
         with torch.inference_mode():
-            for name, values in self._shifted(repair):
+            for name, values in self._shift_weights(repair):
                 self.weights.tensors[name].copy_(values)
         for epsilon, value in repair.epsilons.items():
             epsilon.set(self.module, value)
 
-    def _shifted(self, repair: Repair) -> Iterator[tuple[str, Tensor]]:
+    def _shift_weights(self, repair: Repair) -> Iterator[tuple[str, Tensor]]:
         for name, weight in self.weights.tensors.items():
             if shift := repair.shifts.get(name):
                 is_exact = stored_type(weight) == torch.bfloat16 and not shift.offset
@@ -125,7 +127,7 @@ class Trace:
 
 
 def _shifted_blocks(weight: Tensor, shift: Shift) -> Iterator[tuple[Tensor, Tensor]]:
-    """Its values before and after, in float64."""
+    """List a weight's values before and after a shift, a block at a time, in float64."""
     for band, exponent in zip(bands_of(weight, shift), shift.exponents, strict=True):
         for block in blocks(band):
             before, factor = read_all(block).cpu().double(), 2.0**exponent

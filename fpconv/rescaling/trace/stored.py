@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fpconv.inference.loading import tensor_names
+from fpconv.inference.torch.loading import tensor_names
 from fpconv.shifts.tensors import Shift
 
 _UNSHIFTED = Shift((0,))
 
 
 class StoredNames:
-    """A loader may rename tensors, fuse several into one weight, or split one among several."""
+    """Maps a model's weights to its files' tensors, which a loader may rename, fuse or split."""
 
     def __init__(self, module: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._module, self._shapes = module, shapes
@@ -25,7 +25,7 @@ class StoredNames:
                 self._owners.setdefault(source, {}).setdefault(id(self._state[name]), name)
 
     def shifts(self, shifts: Mapping[str, Shift]) -> tuple[dict[str, Shift], set[str]]:
-        """By stored name, and the weights whose shifts the files cannot express."""
+        """Give the shifts by stored name, and the weights whose shifts no file can express."""
         found: dict[str, Shift] = {}
         failed = set()
         for name, shift in shifts.items():
@@ -41,7 +41,7 @@ class StoredNames:
         return found, failed
 
     def _by_saving(self, name: str, group: Mapping[str, Shift]) -> dict[str, Shift | None]:
-        """Each value's exponent is put where saving the model would put that value."""
+        """Put each value's exponent where saving the model would put that value."""
         if any(shift.offset for shift in group.values()):
             return {}
         exponents = {}
@@ -61,7 +61,7 @@ class StoredNames:
 
 
 def _as_shift(exponents: torch.Tensor | None, shape: tuple[int, ...]) -> Shift | None:
-    """If they vary along one axis at most."""
+    """Make a shift of a tensor's exponents, if they vary along one axis at most."""
     if exponents is None or tuple(exponents.shape) != shape:
         return None
     for axis, size in enumerate(shape):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpconv.inference.lazy import read_all
-from fpconv.inference.outputs import MASKED
+from fpconv.inference.torch.arithmetic import MASKED
+from fpconv.inference.torch.lazy import read_all
 from fpconv.shifts.constraints import Site
 
 MAX_EPSILON = 1e-3  # a larger constant is part of the function, unless the config calls it one
@@ -23,7 +23,7 @@ class Magnitudes(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor, offset: float = 0.0) -> "Magnitudes":
-        """Of `tensor + offset`, leaving out masks and what is not finite."""
+        """Measure `tensor + offset`, leaving out masks and what is not finite."""
         peak = total = highest = 0.0
         if not tensor.numel():
             return Magnitudes()
@@ -40,7 +40,7 @@ class Magnitudes(NamedTuple):
 
 
 def blocks(tensor: Tensor) -> Iterator[Tensor]:
-    """Parts that are small enough to copy."""
+    """Cut a tensor into parts that are small enough to copy."""
     if tensor.numel() <= _BLOCK:
         yield tensor
     elif len(tensor) == 1:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fpconv.inference.lazy import LazyWeight, is_wide_float
+from fpconv.inference.torch.lazy import LazyWeight, is_wide_float
 from fpconv.rescaling.trace.tape import Magnitudes
 from fpconv.shifts.constraints import Constraints, Site
 from fpconv.shifts.degree import ZERO, Degree
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and the buffers that are saved with them, by each of their names."""
+    """List the parameters and the buffers that are saved with them, by each of their names."""
     saved = module.state_dict().keys()
     buffers = {n: b for n, b in module.named_buffers(remove_duplicate=False) if n in saved}
     return {**dict(module.named_parameters(remove_duplicate=False)), **buffers}
@@ -51,7 +51,7 @@ class Weights:
         self.fixed |= _overlapping(self.tensors)
 
     def magnitudes(self, name: str, layout: Layout) -> list[Magnitudes]:
-        """Of each band."""
+        """Measure each band of a weight."""
         if (name, layout) not in self._magnitudes:
             bands = bands_of(self.tensors[name], layout)
             self._magnitudes[name, layout] = [Magnitudes.of(b, layout.offset) for b in bands]
@@ -59,7 +59,10 @@ class Weights:
 
 
 class Unknowns:
-    """A weight's first use gives it its layout. A use that needs another ties or pins it."""
+    """The unknown exponent of each band of each weight.
+
+    A weight's first use gives it its bands. A use that needs others ties or pins it.
+    """
 
     def __init__(self, weights: Weights, constraints: Constraints) -> None:
         self.weights, self._constraints = weights, constraints
@@ -67,7 +70,7 @@ class Unknowns:
         self._degrees: dict[str, list[Degree]] = {}
 
     def degrees(self, site: Site, name: str, layout: Layout) -> list[Degree]:
-        """One for each band of `layout`."""
+        """Give a weight's degree in each band of `layout`."""
         if name not in self.layouts:
             self._declare(name, layout)
         own, degrees = self.layouts[name], self._degrees[name]
@@ -111,7 +114,7 @@ def _identity(tensor: Tensor) -> object:
 
 
 def _overlapping(tensors: Mapping[str, Tensor]) -> set[str]:
-    """Those that share only some of their memory, or see it in another order."""
+    """Find the tensors that share only some of their memory, or see it in another order."""
     spans = sorted(
         (t.data_ptr(), t.data_ptr() + t.nbytes, name)
         for name, t in tensors.items()

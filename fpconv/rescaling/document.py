@@ -5,7 +5,7 @@ from collections import Counter
 from fpconv.core.errors import counted, some_of
 from fpconv.report.document import Banner, Block, Column, Detail, Document, Fact, Section, Table
 from fpconv.report.text import share
-from fpconv.shifts.report import Rescaled, RescaleReport, why_stuck
+from fpconv.rescaling.report import Rescaled, RescaleReport, why_stuck
 from fpconv.shifts.solve import Stuck
 
 _MOST_FACTORS = 3

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from importlib import import_module
 from io import StringIO
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpconv.core.errors import Error, InputError, first_line, needs_extra, some_of
-from fpconv.inference.lazy import LazyWeight, aten, is_wide_float, lazy, stored_type
 from fpconv.inference.saved import PYTHON_CALL, OwnCodeError, SavedModel
+from fpconv.inference.torch.lazy import LazyWeight, aten, is_wide_float, lazy, stored_type
 
 LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _WEIGHT_FILES = ("model", "pytorch_model", "diffusion_pytorch_model")
@@ -28,8 +28,14 @@ _DECODING = {
 }
 
 
-def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Module:
-    """The model as its loader gives it for `dtype`, or for the saved type if that is None.
+class Loaded(NamedTuple):
+    module: nn.Module
+    missing: list[str]  # the parameters that the files lacked, and that the loader made up
+    unloaded: list[str]  # the tensors in the files that the loader had no place for
+
+
+def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> Loaded:
+    """Load the model as its loader gives it for `dtype`, or for the saved type if that is None.
 
     Weights stay mapped from their files, and a cast that the loader asks for is put off until
     they are used. Raises InputError if it does not load, or needs code of its own.
@@ -41,7 +47,7 @@ def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Mod
         )
     library = library_of(saved)
     try:
-        with quietly(library), _casts_put_off(saved):
+        with quietly(library), _put_off_casts(saved):
             loader = _from_transformers if saved.library == "transformers" else _from_diffusers
             module, found = loader(library, saved, dtype)
     except (Error, MemoryError):
@@ -51,10 +57,7 @@ def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> nn.Mod
             f"{saved.label}: {saved.library} cannot load it ({first_line(error)}); "
             f"mend that, or {PYTHON_CALL}"
         ) from error
-    module._fpconv_missing = sorted(found["missing_keys"])
-    module._fpconv_unloaded = sorted(found["unexpected_keys"])
-    loaded: nn.Module = module
-    return loaded
+    return Loaded(module, sorted(found["missing_keys"]), sorted(found["unexpected_keys"]))
 
 
 def library_of(saved: SavedModel) -> Any:
@@ -70,31 +73,28 @@ def narrow_as_stored(module: nn.Module, dtype: torch.dtype) -> None:
                 part._parameters[name] = nn.Parameter(lazy(value, dtype))
 
 
-def missing_weights(module: nn.Module) -> list[str]:
-    """The parameters that the files lacked, and that the loader made up."""
-    return list(vars(module).get("_fpconv_missing", ()))
-
-
-def unloaded_weights(module: nn.Module) -> list[str]:
-    """The tensors in its files that the loader had no place for."""
-    return list(vars(module).get("_fpconv_unloaded", ()))
+def require_values(module: nn.Module) -> None:
+    if any(p.is_meta or isinstance(p, nn.UninitializedParameter) for p in module.parameters()):
+        raise InputError(
+            f"{type(module).__name__}: some of its weights have no values yet; load them first"
+        )
 
 
 def tensor_names(module: nn.Module, stored: Iterable[str]) -> dict[str, list[str]]:
-    """For each parameter and buffer of a loaded model, those of `stored` that it was made from.
+    """List, for each parameter and buffer of a loaded model, the tensors that it was made from.
 
     `stored` are the names in its files. Tied parameters get the same list, and fused experts
     several names. What the files do not hold gets an empty one.
     """
     state = module.state_dict(keep_vars=True)
     sources: dict[int, list[str]] = {id(value): [] for value in state.values()}
-    for name, source in _renamed(module, stored, state):
+    for name, source in _rename(module, stored, state):
         if name in state:
             sources[id(state[name])].append(source)
     return {name: sources[id(value)] for name, value in state.items()}
 
 
-def _renamed(module: Any, stored: Iterable[str], state: dict[str, Any]) -> list[tuple[str, str]]:
+def _rename(module: Any, stored: Iterable[str], state: dict[str, Any]) -> list[tuple[str, str]]:
     if hasattr(module, "_fix_state_dict_keys_on_load"):  # diffusers
         names = {name: name for name in stored}
         module._fix_state_dict_keys_on_load(names)
@@ -117,7 +117,7 @@ def _renamed(module: Any, stored: Iterable[str], state: dict[str, Any]) -> list[
 
 @contextmanager
 def quietly(library: Any) -> Iterator[None]:
-    """The report says what matters of a loader's logs and progress bars."""
+    """Silence a library's logs and progress bars. The report says what matters of them."""
     with ExitStack() as stack:
         stack.callback(library.logging.set_verbosity, library.logging.get_verbosity())
         library.logging.set_verbosity(library.logging.CRITICAL)
@@ -198,7 +198,7 @@ def _needs_own_code(saved: SavedModel) -> OwnCodeError:
 
 
 def _variant(saved: SavedModel) -> str | None:
-    """'fp16' if the only weights are named as in model.fp16.safetensors."""
+    """Return 'fp16' if the only weights are named as in model.fp16.safetensors."""
     variants = set()
     for file in saved.folder.iterdir():
         stem, *middle = file.stem.split(".")
@@ -228,13 +228,13 @@ class _LazyCasts(TorchDispatchMode):
 
 
 def _is_mapped(value: torch.Tensor) -> bool:
-    """Storage that is mapped from a file cannot be resized."""
+    """Say whether a tensor is mapped from a file, as storage that cannot be resized is."""
     plain = value.is_cpu and is_wide_float(value.dtype) and not isinstance(value, LazyWeight)
     return plain and not value.untyped_storage().resizable()
 
 
 @contextmanager
-def _casts_put_off(saved: SavedModel) -> Iterator[None]:
+def _put_off_casts(saved: SavedModel) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)  # for weights that the files lack

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpconv.inference.samples.sample import Sample
-from fpconv.inference.samples.signals import picture, speech
+from fpconv.inference.torch.samples.sample import Sample
+from fpconv.inference.torch.samples.signals import picture, speech
 
 _PIXELS = 128  # the side of an autoencoder's picture, at most: 256 takes over a gigabyte
 _LATENTS = 32  # and of a denoiser's
@@ -54,7 +54,7 @@ def _convolves_in(module: Any, kind: type) -> bool:
 
 
 def _image(which: int, channels: int, side: int, frames: int = 0) -> Tensor:
-    """A batch of one, from -1 to 1. Frames pan across it."""
+    """Make a batch of one picture, from -1 to 1, or of frames that pan across it."""
     image = 2 * torch.from_numpy(picture(which, side, side)).permute(2, 0, 1) - 1
     image = image[torch.arange(channels) % 3]
     if frames:
@@ -78,7 +78,7 @@ def _for_autoencoder(module: Any, which: int) -> Sample:
 
 
 def _round_trip(module: Any, given: Tensor) -> dict[str, Tensor]:
-    """The latents are an output too, as the rest of a pipeline works on them."""
+    """Encode and decode. The latents are an output too, as a pipeline works on them."""
     encoded = module.encode(given)[0]
     latents = encoded if isinstance(encoded, Tensor) else encoded.mode()
     frames = {"num_frames": 1} if "num_frames" in signature(module.decode).parameters else {}

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fpconv.inference.experts import Stacked
+from fpconv.inference.torch.experts import Stacked
 
 aten = torch.ops.aten
 _JOINS = (aten.cat.default, aten.stack.default)
 _GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
+
+
+def _whole(values: Tensor) -> Tensor:
+    return values
 
 
 @dataclass(eq=False)
@@ -26,7 +30,7 @@ class _Stored:
 
 
 class LazyWeight(Tensor):
-    """To the model it has its new type. It holds the old values, and never writes to them."""
+    """A weight that has its new type to the model, and holds its old values, never written to."""
 
     stored: _Stored
     view_of: Callable[[Tensor], Tensor]
@@ -34,7 +38,7 @@ class LazyWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, stored: _Stored, view_of: Callable[[Tensor], Tensor]) -> "LazyWeight":
+    def __new__(cls, stored: _Stored, view_of: Callable[[Tensor], Tensor] = _whole) -> "LazyWeight":
         like = view_of(stored.values)
         self = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=stored.casts[-1]
@@ -51,7 +55,7 @@ class LazyWeight(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.read().numpy(force=force)
 
-    def read(self, part: Callable[[Tensor], Tensor] = lambda whole: whole) -> Tensor:
+    def read(self, part: Callable[[Tensor], Tensor] = _whole) -> Tensor:
         self.stored.on_use()
         values = part(self.view_of(self.stored.values)).cpu()
         values = values.whole() if isinstance(values, Stacked) else values
@@ -62,7 +66,7 @@ class LazyWeight(Tensor):
     def _detach_from_source(self) -> None:
         stored = self.stored
         if not stored.is_copy:
-            stored.values = LazyWeight(stored, lambda whole: whole).read().clone()
+            stored.values = LazyWeight(stored).read().clone()
             stored.casts, stored.is_copy = stored.casts[-1:], True
 
     @classmethod
@@ -82,20 +86,20 @@ class LazyWeight(Tensor):
                 return _holding(func(first.view_of(first.stored.values), **kwargs), first)
             if func._schema.is_mutable:
                 first._detach_from_source()
-        if func in _JOINS and (joined := _joined(func, first, rest)) is not None:
+        if func in _JOINS and (joined := _join(func, first, rest)) is not None:
             return joined
         return func(*read_all(args), **read_all(kwargs))
 
 
 def lazy(weight: Tensor, dtype: torch.dtype, on_use: Callable[[], None] | None = None) -> Tensor:
-    """`weight.to(dtype)`, put off. `on_use` is called whenever its values are read."""
+    """Put off `weight.to(dtype)`. `on_use` is called whenever its values are read."""
     if isinstance(weight, LazyWeight):
         old = weight.stored
         # A cast to the stored type, or to float32 from a narrower one, changes no value.
         exact = (old.values.dtype, torch.promote_types(old.values.dtype, torch.float32))
         casts = (*(cast for cast in old.casts if cast not in exact), dtype)
         return LazyWeight(_Stored(old.values, casts, on_use or old.on_use), weight.view_of)
-    return LazyWeight(_Stored(weight.detach(), (dtype,), on_use or _nothing), lambda whole: whole)
+    return LazyWeight(_Stored(weight.detach(), (dtype,), on_use or (lambda: None)))
 
 
 def stored_type(weight: Tensor) -> torch.dtype:
@@ -107,12 +111,8 @@ def read_all(tree: Any) -> Any:
 
 
 def is_wide_float(dtype: torch.dtype | None) -> bool:
-    """A type that torch computes in, as it does not in float8."""
+    """Say whether torch computes in this type, as it does not in float8."""
     return dtype is not None and dtype.is_floating_point and dtype.itemsize >= 2
-
-
-def _nothing() -> None:
-    return
 
 
 def _view(weight: LazyWeight, step: Callable[[Tensor], Any]) -> Any:
@@ -130,8 +130,8 @@ def _view(weight: LazyWeight, step: Callable[[Tensor], Any]) -> Any:
     return [piece(index) for index in range(len(result))]
 
 
-def _joined(func: Any, parts: list[Tensor], rest: tuple[Any, ...]) -> Tensor | None:
-    """Loaders fuse weights. That is done in the stored type, which is the smaller."""
+def _join(func: Any, parts: list[Tensor], rest: tuple[Any, ...]) -> Tensor | None:
+    """Fuse weights for a loader, in their stored type, which is the smaller."""
     weights = [part for part in parts if isinstance(part, LazyWeight)]
     kinds = {(weight.stored.values.dtype, weight.stored.casts) for weight in weights}
     if len(weights) < len(parts) or len(kinds) > 1:
@@ -144,4 +144,4 @@ def _joined(func: Any, parts: list[Tensor], rest: tuple[Any, ...]) -> Tensor | N
 
 
 def _holding(values: Tensor, like: LazyWeight) -> LazyWeight:
-    return LazyWeight(_Stored(values, like.stored.casts, like.stored.on_use), lambda whole: whole)
+    return LazyWeight(_Stored(values, like.stored.casts, like.stored.on_use))

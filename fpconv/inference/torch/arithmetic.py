@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fpconv.inference.lazy import LazyWeight, aten, read_all
+from fpconv.inference.torch.lazy import LazyWeight, aten, read_all
 
 HALVES = (torch.float16, torch.bfloat16)
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution}
@@ -22,24 +22,26 @@ PRODUCTS |= {aten._grouped_mm}
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _RANDOM = {aten.rand, aten.randn, aten.rand_like, aten.randn_like}
 _BLOCK = 1 << 21  # values of a weight that are cast at once
+MASKED = 1e30  # models mark what is ruled out with their type's lowest value
 
-Observer = Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any]
+# It is given an operator, its arguments and a function that computes it, and returns the result.
+OperatorHook = Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any]
 
 
 class Arithmetic(TorchDispatchMode):
-    """`observer(operator, args, compute)` stands around each operator, and returns its result."""
+    """Computes each operator as a GPU would, through `hook` if there is one."""
 
-    def __init__(self, observer: Observer | None = None) -> None:
+    def __init__(self, hook: OperatorHook | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._observer = observer
+        self._hook = hook
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func.is_view:
             return func(*args, **kwargs or {})
-        if self._observer:
-            return self._observer(func, args, lambda: _compute(func, args, kwargs or {}))
+        if self._hook:
+            return self._hook(func, args, lambda: _compute(func, args, kwargs or {}))
         return _compute(func, args, kwargs or {})
 
 
@@ -54,44 +56,44 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     (dtype,) = types
     if func in (aten.mm.default, aten.addmm.default) and isinstance(args[-1], LazyWeight):
-        return _product_in_blocks(func, args, kwargs)
+        return _multiply_in_blocks(func, args, kwargs)
     if kind is aten._grouped_mm and len(args) == 3 and (args[0].ndim, args[1].ndim) == (2, 3):
-        return _product_by_expert(*args)
+        return _multiply_by_expert(*args)
     if dtype not in HALVES:
         return func(*args, **kwargs)
     if kind is _ATTENTION:
-        result, log_sums = func(*_widened(args), **_widened(kwargs))
+        result, log_sums = func(*_widen(args), **_widen(kwargs))
         return result.to(dtype), log_sums
     if kind not in PRODUCTS:
         try:
             return func(*args, **kwargs)
         except NotImplementedError:  # some 16-bit kernels exist only for GPUs
             pass
-    result = func(*_widened(args), **_widened(kwargs))
+    result = func(*_widen(args), **_widen(kwargs))
     return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, result)
 
 
-def _widened(tree: Any) -> Any:
+def _widen(tree: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.float() if x.dtype in HALVES else x, read_all(tree))
 
 
-def _product_in_blocks(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """A vocabulary's matrix alone can take gigabytes in float32."""
-    *bias, left = _widened(args[:-1])
+def _multiply_in_blocks(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Multiply by a few columns at a time: a vocabulary's matrix alone can take gigabytes."""
+    *bias, left = _widen(args[:-1])
     weight = args[-1]
     result = torch.empty(left.shape[0], weight.shape[1], dtype=weight.dtype)
     step = max(_BLOCK // max(weight.shape[0], 1), 1)
     for start in range(0, weight.shape[1], step):
         columns = slice(start, start + step)
         added = [term.expand(result.shape)[:, columns] for term in bias]
-        result[:, columns] = func(*added, left, _widened(weight[:, columns]), **kwargs)
+        result[:, columns] = func(*added, left, _widen(weight[:, columns]), **kwargs)
     return result
 
 
-def _product_by_expert(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def _multiply_by_expert(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     result = tokens.new_zeros(tokens.shape[0], weights.shape[2])
     for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
         if start < end:
             operands = (tokens[start:end], weights[expert])
-            result[start:end] = _product_in_blocks(aten.mm.default, operands, {})
+            result[start:end] = _multiply_in_blocks(aten.mm.default, operands, {})
     return result

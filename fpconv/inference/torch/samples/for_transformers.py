@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fpconv.core.errors import InputError, counted
-from fpconv.inference.loading import LOCAL
-from fpconv.inference.samples.sample import Sample
-from fpconv.inference.samples.signals import picture, speech
-from fpconv.inference.samples.texts import CAPTIONS, TEXTS
 from fpconv.inference.saved import SavedModel
+from fpconv.inference.torch.loading import LOCAL
+from fpconv.inference.torch.samples.sample import Sample
+from fpconv.inference.torch.samples.signals import picture, speech
+from fpconv.inference.torch.samples.texts import CAPTIONS, TEXTS
 
 _SOUND = ("input_features", "input_values")
 _PICTURES = ("pixel_values", "pixel_values_videos", "flattened_patches")
@@ -62,12 +62,14 @@ def _image_embedding(module: Any, **inputs: Any) -> dict[str, Tensor]:
 
 
 def _with_hidden_state(module: Any, **inputs: Any) -> dict[str, Any]:
-    """Pipelines such as SDXL's take the last hidden state but one, which no norm has scaled."""
+    """Also return the last hidden state but one, which pipelines such as SDXL's take."""
     outputs = dict(module(**inputs, output_hidden_states=True))
     return outputs | {"hidden_states": outputs["hidden_states"][-2]}
 
 
 class _Maker:
+    """Gathers a sample's arguments, and the words that describe it."""
+
     def __init__(self, saved: SavedModel, module: Any, which: int, prompts: Sequence[str]) -> None:
         import transformers
 
@@ -80,7 +82,7 @@ class _Maker:
         self.warnings: list[str] = []
 
     def _preprocessor(self, kind: str, files: Sequence[str], in_pipeline: str) -> Any:
-        """A pipeline keeps these beside the model: tokenizer_2 belongs to text_encoder_2."""
+        """Load a tokenizer or processor. In a pipeline, tokenizer_2 is text_encoder_2's."""
         folder = self.saved.folder
         number = folder.name.rpartition("_")[2]
         beside = folder.parent / (f"{in_pipeline}_{number}" if number.isdigit() else in_pipeline)
@@ -143,7 +145,7 @@ class _Maker:
         self.parts.append(f"{what} of {counted(int(mask.sum()), 'token')}")
 
     def add_answers(self) -> None:
-        """What the decoder is fed, as if it had written it."""
+        """Add what the decoder is fed, as if it had written it."""
         batch = len(next(iter(self.inputs.values())))
         pairs = TEXTS[self.which]
         answers = [pairs[row % len(pairs)][1] for row in range(batch)]
@@ -200,7 +202,7 @@ class _Maker:
         self.parts.append(f"{_SECONDS} s of synthetic speech")
 
     def add_conversation(self, has_picture: bool) -> None:
-        """A language model that also sees or hears. Its processor knows where the picture goes."""
+        """Add a picture and a text, as the processor of a multimodal model lays them out."""
         try:
             processor = self._preprocessor("AutoProcessor", _PROCESSORS, "processor")
         except ImportError:  # many need torchvision; the report names what then goes unused

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from torch import nn
 
 from fpconv.core.errors import InputError, first_line
-from fpconv.inference.loading import library_of, quietly
-from fpconv.inference.samples.for_diffusers import diffusers_sample
-from fpconv.inference.samples.for_transformers import transformers_sample
-from fpconv.inference.samples.sample import Sample
 from fpconv.inference.saved import SavedModel
+from fpconv.inference.torch.loading import library_of, quietly
+from fpconv.inference.torch.samples.for_diffusers import diffusers_sample
+from fpconv.inference.torch.samples.for_transformers import transformers_sample
+from fpconv.inference.torch.samples.sample import Sample
 
 
 def built_in_sample(
     saved: SavedModel, module: nn.Module, which: int = 0, prompts: Sequence[str] = ()
 ) -> Sample:
-    """`which` is 0 or 1, and `prompts` replace the built-in texts. Raises InputError."""
+    """Make sample 0 or 1 for a model, with `prompts` for its texts, or raise InputError."""
     try:
         with quietly(library_of(saved)):
             if saved.library == "transformers":

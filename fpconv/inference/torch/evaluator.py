@@ -1,9 +1,9 @@
-"""Running a module in a format, and leaving it as it was."""
+"""Running a torch module in a format, and leaving it as it was."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,30 +12,72 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fpconv.inference.arithmetic import Arithmetic, Observer
-from fpconv.inference.lazy import is_wide_float, lazy, read_all
-from fpconv.inference.samples.sample import Sample
+from fpconv.core.errors import first_line
+from fpconv.core.formats import Format
+from fpconv.inference.evaluator import Outputs, RunError
+from fpconv.inference.torch.arithmetic import Arithmetic, OperatorHook
+from fpconv.inference.torch.lazy import is_wide_float, lazy, read_all
+from fpconv.inference.torch.samples.sample import Sample
 
-Outputs = dict[str, Tensor]
+
+@dataclass
+class TorchEvaluator:
+    """The `Evaluator` of a module, with every tensor in `dtype`, or in its own if that is None."""
+
+    module: nn.Module
+    dtype: torch.dtype | None = None
+    hook: OperatorHook | None = None
+    used: set[str] = field(default_factory=set)  # the parameters that its runs have read
+
+    @property
+    def main_dtype(self) -> torch.dtype:
+        """The type of most of its weights, which float inputs take too."""
+        sizes: Counter[torch.dtype] = Counter()
+        for value in self.module.parameters():
+            if is_wide_float(value.dtype):
+                sizes[value.dtype] += value.numel()
+        return self.dtype or max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+    def run(self, samples: Sequence[Sample]) -> list[Outputs]:
+        return [self._run(sample) for sample in samples]
+
+    def _run(self, sample: Sample) -> Outputs:
+        args, kwargs = sample.in_format(self.main_dtype)
+        with in_format(self.module, self.dtype, self.hook, self.used.add):
+            try:
+                result = sample.forward(self.module, *args, **kwargs)
+            except MemoryError:
+                raise
+            except Exception as error:  # a model's code may raise anything
+                raise RunError(first_line(error)) from error
+            return {name: _as_output(value) for name, value in _values_in(result, "", set())}
+
+
+def torch_dtype(fmt: Format | None) -> torch.dtype | None:
+    return getattr(torch, fmt.name) if fmt else None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @contextmanager
 def in_format(
-    module: nn.Module, dtype: torch.dtype | None, observer: Observer | None = None
-) -> Iterator[set[str]]:
-    """Within this the module is as after `.to("cpu", dtype).eval()`, with a fixed seed.
+    module: nn.Module,
+    dtype: torch.dtype | None,
+    hook: OperatorHook | None = None,
+    on_use: Callable[[str], None] = lambda name: None,
+) -> Iterator[None]:
+    """Make the module as after `.to("cpu", dtype).eval()`, with a fixed seed, and then undo that.
 
-    With no `dtype`, each tensor keeps its type. The set that is yielded holds the names of the
-    parameters that have not been read yet.
+    With no `dtype`, each tensor keeps its type. `on_use` is told each parameter that is read.
     """
-    unused: set[str] = set()
     swapped: dict[int, Tensor] = {}
 
     def parameter(name: str, value: Tensor) -> Tensor:
         if not is_wide_float(value.dtype):
             return value.detach().cpu()
-        unused.add(name)
-        return lazy(value, dtype or value.dtype, partial(unused.discard, name))
+        return lazy(value, dtype or value.dtype, partial(on_use, name))
 
     def buffer(name: str, value: Tensor) -> Tensor:
         wanted = dtype if is_wide_float(value.dtype) else None
@@ -70,8 +112,8 @@ def in_format(
         mha.set_fastpath_enabled(False)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
-        stack.enter_context(Arithmetic(observer))
-        yield unused
+        stack.enter_context(Arithmetic(hook))
+        yield
 
 
 def _restore(held: dict[Any, Any], before: dict[Any, Any]) -> None:
@@ -79,12 +121,17 @@ def _restore(held: dict[Any, Any], before: dict[Any, Any]) -> None:
     held.update(before)
 
 
-def call(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Outputs:
-    """One forward pass, inside `in_format`. Float inputs take the model's type."""
-    floats = (p.dtype for p in module.parameters() if is_wide_float(p.dtype))
-    args, kwargs = sample.in_format(dtype or next(floats, torch.float32))
-    result = sample.forward(module, *args, **kwargs)
-    return {name: _as_output(value) for name, value in _values_in(result, "", set())}
+@contextmanager
+def follow_modules(
+    module: nn.Module, enter: Callable[..., None], leave: Callable[..., None], **settings: bool
+) -> Iterator[None]:
+    """Call `enter(name, part, args)` and `leave(part, args, result)` round each submodule."""
+    with ExitStack() as hooks:
+        for name, part in module.named_modules():
+            if not isinstance(part, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(part.register_forward_pre_hook(partial(enter, name)))
+                hooks.enter_context(part.register_forward_hook(leave, **settings))
+        yield
 
 
 def _as_output(value: Any) -> Tensor:
@@ -94,17 +141,12 @@ def _as_output(value: Any) -> Tensor:
     return output if output.layout == torch.strided else output.to_dense()
 
 
-def run(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Outputs:
-    with in_format(module, dtype):
-        return call(module, sample, dtype)
-
-
 def tensors_in(value: Any) -> Iterator[tuple[str, Tensor]]:
     return (pair for pair in _values_in(value, "", set()) if isinstance(pair[1], Tensor))
 
 
 def _values_in(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """The tensors, arrays and floats of a result, however they are nested, each with its path."""
+    """List the tensors, arrays and floats of a result, however nested, each with its path."""
     is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
     if is_array or isinstance(value, Tensor | float):
         yield name or "output", value
@@ -124,6 +166,6 @@ def _values_in(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any
 
 
 def is_no_output(value: Any) -> bool:
-    """Code, or a cache, which only its own model reads."""
+    """Say whether this is code, or a cache, which only its own model reads."""
     is_code = isinstance(value, nn.Module | type | ModuleType)
     return is_code or type(value).__name__.endswith("Cache")

@@ -1,12 +1,40 @@
 """What running a model showed, as data, and the verdict on it. This imports no torch."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from math import inf, isfinite
 from typing import Any
 
+from fpconv.core.gates import TOLERANCE
+from fpconv.options import Options
+
+# The error and the KL divergence. Weights that lost their scales give an error over 0.7.
+_LIMITS_8_BITS, _LIMITS_4_BITS = (0.15, 0.15), (0.55, 1.0)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How far outputs may lie from the reference."""
+
+    error: float = TOLERANCE
+    kl: float | None = None  # for logits
+    is_given: bool = False  # by the user. If not, an output no worse than bfloat16's passes too.
+
+    @staticmethod
+    def of(options: Options, scaled_bits: Iterable[int | None] = ()) -> "Limits":
+        """Take the user's limit, or the default for weights scaled to the fewest of these bits."""
+        if options.tolerance is not None:
+            return Limits(options.tolerance, is_given=True)
+        bits = min(filter(None, scaled_bits), default=None)
+        if bits is None:
+            return Limits()
+        return Limits(*(_LIMITS_8_BITS if bits >= 8 else _LIMITS_4_BITS))
+
 
 @dataclass(frozen=True)
 class Difference:
+    """How far one output lies from the reference's."""
+
     error: float  # ‖result − reference‖ ÷ ‖reference‖; infinite if the result is broken
     not_finite: int = 0
     top1: float | None = None  # for logits: the share of rows whose largest entry is the same
@@ -23,9 +51,11 @@ class Difference:
 
 @dataclass(frozen=True)
 class OutputCheck:
+    """One output, and the verdict on it."""
+
     name: str
     found: Difference
-    bfloat16: Difference | None
+    bfloat16: Difference | None  # the source's own, in that format
     allowed: float
     allowed_kl: float | None = None  # an offset common to all logits can hide their error
 
@@ -96,6 +126,28 @@ class ModelCheck:
         """The first output that fails, as the main one comes first; or else the least exact."""
         failed = (output for output in self.outputs if not output.ok)
         return next(failed, None) or max(self.outputs, key=lambda o: o.found.error, default=None)
+
+    @property
+    def cause(self) -> str:
+        """Why it failed."""
+        output = self.worst
+        if self.problem or output is None:
+            return str(self.problem)
+        if output.found.not_finite:
+            what = "is not finite"
+        elif output.found.error == inf:
+            what = "is missing, broken or of another shape"
+        elif output.diverges:
+            what = f"has a KL divergence of {output.found.kl:.3g}, over {output.allowed_kl:g},"
+        else:
+            what = f"is off by {output.found.error:.2e}"
+        where = f", as {self.overflow.module} overflows" if self.overflow else ""
+        name = output.name if output.name.startswith("output") else f"output {output.name!r}"
+        return f"{name} {what} in {self.format}{where}"
+
+    def about(self, text: str) -> str:
+        """Put its name before a remark, if it is one of several."""
+        return f"{self.name}: {text}" if self.name else text
 
     def to_dict(self) -> dict[str, Any]:
         loaded = self.as_loaded and self.as_loaded.to_dict()

@@ -1,0 +1,61 @@
+"""`cast --check`: judging a cast's output before it is published."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fpconv.checking.advice import advise
+from fpconv.checking.findings import Limits
+from fpconv.checking.report import CheckReport
+from fpconv.checking.sources import RUNNABLE, check_saved, list_files_not_run
+from fpconv.core.formats import FLOAT16
+from fpconv.inference.saved import find_models, find_models_of
+from fpconv.options import Options
+from fpconv.source.labels import command_line
+from fpconv.source.model import Model
+
+# --rescale checks too, and writes only safetensors.
+_NOT_REPEATED = ("check", "container", "html", "resume", "scheduler", "executor", "progress")
+
+
+def require_runnable(source: Model) -> None:
+    """Raise InputError, before any work is done, for a source that cannot be run."""
+    find_models_of(source)
+
+
+def check_cast(
+    source: Model,
+    staged: Path,
+    label: str,
+    options: Options,
+    ways_out: Mapping[str, str] | None = None,
+) -> CheckReport:
+    """Judge the output in `staged`, which the user knows as `label`, against its source.
+
+    The output runs as its loader loads it, but for what the loader would widen again.
+    `ways_out` says, for each model that was rescaled, what to do if it overflows all the same.
+    """
+    models, tested = find_models_of(source), find_models(staged, label)
+    # What a scaled source lost is in the reference too, so it earns no allowance.
+    limits = Limits.of(options, (model.quantised_bits for model in tested))
+    is_dense = options.target in RUNNABLE and not any(model.quantisation for model in tested)
+    target = options.target if is_dense else None
+    checks = check_saved(models, tested, target, limits, options, is_cast=True)
+    report = CheckReport(source.label, label, options.to.name, limits, checks)
+    streamed = (weights for weights in source.sets if not weights.is_graph)  # a graph has its own
+    report.files_not_run = list_files_not_run(streamed, models)
+    advise(report, options, is_saved=True)
+    if report.command and options.target == FLOAT16:
+        report.command = _add_rescale(source, options) or report.command
+    overflowing = (check.name for check in checks if check.overflow and not check.ok)
+    report.way_out = next(filter(None, map((ways_out or {}).get, overflowing)), None)
+    return report
+
+
+def _add_rescale(source: Model, options: Options) -> str | None:
+    """Spell the user's own command with --rescale, if all of it can be pasted."""
+    if options.schemes or any(isinstance(inputs, Mapping) for inputs in options.inputs):
+        return None
+    given = {name: value for name, value in options.given.items() if name not in _NOT_REPEATED}
+    flags = {"to": "fp16", "rescale": True, "dst": options.output, **given}
+    command = command_line("cast", [source], flags)
+    return command if command and command.isprintable() else None

@@ -1,0 +1,1 @@
+"""Running torch models on the CPU. Every module here imports torch."""
