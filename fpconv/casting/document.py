@@ -31,7 +31,6 @@ from fpconv.report.sections import (
 from fpconv.report.text import figure, share, shortened, size
 from fpconv.stream.report import TensorReport
 
-_NOTABLE_UNDERFLOW = 0.01  # of a tensor's values; a few tiny weights vanish in any model
 _NOTABLE_ERROR = 0.01
 
 
@@ -164,15 +163,14 @@ def _suffered(tensor: TensorReport) -> bool:
         stats.overflow
         or stats.nan
         or stats.inf
-        or stats.underflow > _NOTABLE_UNDERFLOW * stats.elements
+        or stats.much_underflow
         or stats.relative_error > _NOTABLE_ERROR
     )
 
 
 def _worst_first(tensor: TensorReport) -> tuple[float, ...]:
     stats = tensor.stats
-    lost = stats.underflow / max(stats.elements, 1)
-    return -stats.overflow, -stats.nan, -max(lost, stats.relative_error), -stats.inf
+    return -stats.overflow, -stats.nan, -max(stats.underflow_share, stats.relative_error), -stats.inf
 
 
 def _target_of(tensor: TensorReport) -> str:

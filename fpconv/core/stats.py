@@ -8,6 +8,7 @@ from typing import NamedTuple
 EVENTS = ("nan", "inf", "overflow", "underflow", "subnormal", "inexact")
 COUNTS = ("elements", *EVENTS)
 FIELDS = (*COUNTS, "max_abs", "max_abs_error", "relative_error")
+MUCH_UNDERFLOW = 0.01  # of a tensor's nonzero values; a few tiny weights vanish in any model
 
 
 class Norm(NamedTuple):
@@ -41,9 +42,20 @@ class Stats:
     subnormal: int = 0
     inexact: int = 0
     max_abs: float = 0.0
+    # The source's zeros. A kernel may skip this count where only float32's subnormals can vanish.
+    zeros: int = field(default=0, repr=False, compare=False)
     # Both norms are over the finite values that did not overflow.
     value_norm: Norm = field(default=Norm(), repr=False)
     error_norm: Norm = field(default=Norm(), repr=False)
+
+    @property
+    def underflow_share(self) -> float:
+        """The share that became zero, of the finite values that were not zero already."""
+        return self.underflow / max(self.elements - self.nan - self.inf - self.zeros, 1)
+
+    @property
+    def much_underflow(self) -> bool:
+        return self.underflow_share > MUCH_UNDERFLOW
 
     @property
     def max_abs_error(self) -> float:
@@ -70,6 +82,7 @@ class Stats:
             whole.underflow += part.underflow
             whole.subnormal += part.subnormal
             whole.inexact += part.inexact
+            whole.zeros += part.zeros
             whole.max_abs = max(whole.max_abs, part.max_abs)
         return whole
 

@@ -139,6 +139,7 @@ def _read_stats(count: int, figures: Any) -> Stats:
         tiny - vanished,
         changed + overflow,
         max_abs,
+        zeros,
         _norm(value_peak, value_squares, value_scale),
         _norm(error_peak, error_squares, error_scale),
     )

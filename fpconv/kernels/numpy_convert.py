@@ -90,9 +90,9 @@ def _convert(
     finite = result.magnitude * (result.magnitude < infinity)
     max_abs = as_float(np.maximum.reduceat(finite, edges))
     before, after = as_float(result.before), as_float(result.after)
-    vanished = count(result.vanished)
-    underflow, subnormal = vanished - count(result.magnitude == 0), count(result.tiny) - vanished
-    columns = (sizes, nan, inf, overflow, underflow, subnormal, inexact, max_abs)
+    vanished, zeros = count(result.vanished), count(result.magnitude == 0)
+    underflow, subnormal = vanished - zeros, count(result.tiny) - vanished
+    columns = (sizes, nan, inf, overflow, underflow, subnormal, inexact, max_abs, zeros)
     norms = (_norms(before, edges, sizes), _norms(np.abs(after - before), edges, sizes))
     return list(map(Stats, *(column.tolist() for column in columns), *norms))
 
@@ -308,7 +308,8 @@ class InPlaceConverter:
             zeros = np.count_nonzero(np.equal(after, 0, out=flags))
             stats.subnormal = int(tiny - zeros)
             if zeros:
-                stats.underflow = int(zeros - np.count_nonzero(np.equal(before, 0, out=flags)))
+                stats.zeros = int(np.count_nonzero(np.equal(before, 0, out=flags)))
+                stats.underflow = int(zeros) - stats.zeros
         if after is not before:
             stats.inexact = int(np.count_nonzero(np.not_equal(before, after, out=flags)))
         if stats.inexact:

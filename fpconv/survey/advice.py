@@ -11,7 +11,7 @@ from fpconv.core.errors import counted, some_of
 from fpconv.core.formats import Format, get_format
 from fpconv.core.rounding import Rounding
 from fpconv.core.schemes import SCHEMES
-from fpconv.core.stats import Stats
+from fpconv.core.stats import MUCH_UNDERFLOW, Stats
 from fpconv.scalar.encode import encode
 from fpconv.scalar.value import Value
 from fpconv.source.labels import check_command, command_line
@@ -20,7 +20,6 @@ from fpconv.survey.report import StatsReport, TensorStats
 
 NEARLY_EXACT = 1e-3  # of the values change
 FEW_KEPT = 0.05  # of the values lie in tensors that change
-MUCH_UNDERFLOW = 0.01  # of a tensor's values that are not zero
 CROWDED = 0.1  # error against the spread
 _MOST_KEEPS = 4
 
@@ -53,11 +52,7 @@ class _Candidate:
             any(tensor.source != name for tensor in floats),
             inexact,
             [tensor for tensor in inexact if tensor.costs[name].overflow],
-            [
-                t
-                for t in inexact
-                if t.costs[name].underflow > MUCH_UNDERFLOW * (t.profile.finite - t.profile.zeros)
-            ],
+            [tensor for tensor in inexact if tensor.costs[name].much_underflow],
             sorted(crowded, key=lambda tensor: -(tensor.spread_error(name) or 0)),
             any(t.costs and name in t.kept_in for t in report.tensors),
         )
