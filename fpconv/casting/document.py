@@ -170,7 +170,12 @@ def _suffered(tensor: TensorReport) -> bool:
 
 def _worst_first(tensor: TensorReport) -> tuple[float, ...]:
     stats = tensor.stats
-    return -stats.overflow, -stats.nan, -max(stats.underflow_share, stats.relative_error), -stats.inf
+    return (
+        -stats.overflow,
+        -stats.nan,
+        -max(stats.underflow_share, stats.relative_error),
+        -stats.inf,
+    )
 
 
 def _target_of(tensor: TensorReport) -> str:

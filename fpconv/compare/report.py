@@ -32,7 +32,7 @@ class Difference:
 
     @property
     def relative_error(self) -> float:
-        """Infinite where A is all zeros and B is not."""
+        """The error's norm over A's, which is infinite where A is all zeros and B is not."""
         return (
             inf
             if self.error_norm.peak and not self.value_norm.peak
@@ -84,7 +84,7 @@ class TensorDiff:
 
 @dataclass
 class DiffReport(Documented):
-    """`to_dict()` is what `--json` prints, and `print` gives its text."""
+    """The result of a diff. `to_dict()` is what `--json` prints, and `print` gives its text."""
 
     a: str
     b: str
@@ -101,7 +101,7 @@ class DiffReport(Documented):
 
     @property
     def totals(self) -> Difference:
-        """The error is that of the float tensors: large integers would drown it."""
+        """All the counts, with the error of the float tensors: large integers would drown it."""
         whole = Difference.total(tensor.difference for tensor in self.tensors)
         floats = Difference.total(tensor.difference for tensor in self.tensors if tensor.is_float)
         whole.value_norm, whole.error_norm = floats.value_norm, floats.error_norm
@@ -132,6 +132,7 @@ class DiffReport(Documented):
         }
 
     def enforce(self, tolerance: float) -> None:
+        """Raise GateError unless B holds what A does, to within this relative error."""
         faults = {
             "is on one side only": self.only_in_a + self.only_in_b,
             "does not match in shape or kind": [t.name for t in self.tensors if t.mismatch],

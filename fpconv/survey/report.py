@@ -51,7 +51,7 @@ class TensorStats:
         return -(-self.parameters * _stored_bits(target) // 8) if self.costs else self.size
 
     def place(self, index: int | None) -> list[int] | None:
-        """An index in C order as coordinates. A sparse tensor's counts its stored values."""
+        """Turn an index in C order into coordinates, or for a sparse tensor its one position."""
         if index is None:
             return None
         place = []
@@ -105,7 +105,7 @@ def _stored_bits(target: str) -> int:
 
 @dataclass
 class StatsReport(Documented):
-    """`to_dict()` is what `--json` prints, and `print` gives its text."""
+    """The result of `stats`. `to_dict()` is what `--json` prints, and `print` gives its text."""
 
     source: str
     targets: list[str]
@@ -134,7 +134,7 @@ class StatsReport(Documented):
 
     @property
     def plain_targets(self) -> list[Format]:
-        """Those that are no schemes, whose range moves with each scale."""
+        """The targets that are no schemes, whose range moves with each scale."""
         return [get_format(to) for to in self.targets if to not in SCHEMES]
 
     def size_as(self, target: str) -> int:
@@ -173,7 +173,7 @@ class StatsReport(Documented):
 
 
 def worst_first(tensor: TensorStats) -> tuple[float, ...]:
-    """A sort key: broken values, then overflow, then the error against the spread."""
+    """Rank a tensor by its broken values, then overflow, then the error against the spread."""
     return (
         -(tensor.profile.nan + (tensor.profile.inf if tensor.profile.finite else 0)),  # not masks
         -max((cost.overflow for cost in tensor.costs.values()), default=0),
@@ -185,7 +185,7 @@ def worst_first(tensor: TensorStats) -> tuple[float, ...]:
 
 
 def sort_column(column: str) -> tuple[str, str]:
-    """The format, if one is given as in `fp16:overflow`, and the column's name."""
+    """Parse --sort into a format, if it has one as in `fp16:overflow`, and a column."""
     prefix, _, name = column.lower().replace("-", "_").rpartition(":")
     name = _ALIASES.get(name, name)
     if name not in SORT_COLUMNS:
@@ -197,7 +197,7 @@ def sort_column(column: str) -> tuple[str, str]:
 
 
 def sort_key(column: str, targets: list[str]) -> Callable[[TensorStats], Any]:
-    """Largest first, but names and minima ascend."""
+    """Make the key for --sort: largest first, but names and minima ascend."""
     prefix, name = sort_column(column)
     chosen = [get_target(prefix).name] if prefix else targets
     if chosen[0] not in targets:
