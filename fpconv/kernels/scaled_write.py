@@ -142,10 +142,12 @@ class NumpyPasses:
     def _measure(self, codes: Words, errors: Words, amax: float) -> Stats:
         flags, source = self._buffer("flags", np.dtype(np.bool_)), self.magnitudes
         left = int(np.count_nonzero(codes))
+        nonzero = int(np.count_nonzero(np.not_equal(source, 0, out=flags)))
         normal = np.count_nonzero(np.greater_equal(codes, self.element.min_normal_code, out=flags))
         return Stats(
             source.size,
-            underflow=int(np.count_nonzero(np.not_equal(source, 0, out=flags))) - left,
+            underflow=nonzero - left,
+            zeros=source.size - nonzero,
             subnormal=left - int(normal),
             inexact=int(np.count_nonzero(np.not_equal(errors, 0, out=flags))),
             max_abs=amax,
@@ -199,6 +201,7 @@ class NumbaPasses:
         return Stats(
             self.words.size,
             underflow=int(vanished - zeros),
+            zeros=int(zeros),
             subnormal=int(tiny - vanished),
             inexact=int(inexact),
             max_abs=amax,
