@@ -1,7 +1,7 @@
 """Pairing the tensors of two sources by name, though their containers spell names differently."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fpconv.containers.base import Checkpoint, Tensor
@@ -21,7 +21,7 @@ class Located(NamedTuple):
 Side = dict[str, Located]
 
 
-def name_sides(a: Model, b: Model, shifts: Mapping[str, Shift]) -> tuple[Side, Side]:
+def name_sides(a: Model, b: Model, shifts: Mapping[str, Sequence[Shift]]) -> tuple[Side, Side]:
     """List the tensors of each source, under the same name where they pair. A's take `shifts`."""
     left = {
         tensor.name: Located(tensor, shard)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fpconv.compare.pairing import Located
 from fpconv.compare.report import Difference
-from fpconv.containers.base import DType, Tensor
+from fpconv.containers.base import Checkpoint, DType, Tensor
 from fpconv.core.formats import FLOAT64
 from fpconv.core.stats import Norm
 from fpconv.kernels.conversion import Conversion, Words, carrier_of
@@ -42,7 +42,7 @@ def measure_differences(
 ) -> dict[str, Difference]:
     """Read each pair once, on threads, with one file of each side open at a time."""
     sizes: Counter[Conversion | None] = Counter()
-    spans_by_files = defaultdict(list)
+    spans_by_files: dict[tuple[Checkpoint, Checkpoint], list[tuple[str, int]]] = defaultdict(list)
     for name, (a, b) in pairs.items():
         sizes[_rounding(a.tensor, b.tensor)] += a.tensor.count
         spans_by_files[a.shard, b.shard] += [(name, at) for at in range(0, a.tensor.count, _SPAN)]

@@ -12,8 +12,7 @@ from fpconv.core.formats import Format, get_format
 from fpconv.core.rounding import Rounding
 from fpconv.core.schemes import SCHEMES
 from fpconv.core.stats import MUCH_UNDERFLOW, Stats
-from fpconv.scalar.encode import encode
-from fpconv.scalar.value import Value
+from fpconv.scalar.encode import ExactValue, encode
 from fpconv.source.labels import check_command, command_line
 from fpconv.source.model import Model
 from fpconv.survey.report import StatsReport, TensorStats
@@ -224,7 +223,7 @@ def _scale(report: StatsReport, candidate: _Candidate) -> str:
     """The largest power of two that overflows nothing saves the most."""
     fmt, peak = candidate.format, candidate.cost.max_abs
     power = fmt.max_exponent - (frexp(peak)[1] - 1)
-    if encode(Value(False, Fraction(peak) * Fraction(2) ** power), fmt, Rounding()).overflow:
+    if encode(ExactValue(False, Fraction(peak) * Fraction(2) ** power), fmt, Rounding()).overflow:
         power -= 1
     lowest = fmt.min_exponent - fmt.mantissa_bits - 1  # half the smallest subnormal
     still_lost = sum(
