@@ -22,10 +22,10 @@ from fpconv.containers.base import DType, Tensor
 from fpconv.core.errors import InputError
 from fpconv.core.formats import BFLOAT16
 from fpconv.core.schemes import FP8_CHANNEL
+from fpconv.quant.layers import EXPERT
+from fpconv.quant.layouts import get_layout
+from fpconv.quant.runtimes import LIMITS_FILE
 from fpconv.quant.select import Selection, module_of
-from fpconv.quant.select_layers import EXPERT
-from fpconv.quant.write_config import compressed_tensors_settings
-from fpconv.quant.write_limits import LIMITS_FILE
 
 TASKS = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
 SIZES = {"num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"}
@@ -69,8 +69,7 @@ def limits_of(model: torch.nn.Module) -> Iterator[str]:
     if not chosen.scaled:
         return
     scaled = {module_of(tensor): scheme for tensor, scheme in chosen.scaled.items()}
-    dense = [name for name in map(module_of, chosen.matrices) if name not in scaled]
-    settings = compressed_tensors_settings(scaled, dense, [])
+    settings = get_layout("compressed-tensors").config(chosen.modules())["quantization_config"]
     targeted = dict(match_named_modules(model, ["Linear"], settings["ignore"]))
     for module in targeted.values():
         module.weight_scale = torch.nn.Parameter(torch.empty(0))

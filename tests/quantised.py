@@ -12,7 +12,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 import fpconv
 from fpconv.containers import safetensors
 from fpconv.containers.base import ReadOptions
-from fpconv.quant.pairing import pair_scales
+from fpconv.quant.reading import pair_scales
 from tests.checkpoints import sharded, tensors_in
 
 E4M3 = torch.float8_e4m3fn
@@ -85,7 +85,7 @@ def decoded(here, *shards, settings=FP8):
 def _scaled_weights(source, backend):
     paths = sorted(source.glob("*.safetensors")) if source.is_dir() else [source]
     shards = [safetensors.read(path, ReadOptions()) for path in paths]
-    pair_scales(shards, paths[0].parent, source, backend)
+    pair_scales(shards, source, backend)
     yield from (tensor for shard in shards for tensor in shard.tensors if tensor.parts)
     for shard in shards:
         shard.release()

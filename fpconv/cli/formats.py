@@ -70,7 +70,7 @@ def _print_tables(formats: Sequence[Format], schemes: Sequence[Scheme]) -> None:
 
 
 def _scheme_to_dict(scheme: Scheme) -> dict[str, object]:
-    from fpconv.quant.layouts import WRITTEN_PRODUCERS, written_layout
+    from fpconv.quant import layouts_for
 
     return {
         "name": scheme.name,
@@ -79,7 +79,7 @@ def _scheme_to_dict(scheme: Scheme) -> dict[str, object]:
         "scale": scheme.scale.name,
         "has_global_scale": scheme.has_global_scale,
         "bits": scheme.bits,
-        "layouts": [name for name in WRITTEN_PRODUCERS if written_layout(name, scheme)],
+        "layouts": layouts_for(scheme),
     }
 
 

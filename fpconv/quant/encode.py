@@ -1,26 +1,50 @@
-"""Writing one weight as its elements and scales, a run of rows at a time."""
+"""Writing one weight as its codes and scales, a run of rows at a time."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
-from fpconv.containers.base import DType, Tensor, Write
+from fpconv.containers.base import Tensor, Write
 from fpconv.core.errors import UnscalableWeightError
 from fpconv.core.formats import FLOAT32, Format
-from fpconv.core.schemes import E8M0, PER_TENSOR, Scheme, extents, grid
+from fpconv.core.schemes import E8M0, PER_TENSOR, Scheme, extents
 from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, ScaleRule, TwoLevelScale
 from fpconv.kernels.scaled_write import TILE, ScalingKernel, UnscalableError, find_amax
 from fpconv.kernels.threads import scratch
-from fpconv.quant.layouts import Layout
-from fpconv.quant.write_config import comfy_note
+from fpconv.quant.layouts import Layout, StoredPart
+from fpconv.quant.weight import QuantizedRows
 
-_BYTES = DType("uint8", 8)
+
+@dataclass
+class Packer:
+    """Writes the quantised rows of one weight in a layout, wherever those rows come from."""
+
+    layout: Layout
+    scheme: Scheme
+    shape: tuple[int, ...]
+    float_scale: Format  # the format of a scale, where the scheme allows any float
+
+    def parts(self, name: str) -> list[StoredPart]:
+        scale = self.float_scale if self.scheme.scale == FLOAT32 else self.scheme.scale
+        return self.layout.parts(name, self.shape, self.scheme, scale)
+
+    def write(self, first_row: int, rows: QuantizedRows, writes: Sequence[Write]) -> None:
+        """Write rows that start at the top of a block. `writes` has a function for each part."""
+        height, packed = prod(self.shape[:-1]), self.layout.pack(rows, self.scheme)
+        for part, words, write in zip(self.parts("weight"), packed, writes, strict=True):
+            if part.rows:
+                length = prod(part.shape) // -(-height // part.rows)
+                write(first_row // part.rows * length, words)
+            elif first_row == 0:
+                write(0, words)
 
 
 @contextmanager
@@ -34,7 +58,7 @@ def _naming(where: object, tensor: Tensor) -> Iterator[None]:
         ) from None
 
 
-class Peak:
+class Amax:
     """A weight's largest magnitude. It is read when first needed, just before the weight is."""
 
     def __init__(self, where: object, tensor: Tensor) -> None:
@@ -56,85 +80,63 @@ class Peak:
 
 
 class WeightEncoder:
-    """`working` is the type of a float scale. `peaks` are those under the weight's global scale."""
+    """Rounds one weight to a scheme, and hands its rows to a packer.
+
+    `amaxes` are those of the weights under its one scale or its global scale, if it has either.
+    """
 
     def __init__(
         self,
         where: object,
         tensor: Tensor,
-        scheme: Scheme,
-        layout: Layout,
-        working: Format,
+        packer: Packer,
         kernel: Callable[[], ScalingKernel],
-        peaks: Sequence[Peak],
+        amaxes: Sequence[Amax],
         search: bool,
     ) -> None:
-        self.where, self.tensor, self.scheme, self.layout = where, tensor, scheme, layout
-        self.working, self._kernel, self._peaks = working, kernel, peaks
-        self._whole = scheme.block == PER_TENSOR
-        self._search = search and not self._whole  # over so many values, no scale is luckier
-        self._columns = tensor.shape[1]
-        self._block = (1, self._columns) if self._whole else extents(scheme.block, *tensor.shape)
-        self._band = self._block[0] * self._columns  # the values under one row of scales
-        self.granule = max(TILE // self._band, 1) * self._band
+        self.where, self.tensor, self.packer, self.scheme = where, tensor, packer, packer.scheme
+        self._kernel, self._amaxes = kernel, amaxes
+        self._whole = self.scheme.block == PER_TENSOR
+        # Across a whole tensor, every candidate for a scale gives almost the same error.
+        self._search = search and not self._whole
+        self._columns = tensor.shape[-1]
+        block = (1, None) if self._whole else self.scheme.block
+        self._block = extents(block, *tensor.shape[-2:])
+        band = self._block[0] * self._columns  # the values under one row of scales
+        self.granule = max(TILE // band, 1) * band
 
     def parts(self, weight: Tensor) -> list[Tensor]:
-        """What is written, named after `weight`, which is our tensor or that one renamed."""
-        stem, local = (n.removesuffix(self.layout.dense) for n in (weight.name, weight.local_name))
+        """List what is written, named after `weight`, which is our tensor or that one renamed."""
+        named = zip(*map(self.packer.parts, (weight.name, weight.local_name)), strict=True)
         return [
-            Tensor(stem + ending, shape, dtype, weight.read, local_name=local + ending)
-            for ending, shape, dtype in self._parts()
+            Tensor(part.name, part.shape, part.dtype, weight.read, local_name=local.name)
+            for part, local in named
         ]
 
-    def _parts(self) -> Iterator[tuple[str, tuple[int, ...], DType]]:
-        scheme, layout, (rows, columns) = self.scheme, self.layout, self.tensor.shape
-        element = DType.of(scheme.element) if scheme.per_byte == 1 else _BYTES
-        yield layout.elements, (rows, columns // scheme.per_byte), element
-        comfy = layout.producer == "comfyui"
-        shape = () if comfy else (1,) if self._whole else grid(scheme.block, rows, columns)
-        scale = self.working if scheme.scale == FLOAT32 else scheme.scale
-        yield layout.scale, shape, _BYTES if scale == E8M0 else DType.of(scale)
-        if layout.global_scale:
-            yield layout.global_scale, (1,), DType.of(FLOAT32)
-        if comfy:
-            yield "comfy_quant", (len(comfy_note(scheme)),), _BYTES
-
-    def _peak(self) -> float:
-        return max(peak() for peak in self._peaks)
+    def _amax(self) -> float:
+        return max(amax() for amax in self._amaxes)
 
     @cached_property
     def _rule(self) -> ScaleRule:
-        scheme = self.scheme
+        scheme, working = self.scheme, self.packer.float_scale
         if scheme.has_global_scale:
-            return TwoLevelScale(
-                scheme.element, scheme.scale, self.working, self._peak(), self._search
-            )
+            return TwoLevelScale(scheme.element, scheme.scale, working, self._amax(), self._search)
         if scheme.scale == E8M0:
             return PowerOfTwoScale(scheme.element)
-        return FloatScale(scheme.element, self.working)
+        return FloatScale(scheme.element, working)
 
     def encode(self, start: int, words: Words, writes: Sequence[Write] = ()) -> Stats:
-        """`writes` has one for each part, or none if this only measures."""
-        if any(peak.value is None for peak in self._peaks):
+        """Round a run of rows. `writes` has a function for each part, or none to only measure."""
+        if any(amax.value is None for amax in self._amaxes):
             words = words.copy()  # it may lie in a buffer that the next read fills
-            self._peak()  # not inside `_rule`, which Python 3.11 locks for all encoders at once
-        peak, rule = self._peak() if self._whole else None, self._rule
+            self._amax()  # not inside `_rule`, which Python 3.11 locks for all encoders at once
+        amax, rule = self._amax() if self._whole else None, self._rule
         with _naming(self.where, self.tensor):
-            elements, scales, stats = self._kernel().scale(
-                words.reshape(-1, self._columns), self._block, rule, search=self._search, amax=peak
+            codes, scales, stats = self._kernel().scale(
+                words.reshape(-1, self._columns), self._block, rule, search=self._search, amax=amax
             )
         if writes:
-            writes[0](start // self.scheme.per_byte, elements)
-            if not self._whole:
-                writes[1](start // self._band * (self._columns // self._block[1]), scales)
-            if start == 0:
-                self._write_constants(scales, writes)
+            divisor = rule.global_scale.view(np.uint32) if isinstance(rule, TwoLevelScale) else None
+            rows = QuantizedRows(codes, scales[:1] if self._whole else scales, divisor)
+            self.packer.write(start // self._columns, rows, writes)
         return stats
-
-    def _write_constants(self, scales: Words, writes: Sequence[Write]) -> None:
-        if self._whole:
-            writes[1](0, scales[:1])
-        if isinstance(self._rule, TwoLevelScale):
-            writes[2](0, self._rule.global_scale.view(np.uint32))
-        if self.layout.producer == "comfyui":
-            writes[-1](0, np.frombuffer(comfy_note(self.scheme), np.uint8))

@@ -4,7 +4,7 @@ It follows from names, shapes and configs alone, so each worker of a cluster mak
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,17 @@ from typing import Any
 from fpconv.containers.base import Checkpoint, Tensor
 from fpconv.core.errors import Error, InputError, UsageError, check_choice, some_of
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
-from fpconv.core.schemes import PER_TENSOR, SCHEMES, Target
+from fpconv.core.reasons import Kind, Reason
+from fpconv.core.schemes import PER_TENSOR, Target
 from fpconv.kernels.scaled_write import ScalingKernel, natural_format
 from fpconv.options import Options
-from fpconv.quant import write_config
-from fpconv.quant.encode import Peak, WeightEncoder
-from fpconv.quant.layouts import WRITTEN_PRODUCERS, written_layout
-from fpconv.quant.select import Asked, Selection, group_key, module_of
-from fpconv.quant.select_layers import EMBEDDING, HEAD, fused_group
-from fpconv.quant.write_limits import changes_dtype, needs_bfloat16, transformers_limits
-from fpconv.storage.jsonfile import CONFIG, read_json_object
+from fpconv.quant import LAYOUTS, WRITTEN_LAYOUTS
+from fpconv.quant.encode import Amax, Packer, WeightEncoder
+from fpconv.quant.layers import EMBEDDING, fused_group
+from fpconv.quant.layouts import get_layout
+from fpconv.quant.runtimes import changes_dtype, needs_bfloat16, transformers_limits
+from fpconv.quant.select import Choice, Selection, group_key
+from fpconv.storage.jsonfile import CONFIG, DTYPE_KEYS, objects_in, read_json_object
 
 _MODEL_TYPES = {fmt.name: fmt for fmt in (BFLOAT16, FLOAT16, FLOAT32)}
 
@@ -34,12 +35,18 @@ class ScaledPlan:
     """
 
     def __init__(
-        self, where: object, shards: Sequence[Checkpoint], options: Options, asked: Asked
+        self,
+        where: object,
+        shards: Sequence[Checkpoint],
+        options: Options,
+        asked: Callable[[Tensor], Choice | str | None],
     ) -> None:
         self.where, self.options = where, options
+        self.layout_name = options.layout or WRITTEN_LAYOUTS[0]
+        self.layout = get_layout(self.layout_name)
         by_folder: dict[Path | None, list[Tensor]] = defaultdict(list)
         for shard in shards:
-            by_folder[None if shard.container == "memory" else shard.path.parent] += shard.tensors
+            by_folder[shard.path.parent if shard.container.on_disk else None] += shard.tensors
         self._selections = {
             folder: self._select(folder, tensors, asked) for folder, tensors in by_folder.items()
         }
@@ -51,14 +58,24 @@ class ScaledPlan:
         self._fused = defaultdict(list)
         for tensor in self._scaled:
             self._fused[group_key(tensor, fused_group)].append(tensor)
-        self._peak = cache(partial(Peak, where))
+        self._amax = cache(partial(Amax, where))
         elements = sum(tensor.count for tensor in self._scaled)
         self._kernel = cache(partial(ScalingKernel, backend=options.backend, elements=elements))
 
-    def _select(self, folder: Path | None, tensors: list[Tensor], asked: Asked) -> Selection:
+    def _select(
+        self,
+        folder: Path | None,
+        tensors: list[Tensor],
+        asked: Callable[[Tensor], Choice | str | None],
+    ) -> Selection:
         config = read_json_object(folder / CONFIG) if folder and (folder / CONFIG).is_file() else {}
+
+        def choice(tensor: Tensor) -> Choice | None:
+            given = asked(tensor)
+            return Reason(Kind.ASKED, given) if isinstance(given, str) else given
+
         try:
-            return Selection(tensors, config, self.options.scheme, self.options.layout, asked)
+            return Selection(tensors, config, self.options.scheme, self.layout_name, choice)
         except Error as error:
             raise type(error)(f"{self.where}: {error}") from None
 
@@ -66,7 +83,9 @@ class ScaledPlan:
         selections = self._selections.values()
         reasons = self._reasons()
         # Embeddings and heads stay dense in any model, so they explain nothing.
-        chief = max(reasons, key=lambda r: (r not in (EMBEDDING, HEAD), reasons[r]), default=None)
+        chief = max(
+            reasons, key=lambda r: (r.kind is not Kind.VOCABULARY, reasons[r]), default=None
+        )
         cause = f" (the main reason: {chief})" if chief else ""
         way_out = (
             "for ComfyUI, write one file with --to fp8-tensor --layout comfyui"
@@ -77,11 +96,17 @@ class ScaledPlan:
             f"{self.where}: none of its weights can be {self.options.scheme}{cause}; {way_out}"
         )
 
-    def _reasons(self) -> Counter[str]:
+    def _reasons(self) -> Counter[Reason]:
         return sum((selection.reasons() for selection in self._selections.values()), Counter())
 
+    def reason(self, tensor: Tensor) -> Reason:
+        """Say why a tensor with no encoder stays dense."""
+        reason = self._selection_of[tensor].choices[tensor]
+        assert isinstance(reason, Reason)
+        return reason
+
     def why_dense(self, tensor: Tensor) -> str:
-        return str(self._selection_of[tensor].choices[tensor])
+        return str(self.reason(tensor))
 
     def dense_format(self, tensor: Tensor) -> Format:
         """For a weight that had scales and stays dense: the new config cannot describe those."""
@@ -91,48 +116,33 @@ class ScaledPlan:
         """None if the tensor stays dense."""
         if not (scheme := self._scaled.get(tensor)):
             return None
-        layout, source = written_layout(self.options.layout, scheme), tensor.dtype.format
-        assert layout and source
-        working, search = self._scale_format(tensor, source), self.options.scale_search
-        quotient = working if scheme.scale == FLOAT32 and not search else FLOAT32
+        source, search = tensor.dtype.format, self.options.scale_search
+        assert source
+        is_model_type = tensor.parts or not self.options.scheme
+        model_format = self.dense_format(tensor) if is_model_type else natural_format(source)
+        packer = Packer(self.layout, scheme, tensor.shape, self.layout.scale_format(model_format))
+        quotient = packer.float_scale if scheme.scale == FLOAT32 and not search else FLOAT32
         sharing = [tensor] if scheme.block == PER_TENSOR else []
         if scheme.has_global_scale:
             sharing = self._fused[group_key(tensor, fused_group)]
         # Its own comes first, so that threads on different members do not wait for each other.
-        peaks = [self._peak(t) for t in sorted(sharing, key=lambda member: member is not tensor)]
+        amaxes = [self._amax(t) for t in sorted(sharing, key=lambda member: member is not tensor)]
         kernel = partial(self._kernel, source, scheme.element, quotient)
-        return WeightEncoder(self.where, tensor, scheme, layout, working, kernel, peaks, search)
-
-    def _scale_format(self, tensor: Tensor, source: Format) -> Format:
-        """compressed-tensors loads a float scale in the model's type, so it is stored in that."""
-        if self.options.layout != "compressed-tensors":
-            return FLOAT32
-        if tensor.parts or not self.options.scheme:
-            return self.dense_format(tensor)
-        return natural_format(source)
+        return WeightEncoder(self.where, tensor, packer, kernel, amaxes, search)
 
     def describe(self, folder: Path, config: dict[str, Any]) -> None:
         """Add the loader's settings to the config of one of the source's folders."""
         selection = self._selections.get(folder)
         if not (selection and selection.scaled):
             return
-        scaled = write_config.with_head({module_of(t): s for t, s in selection.scaled.items()})
-        dense = [name for name in map(module_of, selection.matrices) if name not in scaled]
         if needs_bfloat16(selection):
-            write_config.set_dtype(config, BFLOAT16.name)
-        if self.options.layout == "deepseek":
-            stacks = (t.local_name for t in selection.choices if len(t.shape) == 3)
-            dense += [name.rpartition(".")[0] for name in stacks if ".experts." in name]
-            settings = write_config.deepseek_settings(scaled, dense)
-        else:
-            forced = [module_of(tensor) for tensor in selection.forced]
-            settings = write_config.compressed_tensors_settings(scaled, dense, forced)
-        config["quantization_config"] = settings
+            _set_dtype(config, BFLOAT16.name)
+        config |= self.layout.config(selection.modules())
 
     def check_output(self, one_file: bool) -> None:
-        if self.options.layout == "comfyui" and not one_file:
+        if self.layout.one_file and not one_file:
             raise UsageError(
-                f"{self.where}: the comfyui layout is one file; add -o NAME.safetensors"
+                f"{self.where}: the {self.layout_name} layout is one file; add -o NAME.safetensors"
             )
 
     def limits(self) -> list[str]:
@@ -149,7 +159,7 @@ class ScaledPlan:
                 )
         yield from self.limits()
         described = writes_config and all(s.config for s in self._selections.values() if s.scaled)
-        if self._scaled and self.options.layout != "comfyui" and not described:
+        if self._scaled and not self.layout.one_file and not described:
             yield (
                 "the output has no config.json to tell a loader of its scales; "
                 "for one that loads, cast a model's whole folder to a folder"
@@ -161,10 +171,17 @@ class ScaledPlan:
         reasons = self._reasons()
         scaled = sum(tensor.count for tensor in self._scaled)
         for reason, values in reasons.most_common(1):
-            expected = reason == EMBEDDING or reason.startswith("--")
+            expected = reason == EMBEDDING or reason.kind is Kind.ASKED
             if self.options.scheme and values > scaled and not expected:
                 share = reasons.total() / (scaled + reasons.total())
                 yield f"{share:.0%} of the values stayed dense (the main reason: {reason})"
+
+
+def _set_dtype(config: dict[str, Any], dtype: str) -> None:
+    for node in objects_in(config):
+        node |= {key: dtype for key in DTYPE_KEYS if key in node}
+    if not config.keys() & DTYPE_KEYS:  # transformers would take the type of a tensor
+        config |= dict.fromkeys(DTYPE_KEYS, dtype)
 
 
 def _dense_format(selection: Selection, options: Options) -> Format:
@@ -180,8 +197,8 @@ def _dense_format(selection: Selection, options: Options) -> Format:
 
 def check_layout(options: Options) -> None:
     """Refuse a layout that is unknown, or that has no place for what --to and --rule name."""
-    layout = check_choice("layout", options.layout, WRITTEN_PRODUCERS)
-    held = [scheme for scheme in SCHEMES.values() if written_layout(layout, scheme)]
+    layout = check_choice("layout", options.layout or WRITTEN_LAYOUTS[0], WRITTEN_LAYOUTS)
+    held = LAYOUTS[layout].writes
     targets: Sequence[Target] = options.schemes or (options.to,)
     if misfit := next((target for target in targets if target not in held), None):
         raise UsageError(

@@ -7,14 +7,17 @@ from typing import Any
 
 from fpconv.containers.base import Tensor
 from fpconv.core.errors import InputError, UsageError, counted, some_of
+from fpconv.core.reasons import Kind, Reason
 from fpconv.core.schemes import Scheme
-from fpconv.quant import select_layers as layers
+from fpconv.quant import layers
+from fpconv.quant.layouts import Modules, get_layout
 from fpconv.storage.jsonfile import objects_in
 
-Choice = Scheme | str  # the text is why it stays dense
+Choice = Scheme | Reason  # a reason is why it stays dense
 Asked = Callable[[Tensor], Choice | None]
 
 _MOST_UNKNOWN = 0.25  # of the values in a model's layers; with more, it is refused
+_RENAMED_TO_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)$")
 _DIFFUSION_MODEL = "model.diffusion_model."
 
 
@@ -23,7 +26,7 @@ def module_of(tensor: Tensor) -> str:
 
 
 def group_key(tensor: Tensor, group: Callable[[str], str]) -> tuple[str, str]:
-    """A folder may hold a model twice, with the same local names."""
+    """Key a tensor by its group, in a folder that may hold one model twice."""
     return tensor.name.removesuffix(tensor.local_name), group(module_of(tensor))
 
 
@@ -39,10 +42,10 @@ class Selection:
         tensors: Sequence[Tensor],
         config: dict[str, Any],
         default: Scheme | None,
-        producer: str,
+        layout: str,
         asked: Asked,
     ) -> None:
-        self.config, self.producer = config, producer
+        self.config, self.layout = config, layout
         types = (node.get("model_type") for node in objects_in(config))
         self.model_types = frozenset(name for name in types if isinstance(name, str))
         self._tied = {t for tensor in tensors if tensor.tied_to for t in (tensor, tensor.tied_to)}
@@ -55,8 +58,8 @@ class Selection:
         self.scaled = {t: c for t, c in self.choices.items() if isinstance(c, Scheme)}
         self._refuse_unknown(default)
 
-    def _kinds(self) -> dict[Tensor, str | None]:
-        """For each matrix, None if it is a Linear layer to scale, or else what it is."""
+    def _kinds(self) -> dict[Tensor, Reason | None]:
+        """Say what each matrix is, with None for a Linear layer to scale."""
         kinds = {t: layers.why_not_linear(module_of(t), self.model_types) for t in self.matrices}
         for tensor, kind in kinds.items():
             if kind == layers.UNKNOWN and tensor.parts:  # whoever scaled it before could tell
@@ -64,7 +67,9 @@ class Selection:
         # An all-in-one checkpoint's other parts have loaders of their own.
         if any(t.local_name.startswith(_DIFFUSION_MODEL) for t in kinds):
             others = (t for t in kinds if not t.local_name.startswith(_DIFFUSION_MODEL))
-            return kinds | dict.fromkeys(others, "not part of the diffusion model")
+            return kinds | dict.fromkeys(
+                others, Reason(Kind.LAYER, "not part of the diffusion model")
+            )
         layered = [t for t, kind in kinds.items() if kind in (None, layers.UNKNOWN, layers.CONV1D)]
         tower = [tensor for tensor in layered if layers.in_tower(module_of(tensor))]
         if len(tower) < len(layered):  # or else the tower is the model
@@ -73,11 +78,11 @@ class Selection:
 
     def _choose(self, tensor: Tensor, default: Scheme | None) -> Choice:
         asked = self.asked.get(tensor)
-        if isinstance(asked, str):
+        if isinstance(asked, Reason):
             return asked
         if asked is None:
             if default is None:
-                return "no --rule gives it a scheme"
+                return Reason(Kind.ASKED, "no --rule gives it a scheme")
             return self.kinds.get(tensor) or self._obstacle(tensor, default) or default
         obstacle = self._obstacle(tensor, asked)
         if obstacle and tensor in self.kinds:
@@ -87,26 +92,27 @@ class Selection:
             )
         return obstacle or asked  # a layer's pattern also takes in its bias
 
-    def _obstacle(self, tensor: Tensor, scheme: Scheme) -> str | None:
-        """Why this tensor would not load in this scheme, whoever asks for it."""
+    def _obstacle(self, tensor: Tensor, scheme: Scheme) -> Reason | None:
+        """Say why this tensor would not load in this scheme, whoever asks for it."""
         if reason := layers.why_not_a_matrix(tensor.local_name, tensor.shape):
             return reason
         if tensor.dtype.format is None or tensor.layout != "dense" or not tensor.count:
-            return "not a full matrix of floats"
-        if tensor.fixed or self.kinds[tensor] == layers.CONV1D:
-            return tensor.fixed or layers.CONV1D
+            return Reason(Kind.NOT_FLOAT, "not a full matrix of floats")
+        if tensor.fixed:
+            return Reason(Kind.FIXED, tensor.fixed)
+        if self.kinds[tensor] == layers.CONV1D:
+            return layers.CONV1D
         if tensor.name.removesuffix(".weight") in self._has_scales:
-            return "it has scales beside it already"
+            return Reason(Kind.FIXED, "it has scales beside it already")
         if tensor in self._tied:
-            return "tied to another tensor"
-        if "_diffusers_version" in self.config and self.producer != "comfyui":
-            return f"diffusers does not load the {self.producer} layout"
-        (rows, columns), (height, width) = tensor.shape, scheme.block
-        if columns % (width or 1):
-            return f"its width is no multiple of {width}"
-        if rows % (height or 1) and self.producer == "deepseek":  # transformers would misread it
-            return f"its height is no multiple of {height}"
-        return None
+            return Reason(Kind.FIXED, "tied to another tensor")
+        layout, width = get_layout(self.layout), scheme.block[1]
+        if "_diffusers_version" in self.config and not layout.one_file:
+            return Reason(Kind.RUNTIME, f"diffusers does not load the {self.layout} layout")
+        if tensor.shape[-1] % (width or 1):
+            return Reason(Kind.SHAPE, f"its width is no multiple of {width}")
+        obstacle = layout.obstacle(tensor.shape, scheme)
+        return Reason(Kind.SHAPE, obstacle) if obstacle else None
 
     def _join_groups(self) -> None:
         groups = defaultdict(list)
@@ -117,11 +123,12 @@ class Selection:
                 self._join(members)
 
     def _join(self, members: list[Tensor]) -> None:
-        """All follow a member that a rule names, or else one that stays dense."""
+        """Make all follow a member that a rule names, or else one that stays dense."""
         ruled = next((t for t in members if isinstance(self.asked.get(t), Scheme)), None)
         if ruled is None:
-            dense = next(t for t in members if isinstance(self.choices[t], str))
-            reason = f"fused with {module_of(dense).rpartition('.')[2]}, which stays dense"
+            dense = next(t for t in members if isinstance(self.choices[t], Reason))
+            leaf = module_of(dense).rpartition(".")[2]
+            reason = Reason(Kind.RUNTIME, f"fused with {leaf}, which stays dense")
             self.choices |= {t: reason for t in members if isinstance(self.choices[t], Scheme)}
             return
         scheme = self.choices[ruled]
@@ -134,7 +141,7 @@ class Selection:
                 )
             self.choices[tensor] = scheme
 
-    def _with(self, reason: str) -> list[Tensor]:
+    def _with(self, reason: Reason) -> list[Tensor]:
         return [tensor for tensor, choice in self.choices.items() if choice == reason]
 
     def _refuse_unknown(self, scheme: Scheme | None) -> None:
@@ -149,17 +156,17 @@ class Selection:
                 f"and if not, --keep '{pattern}'"
             )
 
-    def reasons(self) -> Counter[str]:
-        """How many float values stay dense for each reason."""
-        values: Counter[str] = Counter()
+    def reasons(self) -> Counter[Reason]:
+        """Count the float values that stay dense for each reason."""
+        values: Counter[Reason] = Counter()
         for tensor, choice in self.choices.items():
-            if isinstance(choice, str) and tensor.dtype.format:
+            if isinstance(choice, Reason) and tensor.dtype.format:
                 values[choice] += tensor.count
         return values
 
     @property
     def forced(self) -> list[Tensor]:
-        """Those that are scaled only because a rule says so."""
+        """The tensors that are scaled only because a rule says so."""
         return [tensor for tensor in self.scaled if self.kinds[tensor]]
 
     @property
@@ -167,6 +174,16 @@ class Selection:
         """Whether all that may be a Linear layer to scale is scaled, and in one scheme."""
         layered = (t for t, kind in self.kinds.items() if kind in (None, layers.UNKNOWN))
         return len({self.choices[tensor] for tensor in layered}) == 1
+
+    def modules(self) -> Modules:
+        """Name the modules that the config has to describe."""
+        scaled = {module_of(tensor): scheme for tensor, scheme in self.scaled.items()}
+        if head := next(filter(_RENAMED_TO_HEAD.match, scaled), None):
+            scaled["lm_head"] = scaled[head]  # as transformers calls it on loading
+        dense = [name for name in map(module_of, self.matrices) if name not in scaled]
+        stacks = (tensor.local_name for tensor in self.choices if len(tensor.shape) == 3)
+        experts = [name.rpartition(".")[0] for name in stacks if ".experts." in name]
+        return Modules(scaled, dense, experts, [module_of(tensor) for tensor in self.forced])
 
     def warnings(self) -> Iterator[str]:
         if unknown := self._with(layers.UNKNOWN):

@@ -21,6 +21,8 @@ def round_up(number: int, step: int) -> int:
 
 
 def from_rows(name: str, shape: tuple[int, ...], dtype: DType, rows: Rows) -> Tensor:
+    """Make a tensor of a function that gives whole rows."""
+
     def read(start: int, buffer: Words) -> Words:
         first, skipped = divmod(start, shape[-1])
         stop = -(-(start + buffer.size) // shape[-1])
@@ -36,7 +38,7 @@ def rows_of(tensor: Tensor, first: int, stop: int) -> Words:
 
 
 def by_matrix(first: int, stop: int, height: int) -> Iterator[tuple[int, slice, slice]]:
-    """For a range of rows: each matrix's index, its rows in that range, and their place there."""
+    """Split a range of rows: yield each matrix's index, its rows, and their place in the range."""
     for index in range(first // height, -(-stop // height)):
         top = index * height
         start, end = max(first, top), min(stop, top + height)
@@ -52,30 +54,30 @@ def retyped(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def _mapped(tensor: Tensor, length: int, dtype: DType, change: Callable[[Words], Words]) -> Tensor:
-    """Each row turns into one of `length` values."""
+    """Turn each row into one of `length` values."""
     shape = (*tensor.shape[:-1], length)
     return from_rows(tensor.name, shape, dtype, lambda *span: change(rows_of(tensor, *span)))
 
 
 def picked_columns(tensor: Tensor, columns: Callable[[], Words], length: int) -> Tensor:
-    """`columns` is called for each read, so that a large model's indices are not all in memory."""
+    """Pick columns by index. `columns` is called for each read, so no indices stay in memory."""
     return _mapped(tensor, length, tensor.dtype, lambda rows: rows.take(columns(), axis=1))
 
 
 def cropped(tensor: Tensor, length: int) -> Tensor:
-    """Without the padding at the end of each row."""
+    """Drop the padding at the end of each row."""
     if length == tensor.shape[-1]:
         return tensor
     return _mapped(tensor, length, tensor.dtype, lambda rows: rows[:, :length].copy())
 
 
 def whole_rows(tensor: Tensor) -> Tensor:
-    """A file's 4-bit values can only be read from a byte's edge."""
+    """Read whole rows only, as a file's 4-bit values can only be read from a byte's edge."""
     return _mapped(tensor, tensor.shape[-1], BYTE, lambda rows: rows)
 
 
 def unpacked(tensor: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
-    """The 4-bit or 8-bit fields of each word, one to a byte, the lowest first."""
+    """Spread the 4-bit or 8-bit fields of each word one to a byte, the lowest first."""
 
     def split(rows: Words) -> Words:
         fields = rows.view(np.uint8)
@@ -90,7 +92,7 @@ def unpacked(tensor: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
 
 
 def unpacked_rows(tensor: Tensor, bits: int) -> Tensor:
-    """As `unpacked`, where the fields of a word belong to successive rows."""
+    """Spread the fields of each word one to a byte, where they belong to successive rows."""
     *lead, height, length = tensor.shape
     per_word = tensor.dtype.bits // bits
     shifts = np.arange(0, tensor.dtype.bits, bits, dtype=tensor.dtype.word)[:, None]
@@ -104,14 +106,14 @@ def unpacked_rows(tensor: Tensor, bits: int) -> Tensor:
 
 
 def first_rows(tensor: Tensor, height: int) -> Tensor:
-    """Without the padding below each matrix."""
+    """Drop the padding below each matrix."""
     *lead, stored, length = tensor.shape
     flat = cropped(reshaped(tensor, *lead, stored * length), height * length)
     return reshaped(flat, *lead, height, length)
 
 
 def transposed(tensor: Tensor, slot: str) -> Tensor:
-    """Each thread keeps the matrix that it last read under the name `slot`."""
+    """Transpose each matrix. A thread keeps the one that it last read, under the name `slot`."""
     *lead, height, length = tensor.shape
 
     def matrix(index: int) -> Words:
@@ -131,7 +133,10 @@ def transposed(tensor: Tensor, slot: str) -> Tensor:
 
 
 def unswizzled(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Scales of this shape, from cuBLAS's padded tiles. Raises ValueError if they do not fit."""
+    """Read scales of this shape from padded tiles. Raise ValueError if they do not fit.
+
+    The tiles are those of the cuBLAS manual's "1D Block Scaling Factors Layout".
+    """
     bands = round_up(prod(shape[:-1]), TILE_ROWS) // TILE_ROWS
     tiles, rest = divmod(scale.count, max(bands, 1) * TILE_ROWS * TILE_COLUMNS)
     width = tiles * TILE_COLUMNS
@@ -148,3 +153,18 @@ def unswizzled(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
         return plain.reshape(-1, width)[first % TILE_ROWS :][: stop - first, : shape[-1]].copy()
 
     return from_rows(scale.name, shape, scale.dtype, rows)
+
+
+def stacked(name: str, matrices: list[list[Tensor]]) -> Tensor:
+    """Stack matrices along a new first axis. Those of each inner list lie side by side."""
+    (height, length), dtype = matrices[0][0].shape, matrices[0][0].dtype
+    sides = len(matrices[0])
+
+    def rows(first: int, stop: int) -> Words:
+        out = np.empty((stop - first, sides, length), dtype.word)
+        for index, within, place in by_matrix(first, stop, height):
+            for side, matrix in enumerate(matrices[index]):
+                out[place, side] = rows_of(matrix, within.start, within.stop)
+        return out
+
+    return from_rows(name, (len(matrices), height, sides * length), dtype, rows)

@@ -23,7 +23,7 @@ from fpconv.core.errors import (
     some_of,
 )
 from fpconv.core.gates import Unread
-from fpconv.quant.cleanup import CONFIG_FILES
+from fpconv.quant import CONFIG_FILES
 from fpconv.source.folder import (
     is_dropped,
     left_out_warnings,

@@ -11,7 +11,7 @@ from fpconv.containers.detect import NoTensorsError, UnknownContentError, detect
 from fpconv.containers.registry import DCP, ONNX, Container, container_by_extension
 from fpconv.core.errors import Error, InputError, UsageError, first_line, some_of
 from fpconv.core.gates import Unread
-from fpconv.quant.pairing import pair_scales
+from fpconv.quant import may_hold_scales
 from fpconv.source.folder import (
     Files,
     Folder,
@@ -122,10 +122,11 @@ def _read_checkpoint(
 
 def _add_weights(model: Model, weights: WeightSet, where: Path, prefix: str) -> None:
     """Add a set to the model: pair its scales, give its tensors full names, and apply --drop."""
-    if not (weights.is_graph or weights.shards[0].container.one_array):
-        pair_scales(
-            weights.shards, where if where.is_dir() else where.parent, where, model.options.backend
-        )
+    has_names = not (weights.is_graph or weights.shards[0].container.one_array)
+    if has_names and may_hold_scales(weights.tensors, where):
+        from fpconv.quant.reading import pair_scales
+
+        pair_scales(weights.shards, where, model.options.backend)
     weights.prefix = prefix
     if prefix:
         for tensor in {part for whole in weights.tensors for part in (whole, *whole.parts)}:

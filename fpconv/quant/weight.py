@@ -1,4 +1,4 @@
-"""Elements times scales, a range at a time.
+"""A quantised weight, whatever its layout was, and its decoding a range at a time.
 
 Products are formed in float64, where they are exact, so the cast that follows is the only rounding.
 (A quotient by a global scale is rounded, too finely to change any narrower result.)
@@ -25,7 +25,7 @@ DECODED = DType.of(FLOAT64)
 
 
 class Integer(NamedTuple):
-    """Signed, and stored with half its range added."""
+    """A signed integer element, which is stored with half its range added."""
 
     bits: int
 
@@ -38,19 +38,19 @@ LoopChooser = Callable[[Format | Integer], CompiledLoop | None]
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """A weight's parts as plain rows, whatever their layout was."""
+class QuantizedWeight:
+    """A weight's codes and scales as plain rows. Nothing is read until it is asked for."""
 
     codes: Tensor  # [..., N, K], one element to a byte
     element: Format | Integer
     scales: Tensor  # one for each block of each matrix, or just one
     block: Block
     global_scale: Tensor | None = None  # one for each matrix, or just one
-    divides: bool = False
+    divides: bool = False  # the global scale is a divisor, and not a factor
     zero_points: Tensor | None = None  # codes, one for each scale
 
-    def transposed(self, slot: str) -> "Encoded":
-        """For a single matrix."""
+    def transposed(self, slot: str) -> "QuantizedWeight":
+        """Transpose a single matrix. `slot` is as for `views.transposed`."""
         shape = (1, 1) if self.scales.count == 1 else grid(self.block, *self.codes.shape)
         zeros = self.zero_points
         return replace(
@@ -62,6 +62,21 @@ class Encoded:
         )
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class ScaledTensor(Tensor):
+    """A quantised weight, presented as its decoded values."""
+
+    weight: QuantizedWeight  # whose codes may have another shape, if they are padded or flattened
+
+
+class QuantizedRows(NamedTuple):
+    """Whole rows of a weight in one of our schemes, as words that a layout can pack."""
+
+    codes: Words  # bytes; two fp4 codes of a row share one, the first in the low bits
+    scales: Words  # by rows of blocks, or just one
+    divisor: Words | None = None  # the global scale, as a float32
+
+
 @cache
 def _values_by_code(element: Format | Integer) -> Words:
     codes = np.arange(256, dtype=np.uint8) & (1 << element.bits) - 1
@@ -70,14 +85,14 @@ def _values_by_code(element: Format | Integer) -> Words:
     return widen_words(codes, element, FLOAT64).view(_DOUBLE).copy()
 
 
-def floats(words: Words, dtype: DType) -> Words:
+def to_float64(words: Words, dtype: DType) -> Words:
     assert dtype.format
     wide = widen_words(words.reshape(-1), dtype.format, FLOAT64, "scales")
     return wide.view(_DOUBLE).reshape(words.shape).copy()
 
 
 def loop_chooser(backend: str, elements: int) -> LoopChooser:
-    """One choice of back end for a whole model's weights, made when the first is read."""
+    """Choose one back end for a whole model's weights, when the first is read."""
 
     @cache
     def choose(element: Format | Integer) -> CompiledLoop | None:
@@ -88,47 +103,48 @@ def loop_chooser(backend: str, elements: int) -> LoopChooser:
     return choose
 
 
-def decoded(encoded: Encoded, compiled: LoopChooser) -> Tensor:
-    codes = encoded.codes
-    if encoded.scales.count == 1 and not (encoded.zero_points or encoded.global_scale):
-        return Tensor(codes.name, codes.shape, DECODED, _Decoder(encoded, compiled).any_range)
-    return from_rows(codes.name, codes.shape, DECODED, _Decoder(encoded, compiled).rows)
+def decode(weight: QuantizedWeight, compiled: LoopChooser) -> Tensor:
+    """View a weight as its float64 values."""
+    codes = weight.codes
+    if weight.scales.count == 1 and not (weight.zero_points or weight.global_scale):
+        return Tensor(codes.name, codes.shape, DECODED, _Decoder(weight, compiled).any_range)
+    return from_rows(codes.name, codes.shape, DECODED, _Decoder(weight, compiled).rows)
 
 
 class _Decoder:
-    def __init__(self, encoded: Encoded, compiled: LoopChooser) -> None:
-        self.encoded, self.compiled = encoded, compiled
-        *_, self.height, self.length = (1, 1, *encoded.codes.shape)
-        block = encoded.block
-        if encoded.scales.count == 1:  # it is shared by all the matrices
-            block, self.height = PER_TENSOR, encoded.codes.count // max(self.length, 1)
+    def __init__(self, weight: QuantizedWeight, compiled: LoopChooser) -> None:
+        self.weight, self.compiled = weight, compiled
+        *_, self.height, self.length = (1, 1, *weight.codes.shape)
+        block = weight.block
+        if weight.scales.count == 1:  # it is shared by all the matrices
+            block, self.height = PER_TENSOR, weight.codes.count // max(self.length, 1)
         self.block_height, self.block_width = extents(block, self.height, self.length)
         self.grid_rows, self.grid_columns = grid(block, self.height, self.length)
 
     def any_range(self, start: int, buffer: Words) -> Words:
-        """With one scale, rows do not matter, and one may be far longer than a chunk."""
-        codes = self.encoded.codes.read(start, np.empty(buffer.size, np.uint8))
-        scale = floats(self.encoded.scales.read_all(), self.encoded.scales.dtype)
+        """Decode under a single scale, where a row may be far longer than a chunk."""
+        codes = self.weight.codes.read(start, np.empty(buffer.size, np.uint8))
+        scale = to_float64(self.weight.scales.read_all(), self.weight.scales.dtype)
         values = self._products(codes[None], codes.size, scale[None], np.zeros(1, _INDEX))
         return values.reshape(-1).view(buffer.dtype)
 
     def rows(self, first: int, stop: int) -> Words:
-        encoded = self.encoded
+        weight = self.weight
         matrix, row = np.divmod(np.arange(first, stop), self.height)
         scale_rows = matrix * self.grid_rows + row // self.block_height
         span = int(scale_rows[0]), int(scale_rows[-1]) + 1
         scale_rows -= span[0]
-        scales = floats(self._grid_rows(encoded.scales, *span), encoded.scales.dtype)
-        codes = rows_of(encoded.codes, first, stop)
+        scales = to_float64(self._grid_rows(weight.scales, *span), weight.scales.dtype)
+        codes = rows_of(weight.codes, first, stop)
         values = self._products(codes, self.block_width, scales, scale_rows)
         with np.errstate(all="ignore"):
-            if encoded.zero_points:
-                zeros = self._grid_rows(encoded.zero_points, *span)
-                offsets = _values_by_code(encoded.element)[zeros] * scales
+            if weight.zero_points:
+                zeros = self._grid_rows(weight.zero_points, *span)
+                offsets = _values_by_code(weight.element)[zeros] * scales
                 _by_block(np.subtract, values, self.block_width, offsets[scale_rows])
-            if overall := encoded.global_scale:
-                factors = floats(overall.read_all(), overall.dtype)
-                apply = np.divide if encoded.divides else np.multiply
+            if overall := weight.global_scale:
+                factors = to_float64(overall.read_all(), overall.dtype)
+                apply = np.divide if weight.divides else np.multiply
                 apply(values, factors[matrix, None] if factors.size > 1 else factors, out=values)
         return values
 
@@ -137,8 +153,8 @@ class _Decoder:
         return rows_of(flat, first, stop)
 
     def _products(self, codes: Words, width: int, scales: Words, scale_rows: Words) -> Words:
-        """`scale_rows` says which row of `scales` each row of `codes` uses."""
-        element = self.encoded.element
+        """Multiply codes by scales. `scale_rows` gives the row of `scales` for each of `codes`."""
+        element = self.weight.element
         values = scratch("decoded", _DOUBLE, codes.size).reshape(codes.shape)
         if loop := self.compiled(element):
             starts = scale_rows.astype(np.int64) * scales.shape[1]
@@ -155,7 +171,7 @@ class _Decoder:
 
 
 def _by_block(apply: np.ufunc, values: Words, width: int, operands: Words) -> None:
-    """In place, with an operand for each `width` values of a row. The last few may be fewer."""
+    """Apply in place, with an operand for each `width` values of a row or what is left of it."""
     whole = values.shape[1] // width
     blocks = values[:, : whole * width].reshape(len(values), whole, width)
     apply(blocks, operands[:, :whole, None], out=blocks)

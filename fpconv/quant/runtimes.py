@@ -6,9 +6,10 @@ from pathlib import Path
 
 from fpconv.core.formats import FLOAT32
 from fpconv.core.schemes import FP8_BLOCK, MXFP8, NVFP4
-from fpconv.quant.select import Selection, module_of
-from fpconv.quant.select_layers import EXPERT
-from fpconv.quant.write_config import in_groups, with_head
+from fpconv.quant.layers import EXPERT
+from fpconv.quant.layouts import get_layout
+from fpconv.quant.layouts.compressed_tensors import group_by_scheme
+from fpconv.quant.select import Selection
 from fpconv.storage.jsonfile import DTYPE_KEYS
 
 # Model types, which scripts/list_scaling_limits.py finds by building every architecture.
@@ -35,14 +36,14 @@ def changes_dtype(selection: Selection) -> bool:
 
 def transformers_limits(selection: Selection) -> Iterator[str]:
     config, scaled = selection.config, selection.scaled
-    if not (config and scaled) or selection.producer == "comfyui":
+    if not (config and scaled) or get_layout(selection.layout).one_file:
         return
     limits = json.loads(LIMITS_FILE.read_bytes())
     library, kind = f"transformers {limits['transformers']}", config.get("model_type")
     if kind in limits["unloadable"]:
         yield f"{library} fails to load {kind} with scaled weights; use --to bf16"
         return
-    is_deepseek = selection.producer == "deepseek"  # whose exemptions the loader renames too
+    is_deepseek = selection.layout == "deepseek"  # whose exemptions the loader renames too
     is_renamed = kind in limits["renamed"] and not (selection.is_uniform or is_deepseek)
     if kind in limits["regrouped"] or is_renamed:
         yield (
@@ -59,7 +60,7 @@ def transformers_limits(selection: Selection) -> Iterator[str]:
         )
     experts = {scaled.get(t) for t in selection.matrices if EXPERT.match(t.local_name)}
     # It reads all experts in the first group's scheme, and lets dense ones through only in fp8.
-    first, *_ = in_groups(with_head({module_of(t): scheme for t, scheme in scaled.items()}))
+    first, *_ = group_by_scheme(selection.modules().scaled)
     if (first.per_byte > 1 and None in experts) or len(experts - {None}) > 1:
         yield (
             f"{library} fails to load this model, as not all its experts are scaled in one scheme; "

@@ -6,12 +6,14 @@ of them is unknown, and never taken for a Linear.
 
 import re
 
-UNKNOWN = "its name does not say what kind of layer it is"
-CONV1D = "a Conv1D, which is stored transposed and which no loader scales"
-EMBEDDING = "an embedding"
-HEAD = "a head"
-IN_TOWER = "part of a vision or audio tower"
-STACKED = "stacked experts, which are not Linear layers"
+from fpconv.core.reasons import Kind, Reason
+
+UNKNOWN = Reason(Kind.LAYER, "its name does not say what kind of layer it is")
+CONV1D = Reason(Kind.LAYER, "a Conv1D, which is stored transposed and which no loader scales")
+EMBEDDING = Reason(Kind.VOCABULARY, "an embedding")
+HEAD = Reason(Kind.VOCABULARY, "a head")
+IN_TOWER = Reason(Kind.LAYER, "part of a vision or audio tower")
+STACKED = Reason(Kind.LAYER, "stacked experts, which are not Linear layers")
 
 # These also go into configs, where they match a module's name from its start.
 OUTSIDE_LAYERS = r"(?!(.*\.)?\d+\.)"
@@ -25,12 +27,15 @@ _DENSE = (
         r".*(embed|codebook|relative_attention_bias|(pos|label)_emb)|(.*\.)?(wte|wpe|shared)$",
         EMBEDDING,
     ),
-    (ROUTER, "a router"),
-    (r"(first_stage_model|vae)\.", "part of the VAE"),
-    (OUTSIDE_LAYERS, "outside the repeated layers"),
-    (r".*DenseReluDense\.wo$", "T5's wo, which its loader keeps in float32"),
-    (r".*\.(dt_proj|x_proj|wo_a)$|.*\.(compressor|\w+_message_gate)\.", "its loader reads it bare"),
-    (r"(.*[._])?lora[._]", "a LoRA adapter"),
+    (ROUTER, Reason(Kind.LAYER, "a router")),
+    (r"(first_stage_model|vae)\.", Reason(Kind.LAYER, "part of the VAE")),
+    (OUTSIDE_LAYERS, Reason(Kind.LAYER, "outside the repeated layers")),
+    (r".*DenseReluDense\.wo$", Reason(Kind.LAYER, "T5's wo, which its loader keeps in float32")),
+    (
+        r".*\.(dt_proj|x_proj|wo_a)$|.*\.(compressor|\w+_message_gate)\.",
+        Reason(Kind.LAYER, "its loader reads it bare"),
+    ),
+    (r"(.*[._])?lora[._]", Reason(Kind.LAYER, "a LoRA adapter")),
 )
 _DENSE_MATCHERS = [(re.compile(pattern).match, reason) for pattern, reason in _DENSE]
 
@@ -71,17 +76,19 @@ _FIRST_OF_FUSED = {name: names[0] for names in _FUSED for name in names}
 EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
 
-def why_not_a_matrix(name: str, shape: tuple[int, ...]) -> str | None:
-    """Why no layout has a place for this tensor's scales, if that is so."""
+def why_not_a_matrix(name: str, shape: tuple[int, ...]) -> Reason | None:
+    """Say why no layout has a place for this tensor's scales, if that is so."""
     if len(shape) < 2:
-        return "a norm, bias or other vector"
+        return Reason(Kind.LAYER, "a norm, bias or other vector")
     if len(shape) > 2:
-        return STACKED if re.search("expert|moe", name) else "a convolution or other non-matrix"
-    return None if name.endswith(".weight") else "a bare matrix, not a layer's weight"
+        other = Reason(Kind.LAYER, "a convolution or other non-matrix")
+        return STACKED if re.search("expert|moe", name) else other
+    bare = Reason(Kind.LAYER, "a bare matrix, not a layer's weight")
+    return None if name.endswith(".weight") else bare
 
 
-def why_not_linear(module: str, model_types: frozenset[str]) -> str | None:
-    """None for a Linear that is fit to scale. `model_types` are all those in the config."""
+def why_not_linear(module: str, model_types: frozenset[str]) -> Reason | None:
+    """Say why a module is no Linear that is fit to scale. `model_types` are the config's."""
     if len(module) > _LONGEST_NAME:
         return UNKNOWN
     for match, reason in _DENSE_MATCHERS:
@@ -99,12 +106,12 @@ def in_tower(module: str) -> bool:
 
 
 def fused_group(module: str) -> str:
-    """A key shared by the layers that a runtime joins into one matrix."""
+    """Give the key of the layers that a runtime joins into one matrix."""
     parent, dot, leaf = module.rpartition(".")
     return parent + dot + _FIRST_OF_FUSED.get(leaf, leaf)
 
 
 def all_or_none_group(module: str) -> str:
-    """A key shared by the layers that must have one scheme: a fused group, or a layer's experts."""
+    """Give the key of the layers that must share a scheme: a fused group, or a layer's experts."""
     expert = EXPERT.match(module)
     return expert[1] if expert else fused_group(module)
