@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from fpconv.checking.advice import advise
-from fpconv.checking.findings import Limits
+from fpconv.checking.findings import Tolerance
 from fpconv.checking.report import CheckReport
 from fpconv.checking.sources import RUNNABLE, check_sources
 from fpconv.core.errors import UsageError
@@ -74,10 +74,11 @@ def _check_modules(module: Any, other: Any, target: Format | None, options: Opti
 
     checks = check_modules(module, other, target, options)
     names = type(module).__name__, None if other is None else type(other).__name__
-    report = CheckReport(*names, target.name if target else None, Limits.of(options), checks)
+    report = CheckReport(*names, target.name if target else None, Tolerance.of(options), checks)
     advise(report, options, is_saved=False)
     return report
 
 
 def _is_module(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")  # without it, nothing is a module
+    return torch is not None and isinstance(value, torch.nn.Module)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fpconv.checking.advice import advise
-from fpconv.checking.findings import Limits
+from fpconv.checking.findings import Tolerance
 from fpconv.checking.report import CheckReport
 from fpconv.checking.sources import RUNNABLE, check_saved, list_files_not_run
 from fpconv.core.formats import FLOAT16
@@ -36,11 +36,11 @@ def check_cast(
     """
     models, tested = find_models_of(source), find_models(staged, label)
     # What a scaled source lost is in the reference too, so it earns no allowance.
-    limits = Limits.of(options, (model.quantised_bits for model in tested))
+    tolerance = Tolerance.of(options, (model.quantised_bits for model in tested))
     is_dense = options.target in RUNNABLE and not any(model.quantisation for model in tested)
     target = options.target if is_dense else None
-    checks = check_saved(models, tested, target, limits, options, is_cast=True)
-    report = CheckReport(source.label, label, options.to.name, limits, checks)
+    checks = check_saved(models, tested, target, tolerance, options, is_cast=True)
+    report = CheckReport(source.label, label, options.to.name, tolerance, checks)
     streamed = (weights for weights in source.sets if not weights.is_graph)  # a graph has its own
     report.files_not_run = list_files_not_run(streamed, models)
     advise(report, options, is_saved=True)

@@ -5,7 +5,7 @@ from functools import partial
 from math import inf
 from operator import attrgetter
 
-from fpconv.checking.findings import Difference, Layer, ModelCheck
+from fpconv.checking.findings import Layer, ModelCheck, OutputDifference
 from fpconv.checking.report import CheckReport
 from fpconv.core.errors import counted, some_of
 from fpconv.core.formats import FLOAT16
@@ -125,7 +125,7 @@ def _output_table(model: ModelCheck) -> Table:
     return Table.of_text(headings, rows, most=most)
 
 
-def _figures(found: Difference, has_logits: bool) -> list[str]:
+def _figures(found: OutputDifference, has_logits: bool) -> list[str]:
     error = "not finite" if found.not_finite else _scientific(found.error)
     logits = ["-" if found.top1 is None else share(found.top1, 1), _scientific(found.kl)]
     return [error, *logits * has_logits]
@@ -166,7 +166,7 @@ def _of_limit(peak: float) -> str:
 
 def _why_it_passes(report: CheckReport) -> str:
     outputs = [output for model in report.models for output in model.outputs]
-    within = f"Every output is within {report.limits.error:g}"
-    if all(output.found.error <= report.limits.error for output in outputs):
+    within = f"Every output is within {report.tolerance.error:g}"
+    if all(output.found.error <= report.tolerance.error for output in outputs):
         return f"{within}."
     return f"{within}, or about as close as in bfloat16. For a fixed limit, give --tolerance."

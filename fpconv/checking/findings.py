@@ -13,7 +13,7 @@ _LIMITS_8_BITS, _LIMITS_4_BITS = (0.15, 0.15), (0.55, 1.0)
 
 
 @dataclass(frozen=True)
-class Limits:
+class Tolerance:
     """How far outputs may lie from the reference."""
 
     error: float = TOLERANCE
@@ -21,18 +21,18 @@ class Limits:
     is_given: bool = False  # by the user. If not, an output no worse than bfloat16's passes too.
 
     @staticmethod
-    def of(options: Options, scaled_bits: Iterable[int | None] = ()) -> "Limits":
+    def of(options: Options, scaled_bits: Iterable[int | None] = ()) -> "Tolerance":
         """Take the user's limit, or the default for weights scaled to the fewest of these bits."""
         if options.tolerance is not None:
-            return Limits(options.tolerance, is_given=True)
+            return Tolerance(options.tolerance, is_given=True)
         bits = min(filter(None, scaled_bits), default=None)
         if bits is None:
-            return Limits()
-        return Limits(*(_LIMITS_8_BITS if bits >= 8 else _LIMITS_4_BITS))
+            return Tolerance()
+        return Tolerance(*(_LIMITS_8_BITS if bits >= 8 else _LIMITS_4_BITS))
 
 
 @dataclass(frozen=True)
-class Difference:
+class OutputDifference:
     """How far one output lies from the reference's."""
 
     error: float  # ‖result − reference‖ ÷ ‖reference‖; infinite if the result is broken
@@ -54,8 +54,8 @@ class OutputCheck:
     """One output, and the verdict on it."""
 
     name: str
-    found: Difference
-    bfloat16: Difference | None  # the source's own, in that format
+    found: OutputDifference
+    bfloat16: OutputDifference | None  # the source's own, in that format
     allowed: float
     allowed_kl: float | None = None  # an offset common to all logits can hide their error
 

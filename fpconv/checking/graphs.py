@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fpconv.checking.findings import Difference, Layer, Limits, ModelCheck, OutputCheck
+from fpconv.checking.findings import Layer, ModelCheck, OutputCheck, OutputDifference, Tolerance
 from fpconv.core.errors import UsageError, some_of
 from fpconv.core.formats import Format
 from fpconv.onnx.check import check_onnx
@@ -30,7 +30,7 @@ def check_graphs(
     else:
         assert target, "without another model there is a format"
         others = dict.fromkeys(graphs, target)
-    asked = Options(inputs=parse_samples(options.inputs), tolerance=Limits.of(options).error)
+    asked = Options(inputs=parse_samples(options.inputs), tolerance=Tolerance.of(options).error)
     checks = []
     for name, path in graphs.items():
         Progress.of(options.progress).stage(f"verifying {path.name}")
@@ -60,7 +60,9 @@ def _as_check(name: str, graph: GraphReport) -> ModelCheck:
         reference="the source",
         format=graph.target,
         kept_wide=[node.name for node in graph.kept],
-        outputs=[OutputCheck(n, Difference(e), None, graph.tolerance) for n, e in errors.items()],
+        outputs=[
+            OutputCheck(n, OutputDifference(e), None, graph.tolerance) for n, e in errors.items()
+        ],
         layers=[Layer(tensor, "activation", peak) for tensor, peak in graph.peaks.items()],
         graph=graph.to_dict(),
     )

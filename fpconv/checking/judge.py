@@ -6,7 +6,14 @@ from math import inf, isfinite, log2
 import torch
 from torch import Tensor, nn
 
-from fpconv.checking.findings import Difference, Layer, Limits, ModelCheck, OutputCheck, Overflow
+from fpconv.checking.findings import (
+    Layer,
+    ModelCheck,
+    OutputCheck,
+    OutputDifference,
+    Overflow,
+    Tolerance,
+)
 from fpconv.core.errors import InputError, counted, some_of
 from fpconv.inference.evaluator import Outputs, RunError, output_error
 from fpconv.inference.torch.arithmetic import MASKED
@@ -53,7 +60,7 @@ class Reference:
         say("running in bfloat16")
         self._bfloat16 = self._measure_bfloat16(module)
 
-    def _measure_bfloat16(self, module: nn.Module) -> dict[str, Difference]:
+    def _measure_bfloat16(self, module: nn.Module) -> dict[str, OutputDifference]:
         exact, samples = self.run.outputs, [self.sample]
         try:
             if self.run.format.itemsize < 4:
@@ -64,7 +71,12 @@ class Reference:
         return compare_outputs(exact, found, self.sample)
 
     def judge(
-        self, module: nn.Module, dtype: torch.dtype | None, limits: Limits, *, same_weights: bool
+        self,
+        module: nn.Module,
+        dtype: torch.dtype | None,
+        tolerance: Tolerance,
+        *,
+        same_weights: bool,
     ) -> ModelCheck:
         """Run `module` with every tensor in `dtype`, or as it is if that is None, and judge it."""
         self._say(f"running in {dtype_name(dtype)}" if dtype else "running it as loaded")
@@ -94,11 +106,11 @@ class Reference:
             return check
         noisy = torch.bfloat16 in (reference.format, result.format)
         for name, found in compare_outputs(reference.outputs, result.outputs, self.sample).items():
-            beside, allowed = self._bfloat16.get(name), limits.error
-            if beside and beside.error < inf and not limits.is_given:
+            beside, allowed = self._bfloat16.get(name), tolerance.error
+            if beside and beside.error < inf and not tolerance.is_given:
                 allowed = max(allowed, beside.error * (_BFLOAT16_SLACK if noisy else 1))
-            check.outputs.append(OutputCheck(name, found, beside, allowed, limits.kl))
-        check.warnings += _warn_of_rough_passes(check, limits)
+            check.outputs.append(OutputCheck(name, found, beside, allowed, tolerance.kl))
+        check.warnings += _warn_of_rough_passes(check, tolerance)
         if not check.ok:
             own = compare_outputs(reference.outputs, reference.outputs, self.sample)
             if broken := [name for name, found in own.items() if found.not_finite]:
@@ -107,8 +119,8 @@ class Reference:
         return check
 
 
-def _warn_of_rough_passes(check: ModelCheck, limits: Limits) -> Iterator[str]:
-    most = max(_ROUGH, limits.error)
+def _warn_of_rough_passes(check: ModelCheck, tolerance: Tolerance) -> Iterator[str]:
+    most = max(_ROUGH, tolerance.error)
     if rough := some_of(o.name for o in check.outputs if o.ok and o.found.error > most):
         yield (
             f"{rough} is off by over {_ROUGH:.0%}, and passes only as bfloat16 is as bad; "
@@ -133,13 +145,15 @@ def _warn_of_unused(reference: Run) -> Iterator[str]:
         )
 
 
-def compare_outputs(reference: Outputs, result: Outputs, sample: Sample) -> dict[str, Difference]:
+def compare_outputs(
+    reference: Outputs, result: Outputs, sample: Sample
+) -> dict[str, OutputDifference]:
     """Compare each output of the reference. One that is missing or has another shape is broken."""
     differences = {}
     for name, expected in reference.items():
         found = result.get(name)
         if found is None or found.shape != expected.shape:
-            differences[name] = Difference(inf)
+            differences[name] = OutputDifference(inf)
         elif expected.numel():
             pair = (_drop_padding(name, values, sample) for values in (expected, found))
             differences[name] = measure_difference(*pair, is_logits=name.endswith("logits"))
@@ -153,27 +167,29 @@ def _drop_padding(name: str, values: Tensor, sample: Sample) -> Tensor:
     return values[mask.cpu() != 0] if isinstance(mask, Tensor) and fits and mask.any() else values
 
 
-def measure_difference(expected: Tensor, found: Tensor, *, is_logits: bool = False) -> Difference:
+def measure_difference(
+    expected: Tensor, found: Tensor, *, is_logits: bool = False
+) -> OutputDifference:
     """Compare two tensors of one shape, leaving out the values that both have masked."""
     if expected.is_complex():
         expected, found = (torch.view_as_real(torch.atleast_1d(x)) for x in (expected, found))
     if not expected.is_floating_point():
-        return Difference(float((expected != found).double().mean()))
+        return OutputDifference(float((expected != found).double().mean()))
     lowest = torch.finfo(found.dtype).min if found.is_floating_point() else -inf
     want, have = (x if x.dtype == torch.float64 else x.float() for x in (expected, found))
     masked = (want < -MASKED) & (have <= max(lowest, -MASKED)) | want.isinf() & (want == have)
     if broken := int((~(masked | have.isfinite() & want.isfinite())).sum()):
-        return Difference(inf, broken)
+        return OutputDifference(inf, broken)
     error = output_error(*(x.masked_fill(masked, 0).numpy() for x in (want, have))) or 0.0
     if not (is_logits and want.ndim and want.shape[-1] > 1):
-        return Difference(error)
+        return OutputDifference(error)
     width, kl = want.shape[-1], 0.0
     blocks = (x.reshape(-1, width).split(_BLOCK // width or 1) for x in (want, have, masked))
     for want_rows, have_rows, masked_rows in zip(*blocks, strict=True):
         log_p, log_q = want_rows.double().log_softmax(1), have_rows.double().log_softmax(1)
         kl += float((log_p.exp() * (log_p - log_q)).masked_fill(masked_rows, 0).sum())
     agreed = want.argmax(-1) == have.argmax(-1)
-    return Difference(error, 0, float(agreed.double().mean()), max(kl / agreed.numel(), 0.0))
+    return OutputDifference(error, 0, float(agreed.double().mean()), max(kl / agreed.numel(), 0.0))
 
 
 def _compare_layers(reference: Run, result: Run, same_scale: bool) -> Iterator[Layer]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fpconv.checking.findings import Limits, ModelCheck
+from fpconv.checking.findings import ModelCheck, Tolerance
 from fpconv.core.errors import counted, some_of
 from fpconv.core.gates import SCHEMA, Verdict, enforce
 from fpconv.report.document import Document
@@ -17,7 +17,7 @@ class CheckReport(Documented):
     source: str
     other: str | None
     target: str | None
-    limits: Limits
+    tolerance: Tolerance
     models: list[ModelCheck]
     advice: list[str] = field(default_factory=list)
     command: str | None = None  # the one that the advice ends in
@@ -67,8 +67,8 @@ class CheckReport(Documented):
             "target": self.target,
             "ok": self.ok,
             "failure": self.failure,
-            "tolerance": self.limits.error,
-            "tolerance_given": self.limits.is_given,
+            "tolerance": self.tolerance.error,
+            "tolerance_given": self.tolerance.is_given,
             "models": [model.to_dict() for model in self.models],
             "advice": self.advice,
             "suggested_command": self.command,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from fpconv.checking.advice import advise
-from fpconv.checking.findings import Limits, ModelCheck
+from fpconv.checking.findings import ModelCheck, Tolerance
 from fpconv.checking.report import CheckReport
 from fpconv.core.errors import UsageError, needs_extra, some_of
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
@@ -25,7 +25,7 @@ def check_sources(
         raise UsageError(
             f"{other.label}: only one of it and {source.label} is ONNX; name two alike"
         )
-    limits, not_run = Limits.of(options), []
+    tolerance, not_run = Tolerance.of(options), []
     if _is_onnx(source):
         from fpconv.checking.graphs import check_graphs
 
@@ -34,11 +34,11 @@ def check_sources(
         tested = models = find_models(source.path, source.label)
         if other:
             tested = find_models(other.path, other.label)
-            limits = Limits.of(options, (model.quantised_bits for model in models + tested))
-        checks = check_saved(models, tested, target, limits, options)
+            tolerance = Tolerance.of(options, (model.quantised_bits for model in models + tested))
+        checks = check_saved(models, tested, target, tolerance, options)
         not_run = list_files_not_run((other or source).sets, tested)
     labels = source.label, other.label if other else None
-    report = CheckReport(*labels, target.name if target else None, limits, checks)
+    report = CheckReport(*labels, target.name if target else None, tolerance, checks)
     report.files_not_run = not_run
     advise(report, options, is_saved=True)
     # A plain cast often comes first, and has taken the name that a repair would get.
@@ -51,7 +51,7 @@ def check_saved(
     models: list[SavedModel],
     tested: list[SavedModel],
     target: Format | None,
-    limits: Limits,
+    tolerance: Tolerance,
     options: Options,
     *,
     is_cast: bool = False,
@@ -70,7 +70,7 @@ def check_saved(
         from fpconv.checking.torch_models import Pair, check_pairs
 
     pairs = [Pair(a, b, target, is_cast) for a, b in zip(models, tested, strict=True)]
-    return check_pairs(pairs, limits, options)
+    return check_pairs(pairs, tolerance, options)
 
 
 def list_files_not_run(sets: Iterable[WeightSet], models: list[SavedModel]) -> list[str]:

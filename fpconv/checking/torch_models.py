@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fpconv.checking.findings import Limits, ModelCheck
+from fpconv.checking.findings import ModelCheck, Tolerance
 from fpconv.checking.judge import Reference
 from fpconv.core.errors import InputError, UsageError, counted, some_of
 from fpconv.core.formats import Format
@@ -41,7 +41,7 @@ class Pair:
     is_cast: bool = False
 
 
-def check_pairs(pairs: list[Pair], limits: Limits, options: Options) -> list[ModelCheck]:
+def check_pairs(pairs: list[Pair], tolerance: Tolerance, options: Options) -> list[ModelCheck]:
     if options.inputs and len(pairs) > 1:
         raise UsageError(
             f"{pairs[0].source.folder.parent}: each model of a pipeline takes other --inputs; "
@@ -53,7 +53,7 @@ def check_pairs(pairs: list[Pair], limits: Limits, options: Options) -> list[Mod
             gc.collect()  # modules hold cycles, and the next model needs the room
         try:
             with quietly(library_of(pair.source)):
-                found = list(_check_pair(pair, limits, options))
+                found = list(_check_pair(pair, tolerance, options))
         except InputError as error:
             if len(pairs) == 1 or isinstance(error, OwnCodeError):
                 raise
@@ -65,7 +65,7 @@ def check_pairs(pairs: list[Pair], limits: Limits, options: Options) -> list[Mod
     return checks
 
 
-def _check_pair(pair: Pair, limits: Limits, options: Options) -> Iterator[ModelCheck]:
+def _check_pair(pair: Pair, tolerance: Tolerance, options: Options) -> Iterator[ModelCheck]:
     source, tested, dtype = pair.source, pair.tested, torch_dtype(pair.target)
 
     def say(stage: str) -> None:
@@ -103,14 +103,14 @@ def _check_pair(pair: Pair, limits: Limits, options: Options) -> Iterator[ModelC
         if dtype and not forced:
             narrow_as_stored(module, dtype)
     same = tested is source
-    checks = [each.judge(module, forced, limits, same_weights=same) for each in references]
+    checks = [each.judge(module, forced, tolerance, same_weights=same) for each in references]
     keeps_wide = getattr(module, "_keep_in_fp32_modules", None)
     del module
     for reference, check in zip(references, checks, strict=True):
         if keeps_wide and not check.ok and dtype and not tested.quantisation:
             gc.collect()
             module = load(tested, dtype).module
-            check.as_loaded = reference.judge(module, None, limits, same_weights=same)
+            check.as_loaded = reference.judge(module, None, tolerance, same_weights=same)
         if tested.quantisation:  # scales are meant to be wide
             check.kept_wide = [n for n in check.kept_wide if "scale" not in n.rpartition(".")[2]]
         yield check
@@ -144,7 +144,7 @@ def _load_tested(saved: SavedModel, dtype: torch.dtype | None, made_up: list[str
 def check_modules(
     module: nn.Module, other: nn.Module | None, target: Format | None, options: Options
 ) -> list[ModelCheck]:
-    label, dtype, limits = type(module).__name__, torch_dtype(target), Limits.of(options)
+    label, dtype, tolerance = type(module).__name__, torch_dtype(target), Tolerance.of(options)
     tested = module if other is None else other
     require_values(module)
     require_values(tested)
@@ -152,4 +152,4 @@ def check_modules(
     samples = (given_sample(inputs, module) for inputs in options.inputs)
     say = Progress.of(options.progress).stage
     references = (Reference(module, sample, label, wide, say) for sample in samples)
-    return [each.judge(tested, dtype, limits, same_weights=other is None) for each in references]
+    return [each.judge(tested, dtype, tolerance, same_weights=other is None) for each in references]

@@ -5,7 +5,7 @@ from collections import Counter
 from fpconv.core.errors import counted, some_of
 from fpconv.report.document import Banner, Block, Column, Detail, Document, Fact, Section, Table
 from fpconv.report.text import share
-from fpconv.rescaling.report import Rescaled, RescaleReport, why_stuck
+from fpconv.rescaling.report import RescaledModel, RescaleReport, why_stuck
 from fpconv.shifts.solve import Stuck
 
 _MOST_FACTORS = 3
@@ -29,7 +29,7 @@ def rescale_document(report: RescaleReport) -> Document:
     return Document("rescale", report.source, blocks, report.warnings)
 
 
-def _done(model: Rescaled) -> list[str]:
+def _done(model: RescaledModel) -> list[str]:
     where = f" in {model.peak_site.place}" if model.peak_site and model.peak_site.place else ""
     peak = f"{model.peak:,.0f}" if model.peak >= 100 else f"{model.peak:.3g}"
     if not model.shifts:
@@ -53,7 +53,7 @@ def _done(model: Rescaled) -> list[str]:
     return lines
 
 
-def _stuck(model: Rescaled) -> list[str]:
+def _stuck(model: RescaledModel) -> list[str]:
     """Explain the first overflow behind each operator that pins one."""
     firsts: dict[object, Stuck] = {}
     for value in [value for value in model.stuck if value.pinned_by] or model.stuck:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fpconv.checking.findings import Limits
+from fpconv.checking.findings import Tolerance
 from fpconv.checking.judge import Reference
 from fpconv.core.errors import Error, InputError, counted, first_line, some_of
 from fpconv.core.formats import Format
@@ -19,7 +19,7 @@ from fpconv.inference.torch.samples.built_in import built_in_sample
 from fpconv.inference.torch.samples.sample import Sample, given_sample
 from fpconv.options import Options
 from fpconv.report.progress import Progress
-from fpconv.rescaling.report import Rescaled
+from fpconv.rescaling.report import RescaledModel
 from fpconv.rescaling.trace.epsilons import Epsilon
 from fpconv.rescaling.trace.search import Repair, Trace
 from fpconv.rescaling.trace.stored import StoredNames
@@ -27,7 +27,7 @@ from fpconv.shifts.solve import uneven_norms
 from fpconv.source.model import Model
 
 
-def rescale_in_place(module: nn.Module, options: Options) -> Rescaled:
+def rescale_in_place(module: nn.Module, options: Options) -> RescaledModel:
     """Shift a module's weights, unless it would fail all the same."""
     label, target = type(module).__name__, options.target
     require_values(module)
@@ -42,7 +42,7 @@ def rescale_in_place(module: nn.Module, options: Options) -> Rescaled:
     return result
 
 
-def rescale_saved(source: Model, saved: SavedModel, options: Options) -> Rescaled:
+def rescale_saved(source: Model, saved: SavedModel, options: Options) -> RescaledModel:
     """Find the shifts of one model of a folder, by the names that its tensors have there."""
     if saved.name:
         gc.collect()  # the pipeline's last model holds cycles, and this one needs the room
@@ -126,8 +126,8 @@ def _trace(module: nn.Module, samples: list[Sample], label: str) -> Trace:
 
 def _describe(
     name: str, samples: list[Sample], trace: Trace, repair: Repair, target: Format
-) -> Rescaled:
-    result = Rescaled(name, [sample.description for sample in samples], repair.shifts)
+) -> RescaledModel:
+    result = RescaledModel(name, [sample.description for sample in samples], repair.shifts)
     if activations := repair.constraints.activations:
         largest = max(activations, key=lambda value: value.peak)
         result.peak, result.peak_site = largest.peak, largest.site
@@ -144,13 +144,17 @@ def _describe(
 
 
 def _try_shifts(
-    result: Rescaled, trace: Trace, repair: Repair, references: list[Reference], options: Options
+    result: RescaledModel,
+    trace: Trace,
+    repair: Repair,
+    references: list[Reference],
+    options: Options,
 ) -> None:
     """Run the shifted module against the original's outputs, and note how it did in `result`."""
-    limits, target = Limits.of(options), options.target
+    tolerance, target = Tolerance.of(options), options.target
 
     def worst_in(dtype: torch.dtype) -> tuple[float | None, str | None]:
-        checks = [r.judge(trace.module, dtype, limits, same_weights=False) for r in references]
+        checks = [r.judge(trace.module, dtype, tolerance, same_weights=False) for r in references]
         errors = [output.found.error for check in checks for output in check.outputs]
         error = max(errors) if errors and isfinite(max(errors)) else None
         return error, next((check.cause for check in checks if not check.ok), None)

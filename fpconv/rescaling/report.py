@@ -25,7 +25,7 @@ class Cost:
 
 
 @dataclass
-class Rescaled:
+class RescaledModel:
     """What rescaling found for one model."""
 
     name: str  # its subfolder in a pipeline, or else empty
@@ -93,7 +93,7 @@ class RescaleReport(Documented):
 
     source: str
     target: str
-    models: list[Rescaled]
+    models: list[RescaledModel]
 
     @property
     def ok(self) -> bool:

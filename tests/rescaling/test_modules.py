@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fpconv
-from fpconv.rescaling.report import Rescaled, RescaleReport
+from fpconv.rescaling.report import RescaledModel, RescaleReport
 from fpconv.shifts.tensors import Shift
 from tests.rescaling.planted import BIG, Net, error, output, scale
 
@@ -283,7 +283,9 @@ def test_a_stream_that_cannot_shrink_names_the_operator_that_starts_it():
 
 def test_the_report_s_counts_of_tensors_add_up():
     shifts = {f"w{n}": Shift((n // 2 + 1,)) for n in range(10)}
-    (line, _) = RescaleReport("m", "float16", [Rescaled("", [], shifts)]).document().blocks[0].lines
+    (line, _) = (
+        RescaleReport("m", "float16", [RescaledModel("", [], shifts)]).document().blocks[0].lines
+    )
     assert line == (
         "10 tensors multiplied: 2 by 2^1, 2 by 2^2, 2 by 2^3 and 4 by other powers of two"
     )

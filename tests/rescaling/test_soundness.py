@@ -8,7 +8,7 @@ import torch
 from fpconv.inference.saved import find_models
 from fpconv.inference.torch.samples.built_in import built_in_sample
 from fpconv.inference.torch.samples.sample import given_sample
-from fpconv.rescaling.trace.constrain import Reader
+from fpconv.rescaling.trace.constrain import TapeReader
 from fpconv.rescaling.trace.search import Repair, Trace
 from fpconv.shifts.degree import Degree
 from fpconv.shifts.program import Program
@@ -21,7 +21,7 @@ from tests.rescaling.planted import error, language_model, output, tokens
 def shift_at_random(module, sample):
     """As near to random exponents as the constraints let it, with each epsilon left negligible."""
     trace, rng = Trace(module, [sample]), random.Random(0)
-    reader = Reader(trace.steps, trace.weights, {})
+    reader = TapeReader(trace.steps, trace.weights, {})
     stated = reader.constraints
     equations = [*stated.ties, *stated.pins, *(n.mismatch for n in stated.norms if n.share > 1e-7)]
     program = Program(stated.unknowns, equations)

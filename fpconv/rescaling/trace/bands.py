@@ -8,20 +8,20 @@ from math import prod
 
 from torch import Tensor
 
-from fpconv.rescaling.trace.tape import View
+from fpconv.rescaling.trace.tape import TracedTensor
 
 FUSING = ("mm", "addmm", "_grouped_mm", "transformers::grouped_mm_fallback")
 _MOST_RUNS = 4  # more are the entries of a table, which other inputs may pick otherwise
 
 
-def columns(view: View, width: int) -> range:
+def columns(view: TracedTensor, width: int) -> range:
     """The columns that a view touches, of a contiguous matrix that is `width` wide."""
     first = view.offset % width
     last = first + sum(max(size - 1, 0) * stride for size, stride in _axes(view) if stride % width)
     return range(first, last + 1) if last < width else range(width)
 
 
-def edges_between(views: list[View], width: int) -> tuple[int, ...]:
+def edges_between(views: list[TracedTensor], width: int) -> tuple[int, ...]:
     """Where the matrix can be cut without cutting any of the views."""
     edges, reach = [], 0
     spans = sorted((columns(view, width) for view in views), key=lambda span: span.start)
@@ -32,7 +32,7 @@ def edges_between(views: list[View], width: int) -> tuple[int, ...]:
     return tuple(edges)
 
 
-def axis_of_columns(view: View, weight: Tensor) -> int | None:
+def axis_of_columns(view: TracedTensor, weight: Tensor) -> int | None:
     """Which axis of a weight is the last axis of this view of it, if one is."""
     axes = list(zip(weight.shape, weight.stride(), strict=True))
     if not view.shape or _axes(view)[-1] not in axes:
@@ -42,11 +42,11 @@ def axis_of_columns(view: View, weight: Tensor) -> int | None:
     return axes.index((size, stride)) if is_aligned else None
 
 
-def first_row(view: View, weight: Tensor) -> int:
+def first_row(view: TracedTensor, weight: Tensor) -> int:
     return (view.offset - int(weight.storage_offset())) // weight.stride(0)
 
 
-def row_edges(views: list[View], weight: Tensor) -> tuple[int, ...]:
+def row_edges(views: list[TracedTensor], weight: Tensor) -> tuple[int, ...]:
     """Where a model cuts a weight into a few runs of whole rows, if it uses them all."""
     if weight.ndim not in (1, 2) or not weight.numel() or not weight.is_contiguous():
         return ()
@@ -62,5 +62,5 @@ def row_edges(views: list[View], weight: Tensor) -> tuple[int, ...]:
     return starts[1:] if is_cut else ()
 
 
-def _axes(view: View) -> list[tuple[int, int]]:
+def _axes(view: TracedTensor) -> list[tuple[int, int]]:
     return list(zip(view.shape, view.strides, strict=True))

@@ -14,8 +14,16 @@ from fpconv.rescaling.trace.rules import (
     is_scale_free,
     times,
 )
-from fpconv.rescaling.trace.tape import MAX_EPSILON, Magnitudes, Node, Step, Uses, View, uses_of
-from fpconv.rescaling.trace.weights import Layout, Unknowns, Weights
+from fpconv.rescaling.trace.tape import (
+    MAX_EPSILON,
+    Magnitudes,
+    Operation,
+    Storage,
+    TracedTensor,
+    Uses,
+    uses_of,
+)
+from fpconv.rescaling.trace.weights import Banding, Unknowns, Weights
 from fpconv.shifts.constraints import Constraints, Site
 from fpconv.shifts.degree import ZERO, Degree
 
@@ -25,34 +33,34 @@ _MASKING = {"_softmax", "_safe_softmax", "exp"}
 _MASK_RATIO = 1e3  # a mask lies at least this much further below zero than any value above
 
 
-class Reader:
+class TapeReader:
     """Reads a tape by the rules. Making one fills in `constraints` and `unknowns`.
 
     `epsilons` names the unknown, by module and value, of each epsilon that can be scaled.
     """
 
     def __init__(
-        self, steps: list[Step], weights: Weights, epsilons: Mapping[tuple[str, float], str]
+        self, steps: list[Operation], weights: Weights, epsilons: Mapping[tuple[str, float], str]
     ) -> None:
         self.constraints = Constraints()
         self.unknowns = Unknowns(weights, self.constraints)
         self._epsilons, self._uses = epsilons, uses_of(steps)
-        self._degrees: dict[Node, AnyDegree] = {}
-        self._bands: dict[Node, tuple[int, tuple[int, ...], list[AnyDegree]]] = {}
-        self._row_edges: dict[Node, tuple[int, ...]] = {}
-        self._makers: dict[Node, tuple[str, ...]] = {}
-        self._fixed_by: dict[Node, Site] = {}  # the operator that gave a value its fixed scale
+        self._degrees: dict[Storage, AnyDegree] = {}
+        self._bands: dict[Storage, tuple[int, tuple[int, ...], list[AnyDegree]]] = {}
+        self._row_edges: dict[Storage, tuple[int, ...]] = {}
+        self._makers: dict[Storage, tuple[str, ...]] = {}
+        self._fixed_by: dict[Storage, Site] = {}  # the operator that gave a value its fixed scale
         self._patched = {step.patched for step in steps}
         self._harmless = _find_harmless(steps, self._uses)
         for self._step in steps:
             self._read(self._step)
-        others = counterparts(weights.tensors, self.unknowns.layouts)
+        others = counterparts(weights.tensors, self.unknowns.bandings)
         for name, used in others.items():
             self.unknowns.tie_to(name, used)
         self.unused = [name for name, used in others.items() if not used]
 
     def degree(self, operand: Any) -> AnyDegree:
-        if not isinstance(operand, View):
+        if not isinstance(operand, TracedTensor):
             return None if is_scale_free(operand) else ZERO
         node = operand.node
         if node.weight:
@@ -62,30 +70,30 @@ class Reader:
             return degrees[bisect_right(edges, bands.columns(operand, width).start)]
         return self._degrees.get(node, ZERO)
 
-    def tie(self, step: Step, *degrees: AnyDegree) -> AnyDegree:
+    def tie(self, step: Operation, *degrees: AnyDegree) -> AnyDegree:
         known = [degree for degree in degrees if degree is not None]
         site = step.site
         if step.operator == "add" and (cause := self._fixed_operand(step)):
             site = Site(f"its sum with the output of {cause.operator}", cause.place)
         return self.constraints.tie(site, *known) if known else None
 
-    def _fixed_operand(self, step: Step) -> Site | None:
+    def _fixed_operand(self, step: Operation) -> Site | None:
         return next(filter(None, (self._fixed_by.get(view.node) for view in step.operands)), None)
 
-    def pin(self, step: Step) -> Degree:
+    def pin(self, step: Operation) -> Degree:
         self.tie(step, ZERO, *map(self.degree, step.operands))
         return ZERO
 
-    def norm(self, step: Step, variance: AnyDegree, power: float = 0.5) -> None:
+    def norm(self, step: Operation, variance: AnyDegree, power: float = 0.5) -> None:
         if variance is not None and step.epsilon:
             name = self._epsilons.get((step.site.place, step.epsilon))
             epsilon = self.constraints.unknown(name) if name else ZERO
             self.constraints.norm(step.site, variance, step.share * 2 * power, epsilon)
 
-    def has_epsilon(self, step: Step) -> bool:
+    def has_epsilon(self, step: Operation) -> bool:
         return 0 < step.epsilon <= MAX_EPSILON or (step.site.place, step.epsilon) in self._epsilons
 
-    def divides_by(self, step: Step) -> float:
+    def divides_by(self, step: Operation) -> float:
         powers = set()
         for user, view in self._uses.get(step.results[0].node, ()):
             if user.operator == "div" and view is user.args["other"]:
@@ -98,10 +106,10 @@ class Reader:
                 powers.add(exponent and exponent * self.divides_by(user))
         return max(powers) if powers and all(powers) else 0
 
-    def with_offset(self, step: Step, weight: str, offset: float) -> Degree:
-        return self.unknowns.degrees(step.site, weight, Layout(offset=float(offset)))[0]
+    def with_offset(self, step: Operation, weight: str, offset: float) -> Degree:
+        return self.unknowns.degrees(step.site, weight, Banding(offset=float(offset)))[0]
 
-    def _weight_degree(self, view: View) -> Degree:
+    def _weight_degree(self, view: TracedTensor) -> Degree:
         name, site = view.node.weight, self._step.site
         weight = self.unknowns.weights.tensors[name]
         if view.node not in self._row_edges:
@@ -109,14 +117,14 @@ class Reader:
             self._row_edges[view.node] = bands.row_edges(views, weight)
         edges = self._row_edges[view.node]
         band = bisect_right(edges, bands.first_row(view, weight)) if edges else 0
-        return self.unknowns.degrees(site, name, Layout(edges))[band]
+        return self.unknowns.degrees(site, name, Banding(edges))[band]
 
-    def _read(self, step: Step) -> None:
+    def _read(self, step: Operation) -> None:
         makers = self._makers_of(step)
         self._makers.update((view.node, makers) for view in step.results)
         if step.operator in bands.FUSING and self._read_fused(step):
             return
-        degree = RULES.get(step.operator, Reader.pin)(self, step)
+        degree = RULES.get(step.operator, TapeReader.pin)(self, step)
         if not step.results:
             return
         first, *others = (view.node for view in step.results)
@@ -134,7 +142,7 @@ class Reader:
         if degree is not None and first.magnitudes and first not in self._harmless:
             self._observe(step, degree, first.magnitudes)
 
-    def _read_fused(self, step: Step) -> bool:
+    def _read_fused(self, step: Operation) -> bool:
         """Give each band of a product's columns its own degree, if its users allow that."""
         left, right, added = PRODUCTS[step.operator]
         result, bias = step.results[0], None if added is None else step.arg(added)
@@ -148,15 +156,15 @@ class Reader:
         views = [view for _, view in self._uses.get(node, ())]
         if not (edges := bands.edges_between(views, width)):
             return False
-        tensors, layouts = self.unknowns.weights.tensors, []
+        tensors, bandings = self.unknowns.weights.tensors, []
         for view in filter(None, (step.arg(right), bias)):
             name = view.node.weight
             axis = bands.axis_of_columns(view, tensors[name]) if name else None
             if axis is None or view.shape[-1] != width:
                 return False
-            layouts.append((name, Layout(edges, axis)))
+            bandings.append((name, Banding(edges, axis)))
         values = self.degree(step.arg(left))
-        columns = zip(*(self.unknowns.degrees(step.site, *pair) for pair in layouts), strict=True)
+        columns = zip(*(self.unknowns.degrees(step.site, *pair) for pair in bandings), strict=True)
         degrees = [self.tie(step, times(values, weight), *rest) for weight, *rest in columns]
         self._bands[node] = width, edges, degrees
         for view in views:
@@ -164,13 +172,13 @@ class Reader:
                 self._observe(step, degree, view.magnitudes)
         return True
 
-    def _observe(self, step: Step, degree: Degree, size: Magnitudes) -> None:
+    def _observe(self, step: Operation, degree: Degree, size: Magnitudes) -> None:
         node = step.results[0].node
         takers = (v.node.weight for user, _ in self._uses.get(node, ()) for v in user.operands)
         weights = (*self._makers[node], *filter(None, takers))
         self.constraints.activation(degree, step.site, size.peak, size.typical, weights)
 
-    def _makers_of(self, step: Step) -> tuple[str, ...]:
+    def _makers_of(self, step: Operation) -> tuple[str, ...]:
         """The step's own weights, or else those that made its largest operand."""
         nodes = [view.node for view in step.operands]
         own = tuple(node.weight for node in nodes if node.weight)
@@ -181,13 +189,13 @@ class Reader:
         return self._makers[largest][:2] + own
 
 
-def _find_harmless(steps: list[Step], uses: Uses) -> set[Node]:
+def _find_harmless(steps: list[Operation], uses: Uses) -> set[Storage]:
     """Find the values whose overflow changes nothing, as they only reach operators that take an
     infinity well: the cube inside a tanh GELU, or a mask of -1e9."""
-    any_sign: set[Node] = set()
-    negative: set[Node] = set()
+    any_sign: set[Storage] = set()
+    negative: set[Storage] = set()
 
-    def absorbs(user: Step, view: View, nodes: set[Node]) -> bool:
+    def absorbs(user: Operation, view: TracedTensor, nodes: set[Storage]) -> bool:
         masks = user.operator in _MASKING or view is user.args.get("attn_mask")
         passes = user.operator in _PASSING and user.results[0].node in nodes
         return user.operator in _SATURATING or passes or (masks and nodes is negative)

@@ -12,7 +12,7 @@ from fpconv.core.formats import Format
 from fpconv.inference.torch.lazy import read_all, stored_type
 from fpconv.inference.torch.samples.sample import Sample
 from fpconv.rescaling.report import Cost
-from fpconv.rescaling.trace.constrain import Reader
+from fpconv.rescaling.trace.constrain import TapeReader
 from fpconv.rescaling.trace.epsilons import Epsilon, configured_epsilons
 from fpconv.rescaling.trace.experts import MAX_PASSES, Routing
 from fpconv.rescaling.trace.record import record
@@ -62,7 +62,7 @@ class Trace:
 
     def _solve(self, target: Format, epsilons: list[Epsilon]) -> Repair:
         holders = {(place, e.value): e.name for e in epsilons for place, _ in e.holders}
-        reader = Reader(self.steps, self.weights, holders)
+        reader = TapeReader(self.steps, self.weights, holders)
         solution = solve(reader.constraints, target)
         exponents, found = solution.exponents, reader.unknowns.shifts(solution.exponents)
         return Repair(

@@ -51,7 +51,7 @@ def blocks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class Storage:
     """The contents of one storage, until it is next written to. Its views share it."""
 
     count: int
@@ -61,10 +61,10 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class View:
+class TracedTensor:
     """A tensor as an operator saw it."""
 
-    node: Node
+    node: Storage
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -77,14 +77,14 @@ class View:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class Operation:
     """One operator. An in-place form has the name of its plain form."""
 
     site: Site
-    args: dict[str, Any]  # by the names in its schema, with a View for each tensor
-    operands: list[View]  # all of those views
-    results: list[View] = field(default_factory=list)
-    patched: Node | None = None  # what it wrote over a part of
+    args: dict[str, Any]  # by the names in its schema, with a TracedTensor for each tensor
+    operands: list[TracedTensor]  # all of those views
+    results: list[TracedTensor] = field(default_factory=list)
+    patched: Storage | None = None  # what it wrote over a part of
     epsilon: float = 0.0  # a constant in it, which may be a norm's
     share: float = 0.0  # epsilon / (variance + epsilon), over the rows that are not zero
 
@@ -96,10 +96,10 @@ class Step:
         return list(self.args.values())[position]
 
 
-Uses = dict[Node, list[tuple[Step, View]]]
+Uses = dict[Storage, list[tuple[Operation, TracedTensor]]]
 
 
-def uses_of(steps: list[Step]) -> Uses:
+def uses_of(steps: list[Operation]) -> Uses:
     uses: Uses = {}
     for step in steps:
         for view in step.operands:

@@ -15,7 +15,7 @@ from fpconv.shifts.tensors import Shift
 _UNSTORED = Site("a weight that is not stored by itself", "")
 
 
-class Layout(NamedTuple):
+class Banding(NamedTuple):
     """How a weight shifts: the fields of a `Shift`, without the exponents."""
 
     edges: tuple[int, ...] = ()
@@ -30,9 +30,9 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters(remove_duplicate=False)), **buffers}
 
 
-def bands_of(tensor: Tensor, layout: Layout | Shift) -> Sequence[Tensor]:
+def bands_of(tensor: Tensor, banding: Banding | Shift) -> Sequence[Tensor]:
     tensor = tensor.detach()
-    return tensor.tensor_split(layout.edges, layout.axis) if layout.edges else [tensor]
+    return tensor.tensor_split(banding.edges, banding.axis) if banding.edges else [tensor]
 
 
 class Weights:
@@ -42,7 +42,7 @@ class Weights:
         self.first_names: dict[str, str] = {}
         self.tensors: dict[str, Tensor] = {}
         self.fixed: set[str] = set()
-        self._magnitudes: dict[tuple[str, Layout], list[Magnitudes]] = {}
+        self._magnitudes: dict[tuple[str, Banding], list[Magnitudes]] = {}
         seen: dict[object, str] = {}
         for name, tensor in named_tensors(module).items():
             if is_wide_float(tensor.dtype) and not tensor.is_sparse:
@@ -50,12 +50,12 @@ class Weights:
                 self.tensors.setdefault(first, tensor)
         self.fixed |= _overlapping(self.tensors)
 
-    def magnitudes(self, name: str, layout: Layout) -> list[Magnitudes]:
+    def magnitudes(self, name: str, banding: Banding) -> list[Magnitudes]:
         """Measure each band of a weight."""
-        if (name, layout) not in self._magnitudes:
-            bands = bands_of(self.tensors[name], layout)
-            self._magnitudes[name, layout] = [Magnitudes.of(b, layout.offset) for b in bands]
-        return self._magnitudes[name, layout]
+        if (name, banding) not in self._magnitudes:
+            bands = bands_of(self.tensors[name], banding)
+            self._magnitudes[name, banding] = [Magnitudes.of(b, banding.offset) for b in bands]
+        return self._magnitudes[name, banding]
 
 
 class Unknowns:
@@ -66,42 +66,47 @@ class Unknowns:
 
     def __init__(self, weights: Weights, constraints: Constraints) -> None:
         self.weights, self._constraints = weights, constraints
-        self.layouts: dict[str, Layout] = {}
+        self.bandings: dict[str, Banding] = {}
         self._degrees: dict[str, list[Degree]] = {}
 
-    def degrees(self, site: Site, name: str, layout: Layout) -> list[Degree]:
-        """Give a weight's degree in each band of `layout`."""
-        if name not in self.layouts:
-            self._declare(name, layout)
-        own, degrees = self.layouts[name], self._degrees[name]
-        if own == layout:
+    def degrees(self, site: Site, name: str, banding: Banding) -> list[Degree]:
+        """Give a weight's degree in each band of `banding`."""
+        if name not in self.bandings:
+            self._declare(name, banding)
+        own, degrees = self.bandings[name], self._degrees[name]
+        if own == banding:
             return degrees
-        whole = self._constraints.tie(site, *degrees, *[ZERO] * (own.offset != layout.offset))
-        return [whole] * (len(layout.edges) + 1)
+        whole = self._constraints.tie(site, *degrees, *[ZERO] * (own.offset != banding.offset))
+        return [whole] * (len(banding.edges) + 1)
 
     def tie_to(self, name: str, others: Collection[str]) -> None:
         """Make a weight shift just as others do."""
-        site, layout = Site("an expert that the sample did not reach", ""), None
+        site, banding = Site("an expert that the sample did not reach", ""), None
         for other in others:
-            layout = layout or self.layouts[other]
-            pairs = zip(*(self.degrees(site, n, layout) for n in (name, other)), strict=True)
+            banding = banding or self.bandings[other]
+            pairs = zip(*(self.degrees(site, n, banding) for n in (name, other)), strict=True)
             for pair in pairs:
                 self._constraints.tie(site, *pair)
 
     def shifts(self, exponents: Mapping[str, int]) -> dict[str, Shift]:
         found = {
-            name: Shift(tuple(int(degree.at(exponents)) for degree in degrees), *self.layouts[name])
+            name: Shift(
+                tuple(int(degree.at(exponents)) for degree in degrees), *self.bandings[name]
+            )
             for name, degrees in self._degrees.items()
         }
         return {name: shift.simplified() for name, shift in found.items() if any(shift.exponents)}
 
-    def _declare(self, name: str, layout: Layout) -> None:
-        self.layouts[name] = layout
+    def _declare(self, name: str, banding: Banding) -> None:
+        self.bandings[name] = banding
         self._degrees[name] = [
             self._constraints.weight(
-                f"{name}[{band}]" if layout.edges else name, size.peak, size.typical, layout.offset
+                f"{name}[{band}]" if banding.edges else name,
+                size.peak,
+                size.typical,
+                banding.offset,
             )
-            for band, size in enumerate(self.weights.magnitudes(name, layout))
+            for band, size in enumerate(self.weights.magnitudes(name, banding))
         ]
         if name in self.weights.fixed:
             self._constraints.pin(_UNSTORED, *self._degrees[name])
