@@ -13,7 +13,7 @@ from fpconv.core.stats import Stats
 from fpconv.report.document import Document, LayerChart
 from fpconv.report.html import escaped
 from fpconv.report.page import page_html
-from fpconv.rescaling.report import Rescaled, RescaleReport
+from fpconv.rescaling.report import RescaledModel, RescaleReport
 from fpconv.shifts.tensors import Shift
 from tests.browser import browser, open_page  # noqa: F401
 
@@ -204,7 +204,7 @@ def test_a_cast_shows_its_check_and_its_shifts():
 
     report = fpconv.Report("m", None, "float16")
     report.check = fpconv.check(torch.nn.Sequential(torch.nn.ReLU()), torch.full((2,), 1e5))
-    report.rescale = RescaleReport("m", "float16", [Rescaled("", [], {"a.w": Shift((-5,))})])
+    report.rescale = RescaleReport("m", "float16", [RescaledModel("", [], {"a.w": Shift((-5,))})])
     html = page_html(report.document())
     assert "Running the output" in html and "Fails" in html and '["a.w","2^-5"]' in html
 
