@@ -13,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
+DEMO = ("cast", "fixtures/tiny.safetensors", "--to", "fp16", "--force")
 
 
 def run(*args):
@@ -37,7 +38,7 @@ def main(task="", *rest):
         sys.exit("fpconv needs Python 3.11 or later")
     if task == "demo":
         install(".")
-        run("fpconv", "cast", "fixtures/tiny.safetensors", "--to", "fp16", "--force")
+        run("fpconv", *DEMO)
     elif task == "test":
         install(".[dev]")
         run("pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *rest)

@@ -8,6 +8,9 @@ import pytest
 from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the ONNX oracles import onnxruntime themselves
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    for pool in ("OMP", "MKL", "OPENBLAS", "RAYON"):
+        os.environ.setdefault(f"{pool}_NUM_THREADS", "1")
 
 collect_ignore = [] if os.environ.get("FPCONV_VECTORS") else ["test_public_vectors.py"]
 
@@ -17,7 +20,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
-    os.environ["FPCONV_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+    """Keep compiled loops out of the user's cache, in a folder that the run's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["FPCONV_CACHE_DIR"] = str(shared / "kernels")
 
 
 @dataclass

@@ -95,11 +95,11 @@ def test_a_closed_standard_output(spawn, here):
 
 
 @pytest.mark.parametrize(
-    "tensors",
-    [{"": np.float32([1e9])}, {"n" * 70_000: np.float32([1e9])}, None],
+    ("tensors", "refused"),
+    [({"": np.float32([1e3])}, ""), ({"n" * 70_000: np.float32([1e3])}, "npz"), (None, "npz npy")],
     ids=["empty name", "long name", "100 dimensions"],
 )
-def test_odd_names_and_shapes(run, here, tensors):
+def test_odd_names_and_shapes(run, here, tensors, refused):
     if tensors:
         save_file(tensors, "m.safetensors")
     else:
@@ -114,10 +114,10 @@ def test_odd_names_and_shapes(run, here, tensors):
     ]
     assert [outcome.code for outcome in outcomes[:4]] == [0] * 4
     for outcome, name in zip(outcomes[4:], ("o.npz", "o.npy"), strict=True):
-        if outcome.code:
+        if name[2:] in refused:
             outcome.refused("m.safetensors", "write a .safetensors file")
         else:
-            assert [a.tolist() for a in fpconv.load(name).values()] == [[np.inf]]
+            assert [a.tolist() for a in fpconv.load(name).values()] == [[1e3]]
     if not tensors:
         with pytest.raises(fpconv.InputError, match="NumPy cannot hold"):
             fpconv.load("m.safetensors")

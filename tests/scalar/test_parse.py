@@ -1,11 +1,12 @@
 import contextlib
 import math
+import random
 from decimal import Decimal
 from fractions import Fraction
 
 import gmpy2
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import fpconv
@@ -167,11 +168,11 @@ PIECES = [
 ]
 
 
-@settings(max_examples=300)
-@given(
-    st.lists(st.sampled_from(PIECES), max_size=8).map("".join),
-    st.sampled_from(CATALOGUE),
-)
-def test_any_text_gives_a_pattern_or_one_of_our_errors(text, fmt):
-    with contextlib.suppress(fpconv.Error):
-        assert 0 <= fpconv.inspect(text, fmt).bits < 1 << fmt.bits
+def test_any_text_gives_a_pattern_or_one_of_our_errors():
+    draw, accepted = random.Random(0), 0
+    for _ in range(2000):
+        text, fmt = "".join(draw.choices(PIECES, k=draw.randrange(1, 7))), draw.choice(CATALOGUE)
+        with contextlib.suppress(fpconv.Error):
+            assert 0 <= fpconv.inspect(text, fmt).bits < 1 << fmt.bits, text
+            accepted += 1
+    assert 100 < accepted < 1500
