@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import fpconv
 from tests.checkpoints import saved, sharded, weights
-from tests.released.surface import graph
+from tests.onnx.graphs import softmax_layer
 
 NAN = float("nan")
 
@@ -125,7 +125,7 @@ def test_from_reads_the_integers_of_an_npz(here):
 
 def test_every_command_sees_the_same_tensors(run, folder, here):
     other = saved(here / "other/model.safetensors", {"w": weights(9)}).parent
-    model = graph()
+    model = softmax_layer()
     onnx.save(model, folder / "net.onnx")
     model.graph.initializer[0].raw_data = bytes(1024)
     onnx.save(model, other / "net.onnx")

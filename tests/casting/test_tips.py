@@ -9,7 +9,7 @@ import torch
 
 import fpconv
 from tests.checkpoints import saved, weights
-from tests.released.surface import graph
+from tests.onnx.graphs import softmax_layer
 
 
 def commands(outcome):
@@ -70,7 +70,7 @@ def test_the_advised_command_leaves_no_overflow(run, model, flags):
 
 
 def test_an_old_graph_is_not_advised_a_format_that_it_lacks(run, here):
-    model = graph()
+    model = softmax_layer()
     model.opset_import[0].version = 11
     w = (weights(16, 16).bfloat16().float() * 1e-3).bfloat16().float()
     model.graph.initializer[0].raw_data = w.numpy().tobytes()

@@ -5,7 +5,9 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from fpconv import inspect
 
@@ -52,3 +54,12 @@ def test_every_listed_way_to_write_bits_starts_with_the_same_value(run):
     assert len(rows) > 5
     for text, options in rows:
         assert run("inspect", text, *options.split(), "--json").json[0]["exact"] == "1.5", text
+
+
+def test_every_task_in_the_table_runs(run, here):
+    save_file({"embed.weight": np.ones((4, 8), np.float32)}, "model.safetensors")
+    commands = re.findall(r"\| `fpconv (inspect .*?)`", read("inspect.md"))
+    assert len(commands) > 4
+    for command in commands:
+        outcome = run(*shlex.split(command))
+        assert (outcome.code, outcome.err) == (0, "") and outcome.out, command

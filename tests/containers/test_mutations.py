@@ -115,11 +115,15 @@ def test_a_folders_json(here, name):
         for key in whole
         for value in (None, 1, [[]], {"a": []})
     )
+    verdicts = set()
     for data in (*mutations(path.read_bytes(), 200), *retyped):
         path.write_bytes(data)
         try:
             report = fpconv.cast_file("m", dry_run=True)
         except fpconv.InputError as error:
             assert str(error).startswith("m")
+            verdicts.add("refused")
         else:
             assert [tensor.name for tensor in report.tensors] == ["a", "b"]
+            verdicts.add("read")
+    assert verdicts == {"refused", "read"}

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper, parser
+from onnx import TensorProto, helper, numpy_helper, parser
 
 from fpconv.onnx import cast_model
 from tests.onnx import oracles
@@ -98,3 +98,14 @@ def converted(model, feed=None, to="fp16", error=0.01, **options):
     }
     assert cast_model(result, to, **again)[0] == result
     return result, report
+
+
+def softmax_layer():
+    w = np.random.default_rng(0).standard_normal((16, 16)).astype("f4")
+    x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [1, 16]) for n in "xy")
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["h"], "product"),
+        helper.make_node("Softmax", ["h"], ["y"], "softmax"),
+    ]
+    body = helper.make_graph(nodes, "g", [x], [y], [numpy_helper.from_array(w, "w")])
+    return helper.make_model(body, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import fpconv
 from tests.checkpoints import as_dtype, assert_equal, contents, saved, sharded, tensors_in, weights
-from tests.released.surface import graph
+from tests.onnx.graphs import softmax_layer
 
 SHARDS = [{f"w{n}": weights(70, 70, seed=n)} for n in range(3)]
 ALL = {name: tensor for shard in SHARDS for name, tensor in shard.items()}
@@ -28,7 +28,9 @@ def folder(here):
 
 
 def external(path, location):
-    onnx.save(graph(), path, save_as_external_data=True, location=location, size_threshold=0)
+    onnx.save(
+        softmax_layer(), path, save_as_external_data=True, location=location, size_threshold=0
+    )
 
 
 def test_force_replaces_the_model_and_nothing_else(run, folder, here):
@@ -260,7 +262,7 @@ def test_the_files_of_a_killed_cast_are_not_put_back_over_newer_ones(run, folder
 
 
 def test_an_onnx_cast_checks_for_space_first(run, here, monkeypatch):
-    onnx.save(graph(), "net.onnx")
+    onnx.save(softmax_layer(), "net.onnx")
     usage = shutil.disk_usage(here)._replace(free=100)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     run("cast", "net.onnx", "--to", "fp16").refused("make space")

@@ -1,1 +1,0 @@
-from fpconv.kernels.threads import scratch as scratch

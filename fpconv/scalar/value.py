@@ -1,3 +1,0 @@
-from fpconv.scalar.encode import ExactValue
-
-Value = ExactValue
