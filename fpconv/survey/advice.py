@@ -12,8 +12,9 @@ from fpconv.core.formats import Format, get_format
 from fpconv.core.rounding import Rounding
 from fpconv.core.schemes import SCHEMES
 from fpconv.core.stats import MUCH_UNDERFLOW, Stats
+from fpconv.inference.saved import check_command
 from fpconv.scalar.encode import ExactValue, encode
-from fpconv.source.labels import check_command, command_line
+from fpconv.source.labels import command_line
 from fpconv.source.model import Model
 from fpconv.survey.report import StatsReport, TensorStats
 
