@@ -1,7 +1,8 @@
 """Opening an ONNX model without reading its weights.
 
 The result is a *skeleton*: the model, with each large tensor marked as external data at a made-up
-location, and a `Span` for each such location that says where the bytes are.
+location, and a `DataSpan` for each such location that says where the bytes are. External data
+follows https://onnx.ai/onnx/repo-docs/ExternalData.html.
 """
 
 import os
@@ -52,7 +53,7 @@ _LARGE_INT64 = 1 << 16  # shapes and split sizes must stay where type inference 
 
 
 @dataclass(frozen=True)
-class Span:
+class DataSpan:
     """A run of bytes, in a file or in memory."""
 
     home: Path | bytes = field(repr=False)
@@ -80,16 +81,16 @@ class Skeleton:
     label: str  # what messages call the model
     model: ModelProto
     size: int = 0  # in bytes, external data included
-    spans: dict[str, Span] = field(default_factory=dict)
+    spans: dict[str, DataSpan] = field(default_factory=dict)
     data_files: dict[str, Path] = field(default_factory=dict)  # by the location in the model
 
-    def span_of(self, tensor: TensorProto) -> Span:
+    def span_of(self, tensor: TensorProto) -> DataSpan:
         if location := location_of(tensor):
             return self.spans[location]
         data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
-        return Span(data, 0, len(data))
+        return DataSpan(data, 0, len(data))
 
-    def _hold(self, tensor: TensorProto, span: Span) -> None:
+    def _hold(self, tensor: TensorProto, span: DataSpan) -> None:
         forget_place(tensor)
         if span.size < (_LARGE_INT64 if tensor.data_type == TensorProto.INT64 else LARGE):
             tensor.raw_data = span.read()
@@ -128,7 +129,7 @@ def read_skeleton(path: Path) -> Skeleton:
 
 
 def skeleton_of(model: ModelProto, label: str) -> Skeleton:
-    """The skeleton of a model in memory, which is left as it is."""
+    """Make the skeleton of a model in memory, which is left as it is."""
     skeleton = Skeleton(label, ModelProto())
     skeleton.model.CopyFrom(model)
     for tensor in _checked_tensors(skeleton):
@@ -160,7 +161,7 @@ def damaged(label: str, cause: str) -> InputError:
 
 
 def subgraphs_of(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
-    """Each with the name of the attribute that holds it."""
+    """List a node's subgraphs, each with the name of the attribute that holds it."""
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.name, attribute.g
@@ -169,7 +170,7 @@ def subgraphs_of(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
 
 
 def scopes_in(scope: Any) -> Iterator[Any]:
-    """A graph or a function, then the graphs inside it, each before those inside it in turn."""
+    """Walk a graph or a function and then the graphs inside it, outer ones first."""
     yield scope
     for node in scope.node:
         for _, graph in subgraphs_of(node):
@@ -177,7 +178,7 @@ def scopes_in(scope: Any) -> Iterator[Any]:
 
 
 def roots_of(model: ModelProto) -> Iterator[tuple[str, Any]]:
-    """The graphs and functions that lie in no other, each with the prefix of its weights' names."""
+    """List the graphs and functions that lie in no other, each with its weights' prefix."""
     yield "", model.graph
     yield from ((f"{function.name}/", function) for function in model.functions)
     for info in model.training_info:
@@ -185,7 +186,7 @@ def roots_of(model: ModelProto) -> Iterator[tuple[str, Any]]:
 
 
 def tensors_in(model: ModelProto) -> Iterator[TensorProto]:
-    """Every tensor that a model holds, wherever that is."""
+    """List every tensor that a model holds, wherever that is."""
     for held in _held_by(model):
         yield from (held,) if isinstance(held, TensorProto) else (held.values, held.indices)
 
@@ -205,7 +206,7 @@ def _held_by(model: ModelProto) -> Iterator[TensorProto | SparseTensorProto]:
 
 
 def coordinates_of(sparse: SparseTensorProto) -> NDArray[np.int64]:
-    """One row for each axis, and one column for each value."""
+    """Give a sparse tensor's indices: a row for each axis, and a column for each value."""
     indices, shape = numpy_helper.to_array(sparse.indices), tuple(sparse.dims)
     flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
     return np.array(np.unravel_index(flat.reshape(prod(sparse.values.dims)), shape), np.int64)
@@ -262,7 +263,7 @@ def _fills_its_shape(tensor: TensorProto) -> bool:
     return True
 
 
-def _external_span(skeleton: Skeleton, path: Path, tensor: TensorProto) -> Span:
+def _external_span(skeleton: Skeleton, path: Path, tensor: TensorProto) -> DataSpan:
     place = {entry.key: entry.value for entry in tensor.external_data}
     location, size = location_of(tensor), _byte_size(tensor)
     try:
@@ -278,12 +279,15 @@ def _external_span(skeleton: Skeleton, path: Path, tensor: TensorProto) -> Span:
         raise InputError(
             f"{path}: {file.name} ends before the data of {tensor.name}; download or copy it again"
         )
-    return Span(file, offset, size)
+    return DataSpan(file, offset, size)
 
 
 def _data_file(path: Path, location: str) -> Path:
-    """Data lies in the model's folder. If the model is a link, it has two: a hub cache links
-    both the model and its data to one folder of blobs."""
+    """Find external data, which must lie in the model's folder.
+
+    A model that is a link has two folders: a hub cache links it and its data to one folder of
+    blobs.
+    """
     outside = InputError(
         f"{path}: its external data {location!r} is outside the model's folder; "
         "put the data itself beside the model, under a relative name"

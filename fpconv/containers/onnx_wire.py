@@ -2,7 +2,7 @@
 
 Protobuf parses and writes a message whole, weights included. On the wire, though, a message is
 only a run of fields, each a key and a payload, so the data of a tensor can be stepped over on the
-way in and spliced in on the way out.
+way in and spliced in on the way out. See https://protobuf.dev/programming-guides/encoding/.
 """
 
 import io
@@ -35,7 +35,7 @@ class Hole(NamedTuple):
 Piece = bytes | Hole
 
 
-class _Field(NamedTuple):
+class _WireField(NamedTuple):
     number: int
     sized: bool
     start: int
@@ -44,7 +44,7 @@ class _Field(NamedTuple):
 
 
 def parse_without_data(file: BinaryIO) -> ModelProto:
-    """The model in a file, where each large tensor refers to its place there as external data."""
+    """Parse a model. Each large tensor refers to its place in the file, as external data."""
 
     def step_over(start: int, end: int) -> list[Piece]:
         bulk = [f for f in _fields(file, start, end) if f.number in _BULK]
@@ -56,12 +56,12 @@ def parse_without_data(file: BinaryIO) -> ModelProto:
             refer(tensor, IN_MODEL_FILE, offset=data.payload, length=data.end - data.payload)
         return [tensor.SerializeToString()]
 
-    pieces = _edited(file, step_over, lambda start, end: end - start >= LARGE)
+    pieces = _edit_tensors(file, step_over, lambda start, end: end - start >= LARGE)
     return ModelProto.FromString(b"".join(p for p in pieces if isinstance(p, bytes)))
 
 
 def with_holes(model: ModelProto, size_of: Callable[[str], int]) -> list[Piece]:
-    """The serialised model, with a hole inside each external tensor for its data."""
+    """Serialise a model, with a hole inside each external tensor for its data."""
     wire = model.SerializeToString()
 
     def make_room(start: int, end: int) -> list[Piece]:
@@ -73,7 +73,9 @@ def with_holes(model: ModelProto, size_of: Callable[[str], int]) -> list[Piece]:
         header = _header(TensorProto.RAW_DATA_FIELD_NUMBER, hole.size)
         return [tensor.SerializeToString() + header, hole]
 
-    return _edited(io.BytesIO(wire), make_room, lambda *span: wire.find(b"location", *span) >= 0)
+    return _edit_tensors(
+        io.BytesIO(wire), make_room, lambda *span: wire.find(b"location", *span) >= 0
+    )
 
 
 def size_of_piece(piece: Piece) -> int:
@@ -99,12 +101,12 @@ def forget_place(tensor: TensorProto) -> None:
         tensor.ClearField(field)
 
 
-def _edited(
+def _edit_tensors(
     file: BinaryIO,
     edit_tensor: Callable[[int, int], list[Piece]],
     worth_a_look: Callable[[int, int], bool],
 ) -> list[Piece]:
-    """A model's bytes with its tensors edited, and the lengths around them put right."""
+    """Copy a model's bytes with its tensors edited, and the lengths around them put right."""
 
     def edit(message: Any, start: int, end: int, depth: int) -> list[Piece]:
         if message is TensorProto.DESCRIPTOR:
@@ -124,7 +126,7 @@ def _edited(
     return edit(ModelProto.DESCRIPTOR, 0, file.seek(0, io.SEEK_END), 0)
 
 
-def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
+def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_WireField]:
     while start < end:
         file.seek(start)
         number, kind = divmod(_read_varint(file), 8)
@@ -135,7 +137,7 @@ def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
         stop = payload + {_VARINT: 0, _FIXED64: 8, _SIZED: value, _FIXED32: 4}[kind]
         if stop > end:
             raise DecodeError("it is cut short")
-        yield _Field(number, kind == _SIZED, start, payload, stop)
+        yield _WireField(number, kind == _SIZED, start, payload, stop)
         start = stop
 
 

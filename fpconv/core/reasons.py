@@ -18,7 +18,8 @@ class Kind(Enum):
     LAYER = auto()  # no scheme is for its kind of layer, as with a norm
     VOCABULARY = auto()  # it is an embedding or an output head, which stay dense in any model
     SHAPE = auto()  # the scheme's blocks do not fit it
-    RUNTIME = auto()  # a runtime would not load it scaled
+    RUNTIME = auto()  # a runtime would not load it scaled, or run it narrowed
+    ARITHMETIC = auto()  # a graph's node computes in float32, though its weights may be narrowed
 
 
 class Reason(NamedTuple):

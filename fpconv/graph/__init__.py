@@ -1,1 +1,1 @@
-"""Reading and editing graphs, and moving their weights."""
+"""Reading and editing ONNX graphs, and moving their weights."""

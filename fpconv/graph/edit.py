@@ -12,6 +12,8 @@ Proto = TypeVar("Proto", bound=Message)
 
 # The attributes by which an operator is told the type of its output.
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+# Operators that hand on each value of their first input.
+RELAYING = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
 
 
 class Names:
@@ -30,7 +32,7 @@ class Names:
 
     @staticmethod
     def beside(model: ModelProto) -> "Names":
-        """For new values and nodes in a model."""
+        """Make names for new values and nodes in a model."""
         values = (name for graph in scopes_in(model.graph) for name in defined_in(graph))
         return Names([*values, *(node.name for node in nodes_in(model.graph))])
 
@@ -71,7 +73,7 @@ def defined_in(graph: GraphProto) -> Iterator[str]:
 
 
 def read_by(node: NodeProto) -> Iterator[str]:
-    """A node's inputs, and the outer values that its subgraphs capture."""
+    """List a node's inputs, and the outer values that its subgraphs capture."""
     yield from filter(None, node.input)
     for _, graph in subgraphs_of(node):
         own = set(defined_in(graph))
@@ -80,7 +82,7 @@ def read_by(node: NodeProto) -> Iterator[str]:
 
 
 def rename_values(nodes: Iterable[NodeProto], rename: Callable[[str], str]) -> None:
-    """In the nodes and in their subgraphs."""
+    """Rename the values of the nodes and of their subgraphs."""
     for node in nodes:
         for names in (node.input, node.output):
             names[:] = [name and rename(name) for name in names]
@@ -91,7 +93,7 @@ def rename_values(nodes: Iterable[NodeProto], rename: Callable[[str], str]) -> N
 
 
 def tensor_type_in(type_: TypeProto) -> Any:
-    """The tensor type at the bottom of any sequences and optionals, or None."""
+    """Find the tensor type at the bottom of any sequences and optionals, or None."""
     kind = type_.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
         return tensor_type_in(getattr(type_, kind).elem_type)
@@ -139,8 +141,13 @@ def opsets_of(model: ModelProto) -> dict[str, int]:
 
 
 def domain_of(item: Any) -> str:
-    """That of a node or an opset, with "" for both spellings of the standard one."""
+    """Give the domain of a node or an opset, with "" for both spellings of the standard one."""
     return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def operator_of(node: NodeProto) -> str:
+    """Name a node's operator, with its domain unless that is the standard one."""
+    return f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
 
 
 def int_attribute(node: NodeProto, name: str, default: int = 0) -> int:

@@ -6,18 +6,17 @@ rewrite keeps, drops or redirects them to suit their readers.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto
 
 from fpconv.containers.onnx_model import FORMATS, can_cast, subgraphs_of
+from fpconv.core.reasons import Reason
 from fpconv.graph import reasons
-from fpconv.graph.edit import TYPE_ATTRIBUTES, domain_of, nodes_in
-from fpconv.graph.inference import Typed
-from fpconv.graph.links import Port, is_control_flow, links_of
-from fpconv.graph.schemas import Signature, tensor_of
+from fpconv.graph.edit import TYPE_ATTRIBUTES, domain_of, nodes_in, operator_of
+from fpconv.graph.types import Port, Signature, TypedModel, is_control_flow, links_of, tensor_of
 
 INPUT, OUTPUT, LINK = "<input>", "<output>", "<link>"
 SHAPE_READERS = ("Shape", "Size")
@@ -30,6 +29,8 @@ _MAKERS = ("ConstantOfShape", "Optional")  # whose output's type is that of an a
 
 @dataclass(eq=False)
 class Unit:
+    """A part of a graph that changes type as a whole, with the values that it reads and writes."""
+
     name: str
     op: str
     node: NodeProto | None = None
@@ -37,7 +38,7 @@ class Unit:
     writes: list[str] = field(default_factory=list)
     fixed_reads: dict[Port, str] = field(default_factory=dict)  # and these never do
     fixed_writes: list[str] = field(default_factory=list)
-    barred: str | None = None  # why it cannot change type
+    barred: Reason | None = None  # why it cannot change type
 
     @property
     def inputs(self) -> list[str]:
@@ -55,13 +56,15 @@ class Unit:
         port = Port(self.name, "", position)
         return self.reads.get(port) or self.fixed_reads.get(port)
 
-    def bar(self, reason: str) -> None:
+    def bar(self, reason: Reason) -> None:
         self.barred = reason
         self.fixed_reads, self.reads = self.reads | self.fixed_reads, {}
         self.fixed_writes, self.writes = self.outputs, []
 
 
 Test = Callable[[Unit], bool]
+Kept = dict[Unit, Reason]
+Findings = Iterator[tuple[Iterable[Unit], Reason]]  # what a rule keeps, and why
 
 
 class Measurement(NamedTuple):
@@ -70,7 +73,7 @@ class Measurement(NamedTuple):
     peaks: dict[str, float]  # each float32 activation's largest magnitude
     branches: dict[str, bool]  # whether each body of a control-flow node ran
 
-    def joined(self, other: "Measurement") -> "Measurement":
+    def join(self, other: "Measurement") -> "Measurement":
         return Measurement(
             {name: max(peak, other.peaks[name]) for name, peak in self.peaks.items()},
             {name: ran or other.branches[name] for name, ran in self.branches.items()},
@@ -78,10 +81,13 @@ class Measurement(NamedTuple):
 
 
 class Flow:
-    """`private` are the inputs that are taken for weights."""
+    """The units of a model that touch values of type `source`, and how they are connected.
+
+    `private` names the inputs that count as weights.
+    """
 
     def __init__(
-        self, typed: Typed, source: int, target: int, private: Collection[str] = ()
+        self, typed: TypedModel, source: int, target: int, private: Collection[str] = ()
     ) -> None:
         self.typed, self.types, self.source, self.target = typed, typed.types, source, target
         self.source_type, self.target_type = tensor_of(source), tensor_of(target)
@@ -116,11 +122,11 @@ class Flow:
         return self.aliases.get(name, name)
 
     def after(self, values: Iterable[str], through: Test = lambda unit: False) -> list[Unit]:
-        """The units that read the values, and so on from each unit that lets them through."""
+        """Find the units that read the values, and go on from each that passes `through`."""
         return _walk(values, self.readers.__getitem__, through, lambda unit: unit.outputs)
 
     def before(self, values: Iterable[str], through: Test = lambda unit: False) -> list[Unit]:
-        """The units that write the values, and so on back."""
+        """Find the units that write the values, and go back from each that passes `through`."""
 
         def writers(name: str) -> list[Unit]:
             return [self.writer[name]] if name in self.writer else []
@@ -128,16 +134,16 @@ class Flow:
         return _walk(values, writers, through, lambda unit: unit.inputs)
 
     def around(self, values: Collection[str]) -> list[Unit]:
-        """The units to keep if the values are never to be rounded."""
+        """Find the units to keep if the values are never to be rounded."""
         return self.before(values) + self.after(values)
 
-    def _add(self, unit: Unit, barred: str | None = None) -> None:
+    def _add(self, unit: Unit, barred: Reason | None = None) -> None:
         if unit.inputs or unit.outputs:
             if reason := barred or unit.barred or (None if self.can_cast else self.no_schema):
                 unit.bar(reason)
             self.units.append(unit)
 
-    def _visit(self, graph: GraphProto, barred: str | None) -> None:
+    def _visit(self, graph: GraphProto, barred: Reason | None) -> None:
         for node in graph.node:
             signature = self.typed.signature(node)
             known = signature is not None and (
@@ -157,14 +163,11 @@ class Flow:
                 self._add(self._typed_unit(node, signature), barred)
 
     def _opaque(self, node: NodeProto) -> Unit:
-        """A unit with all of a node's values, whatever its schema."""
-        name = node.name
-        unit = Unit(name, node.op_type, node)
-        if domain_of(node):
-            unit.op = f"{node.domain}.{node.op_type}"
+        """Make a unit with all of a node's values, whatever its schema."""
+        unit = Unit(node.name, operator_of(node), node)
         for position, value in enumerate(node.input):
             if self.holds(value):
-                unit.reads[Port(name, "", position)] = self.origin(value)
+                unit.reads[Port(node.name, "", position)] = self.origin(value)
         unit.writes = [value for value in node.output if self.holds(value)]
         return unit
 
@@ -200,7 +203,7 @@ class Flow:
             unit.barred = self.no_schema
         return unit
 
-    def _add_links(self, node: NodeProto, signature: Signature, barred: str | None) -> None:
+    def _add_links(self, node: NodeProto, signature: Signature, barred: Reason | None) -> None:
         allowed = signature.output(0).allowed
         for link in links_of(node):
             names = [*link.reads.values(), *link.writes]
@@ -232,6 +235,14 @@ class Flow:
             self._add(unit, reasons.CAST)
         else:
             self._add(unit, None if self.types[result[0]] == self.target_type else reasons.CAST)
+
+
+def outputs_of(units: Iterable[Unit]) -> list[str]:
+    return [name for unit in units for name in unit.outputs]
+
+
+def inputs_of(units: Iterable[Unit]) -> list[str]:
+    return [name for unit in units for name in unit.inputs]
 
 
 def _walk(

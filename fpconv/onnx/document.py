@@ -23,23 +23,26 @@ def graph_section(graph: GraphReport, source: str) -> Section:
     narrowed = graph.nodes_converted or graph.weights_converted
     nodes = Table(_NODE_COLUMNS, graph.kept, "node")
     blocks = [
-        Fact("Converted", _converted(graph) if graph.engine else []),
-        Fact("Rescaled", _shifts(graph)),
-        Fact("Adjusted", _adjustments(graph)),
-        Fact("Kept", _kept(graph)),
-        *_verification(graph),
-        Fact("Runtimes", [_runtimes(graph)] if graph.target == "bfloat16" and narrowed else []),
+        Fact("Converted", _describe_conversion(graph) if graph.engine else []),
+        Fact("Rescaled", _describe_shifts(graph)),
+        Fact("Adjusted", _describe_adjustments(graph)),
+        Fact("Kept", _describe_kept(graph)),
+        *_describe_verification(graph),
+        Fact(
+            "Runtimes",
+            [_describe_runtimes(graph)] if graph.target == "bfloat16" and narrowed else [],
+        ),
         Detail(lambda: [Section("Nodes that keep their format", [nodes])]),
     ]
     named = graph.file != source
     return Section(graph.file if named else "The graph", blocks, named=named)
 
 
-def _verification(graph: GraphReport) -> Iterator[Block]:
+def _describe_verification(graph: GraphReport) -> Iterator[Block]:
     if graph.unverified is None:
-        errors = _errors(graph)
+        errors = _describe_errors(graph)
         yield Fact("Verified", errors) if graph.verified else Banner("Failed", errors, "failed")
-        yield Fact("Covered", _coverage(graph), alarm=not all(graph.branches.values()))
+        yield Fact("Covered", _describe_coverage(graph), alarm=not all(graph.branches.values()))
     elif not graph.engine:
         yield Banner("Unverified", [graph.unverified], "warning")
     elif graph.unverified not in (EXACT, NOTHING_CHANGED):
@@ -48,7 +51,7 @@ def _verification(graph: GraphReport) -> Iterator[Block]:
         yield Banner("Unverified", [advice], "warning")
 
 
-def _converted(graph: GraphReport) -> list[str]:
+def _describe_conversion(graph: GraphReport) -> list[str]:
     text = f"{graph.nodes_converted:,} of {counted(graph.nodes, 'node')}"
     if graph.nodes:
         text += f" ({share(graph.nodes_converted, graph.nodes)})"
@@ -61,7 +64,7 @@ def _converted(graph: GraphReport) -> list[str]:
     return rows
 
 
-def _shifts(graph: GraphReport) -> list[str]:
+def _describe_shifts(graph: GraphReport) -> list[str]:
     if not graph.shifts:
         return []
     least, most = min(graph.shifts.values()), max(graph.shifts.values())
@@ -72,7 +75,7 @@ def _shifts(graph: GraphReport) -> list[str]:
     ]
 
 
-def _adjustments(graph: GraphReport) -> list[str]:
+def _describe_adjustments(graph: GraphReport) -> list[str]:
     rows = []
     if graph.scaled_norms:
         norms = counted(graph.scaled_norms, "norm")
@@ -86,7 +89,7 @@ def _adjustments(graph: GraphReport) -> list[str]:
     return rows
 
 
-def _coverage(graph: GraphReport) -> list[str]:
+def _describe_coverage(graph: GraphReport) -> list[str]:
     made_up = graph.inputs == "made up"
     samples = counted(len(graph.input_shapes), "made-up sample" if made_up else "sample")
     first = graph.input_shapes[0] if graph.input_shapes else {}
@@ -112,7 +115,7 @@ def _coverage(graph: GraphReport) -> list[str]:
     return rows
 
 
-def _kept(graph: GraphReport) -> list[str]:
+def _describe_kept(graph: GraphReport) -> list[str]:
     by_reason, rows = graph.kept_by_reason(), []
     for why, operators in by_reason[:_MOST_REASONS]:
         start = f"{counted(operators.total(), 'node')}, {shortened(why, 40)}: "
@@ -130,7 +133,7 @@ def _kept(graph: GraphReport) -> list[str]:
     return rows
 
 
-def _errors(graph: GraphReport) -> list[str]:
+def _describe_errors(graph: GraphReport) -> list[str]:
     inputs = "made-up" if graph.inputs == "made up" else "your"
     rows = [f"In true {graph.target} on {inputs} inputs, with a tolerance of {graph.tolerance:g}:"]
     ranked = sorted(graph.errors.items(), key=lambda item: -(inf if item[1] is None else item[1]))
@@ -144,7 +147,7 @@ def _errors(graph: GraphReport) -> list[str]:
     return rows
 
 
-def _runtimes(graph: GraphReport) -> str:
+def _describe_runtimes(graph: GraphReport) -> str:
     if graph.loads_on_cpu:
         return "onnxruntime loads it on a CPU."
     if not graph.nodes_converted and graph.loads_on_cpu is None:

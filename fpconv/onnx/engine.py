@@ -1,173 +1,256 @@
-"""The steps that both engines share: opening the source, and judging a result against it."""
+"""The steps that both engines share: opening the source, judging a result, and summing it up."""
 
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from heapq import nlargest
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from onnx import ModelProto, TensorProto, checker, shape_inference
 
+from fpconv.containers.base import DType, Tensor
+from fpconv.containers.onnx import SMALL_CONSTANT, weights_in
 from fpconv.containers.onnx_model import FORMATS, Skeleton
-from fpconv.containers.onnx_weights import weights_in
 from fpconv.core.errors import UsageError, first_line, needs_extra, some_of
-from fpconv.core.gates import TOLERANCE
+from fpconv.core.formats import FLOAT64
+from fpconv.core.gates import TOLERANCE, Verdict
+from fpconv.core.reasons import Kind, Reason
+from fpconv.core.stats import Norm, Stats
 from fpconv.graph import reasons
 from fpconv.graph.flatten import flatten
 from fpconv.graph.flow import Flow, Measurement
-from fpconv.graph.inference import Typed, infer
-from fpconv.onnx.convert.rules.requests import Requests
-from fpconv.onnx.result import Result, Storage
-from fpconv.onnx.store import Store
-from fpconv.onnx.summary import NOT_ASKED, GraphReport
-from fpconv.onnx.verify.child import start_children
-from fpconv.onnx.verify.judge import Errors, Judge, Unverifiable
-from fpconv.onnx.verify.runtime import RunError, children_for, runtime_for
-from fpconv.onnx.verify.samples import name_of, read_sample
+from fpconv.graph.store import Payload, WeightStore
+from fpconv.graph.types import TypedModel, infer_types
+from fpconv.inference.evaluator import RunError
+from fpconv.inference.onnxruntime.evaluator import GraphEvaluator, OnnxRuntime
+from fpconv.inference.onnxruntime.samples import name_of, read_sample
+from fpconv.onnx.judge import Errors, GraphJudge, Unverifiable, worst
+from fpconv.onnx.rules.requests import Requests
+from fpconv.onnx.summary import NOT_ASKED, GraphCast, GraphReport
 from fpconv.options import Options
+from fpconv.stream.report import TensorReport
 
+Item = TypeVar("Item")
+
+_TARGETS = {FORMATS[e]: e for e in (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)}
 _MOST_PEAKS = 10
 _MASKS_FROM = 1e30
-TARGETS = {FORMATS[e]: e for e in (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)}
+_LITTLE_SAVED = 0.9  # of the source's size
+_SIZEABLE = 1 << 14  # bytes of weights
+
+
+class Fate(NamedTuple):
+    """How one tensor of the source is stored in the result."""
+
+    dtype: DType
+    kept: Reason | None = None
+    stats: Stats | None = None  # unless our kernels are to give them
+
+
+def open_runtime(
+    source: Skeleton, options: Options, scratch: Path | None = None
+) -> AbstractContextManager[OnnxRuntime | None]:
+    """Start onnxruntime, unless the options forbid running. Its files go under `scratch`."""
+    if not options.verify:
+        return nullcontext()
+    with needs_extra("onnx", f"{source.label}: verifying it"):
+        if not find_spec("onnxruntime"):  # which only the children import
+            raise ImportError("No module named 'onnxruntime'")
+    return OnnxRuntime(source.size, scratch, options.threads)
 
 
 class Engine:
-    """One conversion. The files for onnxruntime go under `scratch`, or the temporary folder."""
+    """One conversion. `prefix` goes before the names of tensors, in the report and in patterns."""
 
     def __init__(
-        self,
-        source: Skeleton,
-        options: Options,
-        scratch: Path | None,
-        prefix: str,
+        self, source: Skeleton, options: Options, runtime: OnnxRuntime | None, prefix: str = ""
     ) -> None:
-        self.source, self.options, self.scratch = source, options, scratch
+        self.source, self.options, self.runtime, self.prefix = source, options, runtime, prefix
         self.label = source.label
-        if options.target not in TARGETS:
+        if options.target not in _TARGETS:
             raise UsageError(
                 f"{self.label}: an ONNX model cannot compute in {options.target}; "
                 "choose fp16, bf16 or fp32"
             )
-        self.target = TARGETS[options.target]
-        if options.verify:
-            with needs_extra("onnx", f"{self.label}: verifying it"):
-                if not find_spec("onnxruntime"):  # which only the children import
-                    raise ImportError("No module named 'onnxruntime'")
-            start_children(children_for(source.size, options.threads))
+        self.target = _TARGETS[options.target]
         self.flat = flatten(source.model, self.label)
-        self.samples = [
-            (name_of(sample), read_sample(sample, source.model)) for sample in options.inputs
-        ]
-        self.typed = infer(self.flat.model, self.label)
-        self.store = Store(source, options)
+        self.samples = [(name_of(each), read_sample(each, source.model)) for each in options.inputs]
+        self.typed = infer_types(self.flat.model, self.label)
+        self.store = WeightStore(source, options)
         self.requests = Requests(self.flat, self.typed.types, options, prefix)
         self.weights = weights_in(self.flat.model)
-        self.storage: dict[str, Storage] = {}  # by name in the flat model
-        self.warnings = self.requests.warnings()
+        self.fates: dict[str, Fate] = {}  # by name in the flat model
+        self.warnings = list(self.requests.warnings())
+        tolerance = TOLERANCE if options.tolerance is None else options.tolerance
         self.graph = GraphReport(
-            self.label,
-            options.target.name,
-            options.engine,
-            tolerance=TOLERANCE if options.tolerance is None else float(options.tolerance),
+            self.label, options.target.name, options.engine, tolerance=tolerance
         )
 
-    @contextmanager
-    def judging(self, flow: Flow) -> Iterator[Judge | None]:
-        """A judge with the answers of a flow's model, or None once the report says why not."""
-        if not self.options.verify:
+    def convert(self) -> tuple[ModelProto, WeightStore]:
+        """Make the result: a skeleton, and the store that has its data."""
+        raise NotImplementedError
+
+    def make_judge(self, flow: Flow) -> GraphJudge | None:
+        """Run a flow's model for its answers, or say in the report why that was not done."""
+        if not self.runtime:
             self.graph.unverified = NOT_ASKED
-            yield None
-            return
+            return None
         tensors = {name for name in flow.writer if flow.types[name] == flow.source_type}
-        watched, model = tensors - self.weights.keys(), flow.typed.model
-        with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
-            judge = None
-            try:
-                judge = Judge(runtime, model, flow.types, watched, self.samples, self.label)
-            except Unverifiable as error:
-                self.graph.unverified = str(error)
-                self.warnings.append(f"the result is not verified: {error}")
-            yield judge
-            self.graph.runs += runtime.runs
-        self._note_blank_outputs()
+        watched = tensors - self.weights.keys()
+        judge = GraphJudge(self.runtime, flow.typed, self.store, watched, self.samples)
+        try:
+            judge.run_source()
+        except Unverifiable as error:
+            self.graph.runs = judge.runs
+            self._leave_unverified(str(error))
+            return None
+        return judge
 
-    def record(self, judge: Judge, errors: Errors) -> None:
-        graph = self.graph
-        graph.errors, graph.as_logits = errors, list(judge.as_logits)
-        graph.parts = judge.runtime.parts
-        graph.inputs = "made up" if judge.made_up else "given"
-        graph.input_shapes = [
-            {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
-            for feed in judge.feeds
-        ]
+    def _leave_unverified(self, cause: str) -> None:
+        self.graph.unverified = cause
+        self.warnings.append(f"the result is not verified: {cause}")
 
-    def _note_blank_outputs(self) -> None:
-        """A detector that finds nothing agrees with any conversion of it."""
-        graph = self.graph
-        blank = [name for name, error in graph.errors.items() if error is None]
-        cause = (
-            f"on these inputs the source gives nothing, or only 0, inf or NaN, for {some_of(blank)}"
-            "; give --inputs for which it gives more"
-        )
-        if blank and len(blank) == len(graph.errors):
-            graph.unverified = cause
-            self.warnings.append(f"the result is not verified: {cause}")
-        elif blank:
-            self.warnings.append(f"not every output is verified: {cause}")
-
-    def measure(self, judge: Judge, reduction: str = "ReduceMax") -> Measurement | None:
-        """The source's float32 activations, and which of its branches ran."""
+    def measure(self, judge: GraphJudge, reduction: str = "ReduceMax") -> Measurement | None:
+        """Measure the source's float32 activations, and which of its branches ran."""
         try:
             return judge.measure(reduction)
         except RunError as error:
             self.warnings.append(f"activations and branches were not measured: {error}")
             return None
 
-    def record_measurement(self, measured: Measurement | None) -> None:
+    def record(self, judge: GraphJudge, measured: Measurement | None, errors: Errors) -> None:
+        """Put what a judge found in the report."""
+        graph = self.graph
+        graph.errors, graph.as_logits = errors, judge.as_logits
+        graph.runs, graph.parts = judge.runs, judge.parts
+        graph.inputs = "made up" if judge.made_up else "given"
+        graph.input_shapes = [
+            {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
+            for feed in judge.feeds
+        ]
         if measured:
             sizes = (item for item in measured.peaks.items() if 0 < item[1] < _MASKS_FROM)
-            self.graph.peaks = dict(nlargest(_MOST_PEAKS, sizes, key=lambda item: item[1]))
-            self.graph.branches = measured.branches
+            graph.peaks = dict(nlargest(_MOST_PEAKS, sizes, key=lambda item: item[1]))
+            graph.branches = measured.branches
 
-    def compare(self, other: ModelProto, store: Store, typed: Typed) -> RunError | None:
-        """Judge a model that we did not make. Returns what keeps onnxruntime from using it."""
-        with self.judging(Flow(self.typed, TensorProto.FLOAT, self.target)) as judge:
-            if judge is None:
-                return None
-            self.record_measurement(self.measure(judge))
-            with runtime_for(store, self.scratch, self.options.threads) as runtime:
-                failure = judge.try_as_users_will(other, runtime)
-                self.graph.loads_on_cpu = failure is None
-                self.record(judge, judge.errors(typed.model, typed.types, runtime))
-                self.graph.runs += runtime.runs
-            return failure
+        # A detector that finds nothing agrees with any conversion of it.
+        blank = [name for name, error in errors.items() if error is None]
+        cause = (
+            f"on these inputs the source gives nothing, or only 0, inf or NaN, for {some_of(blank)}"
+            "; give --inputs for which it gives more"
+        )
+        if blank and len(blank) == len(errors):
+            self._leave_unverified(cause)
+        elif blank:
+            self.warnings.append(f"not every output is verified: {cause}")
 
-    def result(self, model: ModelProto, store: Store) -> Result:
-        graph, listed = self.graph, self.flat.listed
-        # A function's constant has a name at each call, but is listed and stored once.
-        storage = {listed[name]: stored for name, stored in self.storage.items() if name in listed}
-        for name, weight in {listed[n]: w for n, w in self.weights.items() if n in listed}.items():
-            source, stored = weight.tensor.data_type, storage.get(name)
-            if source in FORMATS and source != self.target and not weight.is_fill:
-                graph.weights += weight.count
-                if stored and stored.dtype.format == self.options.target:
-                    graph.weights_converted += weight.count
-                why = reasons.DOUBLE if source == TensorProto.DOUBLE else stored and stored.kept
-                if why and not weight.is_small:
-                    graph.kept_weights[why] = graph.kept_weights.get(why, 0) + 1
-        return Result(model, store, graph, self.store, storage, self.warnings)
+    def compare(self, other: WeightStore, typed: TypedModel) -> RunError | None:
+        """Judge a model that we did not make. Return what keeps onnxruntime from using it."""
+        judge = self.make_judge(Flow(self.typed, TensorProto.FLOAT, self.target))
+        if not (judge and self.runtime):
+            return None
+        measured, model = self.measure(judge), other.skeleton.model
+        failure = GraphEvaluator(self.runtime, model, other).find_failure(judge.feeds_for(model))
+        self.graph.loads_on_cpu = failure is None
+        self.record(judge, measured, judge.compare(typed.model, typed.types, other))
+        return failure
 
-    def new_fault(self, result: ModelProto) -> str | None:
-        """Some published models fail onnx's checks as they are, so the source sets the standard."""
+    def find_new_fault(self, result: ModelProto) -> str | None:
+        """Run onnx's checks. Some published models fail them, so the source sets the standard."""
         for full in (True, False):
-            fault = _fault_in(result, full)
-            if fault is None or not (inherited := _fault_in(self.flat.model, full)):
+            fault = _find_fault(result, full)
+            if fault is None or not (inherited := _find_fault(self.flat.model, full)):
                 return fault
         self.warnings.append(f"the source fails onnx's checks, and so does the result: {inherited}")
         return None
 
+    def find_failures(self) -> list[Verdict]:
+        """Give the verdicts that forbid writing the result."""
+        graph, error = self.graph, worst(self.graph.errors)
+        if error <= graph.tolerance:
+            return []
+        name = next(name for name, each in graph.errors.items() if each == error)
+        remedy = "leave out --engine" if graph.engine != "fpconv" else "raise --tolerance"
+        if not self.samples:
+            remedy = f"give real --inputs, which may fare better than made-up ones, or {remedy}"
+        fault = "breaks" if error == inf else f"is off by {error:.3g}"
+        cause = (
+            f"{graph.file}: the tolerance of {graph.tolerance:g} cannot be met in {graph.target}, "
+            f"where {name} {fault}"
+        )
+        return [Verdict(f"--tolerance {graph.tolerance:g}", [], cause, remedy)]
 
-def _fault_in(model: ModelProto, full: bool) -> str | None:
+    def summarize(self, bytes_out: int) -> GraphCast:
+        """Report on the conversion. Call it after writing, which measures weights on the way."""
+        self.count_weights()
+        fates = self._by_listed_name(self.fates)
+        rows = [(t, fates.get(name) or _leave_as_is(t)) for name, t in self.store.listed.items()]
+        measured = self.store.stats([Payload(tensor, fate.dtype) for tensor, fate in rows])
+        tensors = []
+        for (tensor, fate), stats in zip(rows, measured, strict=True):
+            stats = fate.stats or stats
+            is_notable = fate.kept in (reasons.EXTREME, reasons.KEEP, reasons.RULE)
+            if tensor.fixed == SMALL_CONSTANT and not (
+                stats.inexact or stats.nan or stats.inf or is_notable
+            ):
+                continue
+            if fate.kept:  # a mask of -3e38 would make the error of all the rest look like zero
+                stats = replace(stats, value_norm=Norm(), subnormal=0)
+            name, types = self.prefix + tensor.name, (tensor.dtype.name, fate.dtype.name)
+            why = fate.kept.detail if fate.kept else None
+            tensors.append(TensorReport(name, tensor.shape, *types, why, stats))
+        warnings = [*self._warn_of_size(rows, bytes_out), *self.warnings]
+        sizes, exponents = (self.source.size, bytes_out), self.store.exponents()
+        return GraphCast(self.graph, tensors, warnings, *sizes, exponents, self.find_failures())
+
+    def _by_listed_name(self, items: dict[str, Item]) -> dict[str, Item]:
+        """Rename weights. A function's constant has a name at each call, but is listed once."""
+        listed = self.flat.listed
+        return {listed[name]: item for name, item in items.items() if name in listed}
+
+    def count_weights(self) -> None:
+        graph, fates = self.graph, self._by_listed_name(self.fates)
+        for name, weight in self._by_listed_name(self.weights).items():
+            source, fate = weight.tensor.data_type, fates.get(name)
+            if source in FORMATS and source != self.target and not weight.is_fill:
+                graph.weights += weight.count
+                if fate and fate.dtype.format == self.options.target:
+                    graph.weights_converted += weight.count
+                why = reasons.DOUBLE if source == TensorProto.DOUBLE else fate and fate.kept
+                if why and not weight.is_small:
+                    graph.kept_weights[why.detail] = graph.kept_weights.get(why.detail, 0) + 1
+
+    def _warn_of_size(self, rows: list[tuple[Tensor, Fate]], bytes_out: int) -> Iterator[str]:
+        graph, bytes_in = self.graph, self.source.size
+        sizes: Counter[Reason | None] = Counter()
+        for tensor, fate in rows:
+            sizes[fate.kept] += tensor.size
+        if (
+            self.target != TensorProto.FLOAT
+            and (graph.nodes_converted or graph.weights_converted)
+            and sizes.total() >= max(_SIZEABLE, bytes_in / 2)
+            and bytes_out >= _LITTLE_SAVED * bytes_in
+        ):
+            why = sizes.most_common(1)[0][0]
+            cause = f"most weights are kept ({why})" if why else "most weights had 16 bits already"
+            if why and why.kind is Kind.FRAGILE:
+                cause += "; to halve it, unchecked, use --weights-only --no-verify and no --inputs"
+            share = f"{bytes_out / bytes_in:.0%} of the source's size"
+            yield f"next to nothing was saved: the result is {share}, as {cause}"
+
+
+def _leave_as_is(tensor: Tensor) -> Fate:
+    dtype = tensor.dtype
+    if dtype.format in (FLOAT64, None):
+        return Fate(dtype, reasons.DOUBLE if dtype.format else reasons.NOT_CONVERTIBLE)
+    return Fate(dtype, Reason(Kind.FIXED, tensor.fixed) if tensor.fixed else None)
+
+
+def _find_fault(model: ModelProto, full: bool) -> str | None:
     try:
         checker.check_model(model, full_check=full)
     except (checker.ValidationError, shape_inference.InferenceError, ValueError) as error:

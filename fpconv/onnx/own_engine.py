@@ -4,38 +4,39 @@ Any 16-bit type other than the target is first widened to float32, which is exac
 narrowed to the target, unless it is the target.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 
 from onnx import ModelProto, TensorProto, TypeProto
 
 from fpconv.containers.base import DType
+from fpconv.containers.onnx import weights_in
 from fpconv.containers.onnx_model import FORMATS, can_cast
-from fpconv.containers.onnx_weights import weights_in
 from fpconv.core.errors import Error, InputError, UsageError, some_of
+from fpconv.core.reasons import Reason
 from fpconv.core.stats import Stats
 from fpconv.graph import reasons
-from fpconv.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
-from fpconv.graph.inference import infer
-from fpconv.graph.outline import outline
-from fpconv.onnx.convert.plan import GraphPlanner, Plan
-from fpconv.onnx.convert.rewrite import rewrite
-from fpconv.onnx.convert.rules.measured import finite_peaks
-from fpconv.onnx.engine import Engine
-from fpconv.onnx.result import Result, Storage
+from fpconv.graph.flatten import restore_functions
+from fpconv.graph.flow import INPUT, OUTPUT, Flow, Kept, Measurement
+from fpconv.graph.store import WeightStore
+from fpconv.graph.types import infer_types
+from fpconv.inference.onnxruntime.evaluator import GraphEvaluator, OnnxRuntime, SessionError
+from fpconv.inference.onnxruntime.samples import Feed
+from fpconv.onnx.engine import Engine, Fate
+from fpconv.onnx.judge import Errors, GraphJudge, worst
+from fpconv.onnx.plan import GraphPlan, GraphPlanner
+from fpconv.onnx.rewrite import rewrite
+from fpconv.onnx.rules.ranges import bound_infinite_peaks
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, KeptNode
-from fpconv.onnx.verify.judge import Judge, worst
-from fpconv.onnx.verify.runtime import RunError, runtime_for
-from fpconv.onnx.verify.tune import Tuner, keep_what_will_not_run
-from fpconv.onnx.verify.twin import NARROW
+from fpconv.onnx.tune import Tuner, keep_what_will_not_run
+from fpconv.onnx.twin import NARROW
 
 _WIDE = TensorProto.FLOAT
 _MOST_REPAIRS = 5
 
 
 class OwnEngine(Engine):
-    def run(self) -> Result:
+    def convert(self) -> tuple[ModelProto, WeightStore]:
         if self.target == _WIDE and self.options.weights_only:
             raise UsageError("--weights-only narrows weights, and fp32 widens them; leave it out")
         if self.options.rounding.saturate:
@@ -45,26 +46,22 @@ class OwnEngine(Engine):
         ):
             self.warnings.append("--rescale did nothing, as no activation becomes float16")
         self._model, self._typed = self.flat.model, self.typed  # as they are at each stage
-        self._nodes: dict[str, KeptNode | None] = {}
-        self._public: dict[str, str] = {}
+        self._nodes: dict[str, tuple[str, Reason] | None] = {}  # a kept one's operator, and why
+        self._public: dict[str, Reason] = {}
         self._rewrite = lru_cache(2)(partial(rewrite, store=self.store))
-        self._result = lru_cache(1)(lambda plan: self._whole(self._rewrite(plan).model))
-        self._private = self._weights_among_inputs()
+        self._private = self._find_weights_among_inputs()
 
         for element in NARROW.values():
-            if (
-                element != self.target
-                and self._typed.has(element)
-                and can_cast(self._model, self.target)
-            ):
-                self._apply(self._planner(element, _WIDE).plan())
-                self._typed = infer(self._model, self.label)
+            is_other = element != self.target and self._typed.has(element)
+            if is_other and can_cast(self._model, self.target):
+                self._apply(self._make_planner(element, _WIDE).plan())
+                self._typed = infer_types(self._model, self.label)
         if self.target != _WIDE:
-            self._apply(self._tuned(self._planner(_WIDE, self.target)))
+            self._apply(self._plan_narrowing())
 
         is_changed = self._model is not self.flat.model
-        result = self._whole(self._model) if is_changed else self.source.model
-        if is_changed and (fault := self.new_fault(result)):
+        result = self._restore(self._model) if is_changed else self.source.model
+        if is_changed and (fault := self.find_new_fault(result)):
             raise Error(
                 f"{self.label}: fpconv made an invalid model ({fault}); keep that node with --keep"
             )
@@ -73,11 +70,14 @@ class OwnEngine(Engine):
         elif self.target == _WIDE:
             self._check_widened(result)
         self._sum_up(is_changed)
-        return self.result(result, self.store)
+        return result, self.store
 
-    def _weights_among_inputs(self) -> set[str]:
-        """Old exporters list every initializer as an input, as they had to before IR version 4.
-        Otherwise a small one is a setting with a default, and a sample may feed any."""
+    def _find_weights_among_inputs(self) -> set[str]:
+        """Find the inputs that count as weights.
+
+        Old exporters list every initializer as an input, as they had to before IR version 4.
+        Otherwise a small one is a setting with a default, and a sample may feed any.
+        """
         graph = self.flat.model.graph
         defaults = {v.name: self.weights[v.name] for v in graph.input if v.name in self.weights}
         large = {name for name, weight in defaults.items() if not weight.is_small}
@@ -87,81 +87,79 @@ class OwnEngine(Engine):
         fed = {name for _, feed in self.samples for name in feed}
         return set(defaults if is_habit else large) - fed - {label.name for label in graph.output}
 
-    def _planner(self, source: int, target: int) -> GraphPlanner:
+    def _make_planner(self, source: int, target: int) -> GraphPlanner:
         flow = Flow(self._typed, source, target, self._private)
         weights = weights_in(self._model)
         return GraphPlanner(flow, weights, self.store, self.requests, self.options)
 
-    def _whole(self, flat: ModelProto) -> ModelProto:
-        return outline(replace(self.flat, model=flat))
+    def _restore(self, flat: ModelProto) -> ModelProto:
+        return restore_functions(replace(self.flat, model=flat))
 
-    def _tuned(self, planner: GraphPlanner) -> Plan:
+    def _plan_narrowing(self) -> GraphPlan:
+        planner = self._make_planner(_WIDE, self.target)
         is_widened = self._model is not self.flat.model
         if not (planner.has_choices or is_widened or planner.plan().does_anything):
             return planner.plan()
-        with self.judging(planner.flow) as judge:
-            if judge is not None:
-                return self._verified(planner, judge)
-        if not self.options.verify or self.target != TensorProto.FLOAT16:
+        judge = self.make_judge(planner.flow)
+        if not self.runtime or not (judge or self.target == TensorProto.FLOAT16):
             return planner.plan()
-        with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
-            return self._usable(lambda kept: (planner, planner.plan(kept)), runtime.try_defaults)
-
-    def _verified(self, planner: GraphPlanner, judge: Judge) -> Plan:
-        measured = self.measure(judge)
-        if measured and not self.options.weights_only:
-            peaks = finite_peaks(planner.flow, measured.peaks, planner.extents)
+        measured = self.measure(judge) if judge else None
+        if judge and measured and not self.options.weights_only:
+            peaks = bound_infinite_peaks(planner.flow, measured.peaks, planner.extents)
             measured = measured._replace(peaks=peaks)
             if self.options.rescale and self.target == TensorProto.FLOAT16:
-                planner, measured = self._rescaled(planner, judge, measured)
-            planner = planner.calibrated(measured)
-        self.record_measurement(measured)
-        tuner = Tuner(planner, self._rewrite, judge, self.graph.tolerance)
+                planner, measured = self._rescale(planner, judge, measured)
+            planner = planner.calibrate(measured)
+        plan, errors = self._tune(planner, judge, self.runtime)
+        if judge:
+            self.record(judge, measured, errors)
+        return plan
 
-        def begin(plan: Plan) -> None:
-            judge.runtime.begin_defaults(self._result(plan), judge.feeds_for(self._result(plan)))
+    def _tune(
+        self, planner: GraphPlanner, judge: GraphJudge | None, runtime: OnnxRuntime
+    ) -> tuple[GraphPlan, Errors]:
+        """Find a plan that meets the tolerance, and that onnxruntime runs if it runs the source."""
 
-        def tuned(kept: dict[Unit, str]) -> tuple[GraphPlanner, Plan]:
-            plan, errors = tuner.tune(kept, begin)
-            self.record(judge, errors)
-            return tuner.planner, plan
+        def compare(plan: GraphPlan) -> Errors:
+            result = self._rewrite(plan)
+            return judge.compare(result.model, result.types, self.store) if judge else {}
 
-        return self._usable(tuned, judge.try_as_users_will)
+        @lru_cache(1)
+        def deploy(plan: GraphPlan | None) -> tuple[GraphEvaluator, list[Feed]]:
+            """Set up a plan's result, or with None the source, as its users will run it."""
+            model = self._restore(self._rewrite(plan).model) if plan else self.source.model
+            feeds = judge.feeds_for(model) if judge else []
+            return GraphEvaluator(runtime, model, self.store), feeds
 
-    def _usable(
-        self,
-        plan_with: Callable[[dict[Unit, str]], tuple[GraphPlanner, Plan]],
-        attempt: Callable[[ModelProto], RunError | None],
-    ) -> Plan:
-        """A plan whose result works in onnxruntime, if the source does."""
-        kept: dict[Unit, str] = {}
+        def attempt(plan: GraphPlan | None) -> SessionError | None:
+            return GraphEvaluator.find_failure(*deploy(plan))
+
+        tuner, kept = Tuner(planner, compare, self.graph.tolerance), Kept()
         for _ in range(_MOST_REPAIRS):
-            planner, plan = plan_with(kept)
-            failure = attempt(self._result(plan))
+            plan, errors = tuner.tune(kept, lambda plan: GraphEvaluator.start(*deploy(plan)))
+            failure = attempt(plan)
             self.graph.loads_on_cpu = failure is None
-            is_refused = worst(self.graph.errors) > self.graph.tolerance
+            is_refused = worst(errors) > self.graph.tolerance
             if not failure or is_refused or self.target != TensorProto.FLOAT16:
-                return plan  # a CPU is not expected to run bfloat16
-            if not kept and attempt(self.source.model):
-                if not self.graph.unverified:  # which has had its warning
+                return plan, errors  # a CPU is not expected to run bfloat16
+            if not kept and attempt(None):
+                if judge:
                     self.warnings.append(f"onnxruntime runs neither source nor result: {failure}")
-                return plan
-            kept |= keep_what_will_not_run(
-                planner, plan, failure, lambda p: attempt(self._result(p))
-            )
+                return plan, errors
+            kept |= keep_what_will_not_run(tuner.planner, plan, failure, attempt)
         raise InputError(
             f"{self.label}: onnxruntime cannot run the result ({failure}); "
             "keep that operator with --keep-op, or try --weights-only"
         )
 
-    def _rescaled(
-        self, planner: GraphPlanner, judge: Judge, measured: Measurement
+    def _rescale(
+        self, planner: GraphPlanner, judge: GraphJudge, measured: Measurement
     ) -> tuple[GraphPlanner, Measurement]:
-        from fpconv.onnx.convert.rescale import rescale
+        from fpconv.onnx.rescale import shift_weights
 
         means = self.measure(judge, "ReduceMean") or Measurement({}, {})
         flat = replace(self.flat, model=self._model)
-        result = rescale(flat, planner, self.store, measured.peaks, means.peaks)
+        result = shift_weights(flat, planner, self.store, measured.peaks, means.peaks)
         self.graph.shifts = result.shifts
         if result.stuck:
             site, _, pinned_by, _ = result.stuck[0]
@@ -170,60 +168,56 @@ class OwnEngine(Engine):
         if not result.shifts:
             return planner, measured
         self._model, self._typed = result.model, replace(self._typed, model=result.model)
-        return self._planner(_WIDE, self.target), measured._replace(peaks=result.peaks)
+        return self._make_planner(_WIDE, self.target), measured._replace(peaks=result.peaks)
 
     def _check_widened(self, result: ModelProto) -> None:
         self.graph.unverified = EXACT
-        if self.options.verify:
-            with runtime_for(self.store, self.scratch, self.options.threads) as runtime:
-                failure = runtime.try_defaults(result)
+        if self.runtime:
+            failure = GraphEvaluator(self.runtime, result, self.store).find_failure()
             self.graph.loads_on_cpu = failure is None
             if failure:
                 self.warnings.append(f"onnxruntime cannot load the result on a CPU: {failure}")
 
-    def _apply(self, plan: Plan) -> None:
+    def _apply(self, plan: GraphPlan) -> None:
         rewritten = self._rewrite(plan)
         self._model = rewritten.model
         self.graph.casts_added += rewritten.casts_added
         for unit, why in plan.kept.items():
             if unit.node and unit.computes:
-                self._nodes[unit.name] = KeptNode(unit.name, unit.node.op_type, why)
+                self._nodes[unit.name] = unit.node.op_type, why
             elif unit.op in (INPUT, OUTPUT) and unit.name in self.requests.converted_io:
                 self._public[unit.name] = why
         self._nodes |= {unit.name: None for unit in plan.changed if unit.computes}
         fills = {name for unit in plan.changed for name in unit.writes if name in self.weights}
         for name, reason in (plan.weights | dict.fromkeys(fills)).items():
             dtype = DType.of(FORMATS[plan.flow.source if reason else plan.flow.target])
-            self.storage[name] = Storage(dtype, reason)
+            self.fates[name] = Fate(dtype, reason)
 
         self.graph.scaled_norms = len(plan.prescaled)
         for name, stand_in in plan.stand_ins.items():
             self.graph.constants.append(replace(stand_in, name=self.flat.listed[name]))
-            self.storage[name] = replace(
-                self.storage.get(name) or Storage(DType.of(FORMATS[plan.flow.source])),
-                stats=Stats(elements=1, inexact=1, max_abs=abs(stand_in.before)),
-            )
+            fate = self.fates.get(name) or Fate(DType.of(FORMATS[plan.flow.source]))
+            stats = Stats(elements=1, inexact=1, max_abs=abs(stand_in.before))
+            self.fates[name] = fate._replace(stats=stats)
 
     def _sum_up(self, is_changed: bool) -> None:
         graph = self.graph
-        graph.kept = [node for node in self._nodes.values() if node]
+        kept = {name: found for name, found in self._nodes.items() if found}
+        graph.kept = [KeptNode(name, op, why.detail) for name, (op, why) in kept.items()]
         graph.nodes, graph.nodes_converted = len(self._nodes), len(self._nodes) - len(graph.kept)
         before, after = _public_types(self.flat.model), _public_types(self._model)
         graph.converted_io = [
             n for n in after if after[n] != before.get(n) and n not in self._private
         ]
-        graph.rescale_may_help = (
-            self.target == TensorProto.FLOAT16
-            and not self.options.rescale
-            and any(
-                node.why == reasons.STREAM or (node.why, node.op) == (reasons.RANGE, "Add")
-                for node in graph.kept
-            )
+        may_rescale = self.target == TensorProto.FLOAT16 and not self.options.rescale
+        graph.rescale_may_help = may_rescale and any(
+            why == reasons.STREAM or (op, why) == ("Add", reasons.RANGE)
+            for op, why in kept.values()
         )
         if self._public:
             listed = some_of(f"{name} ({why})" for name, why in self._public.items())
             self.warnings.append(f"in spite of --convert-io, these keep their type: {listed}")
-        retyped = [n for n in self._private if n in self.storage and not self.storage[n].kept]
+        retyped = [n for n in self._private if n in self.fates and not self.fates[n].kept]
         if retyped and self.flat.model.ir_version >= 4 and self.options.convert_io is not True:
             self.warnings.append(
                 f"weights that are also inputs now take {graph.target} if you feed them: "
@@ -241,9 +235,8 @@ class OwnEngine(Engine):
             return f"opset {opset} cannot cast to it; raise the opset with onnx.version_converter"
         if by_reason := self.graph.kept_by_reason():
             return f"every node is kept ({some_of(why for why, _ in by_reason)})"
-        return (
-            reasons.DOUBLE if self._typed.has(TensorProto.DOUBLE) else "no node computes in floats"
-        )
+        has_doubles = self._typed.has(TensorProto.DOUBLE)
+        return reasons.DOUBLE.detail if has_doubles else "no node computes in floats"
 
 
 def _public_types(model: ModelProto) -> dict[str, TypeProto]:

@@ -12,43 +12,42 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
 from fpconv.containers.base import DType
+from fpconv.containers.onnx import weights_in
 from fpconv.containers.onnx_model import skeleton_of
-from fpconv.containers.onnx_weights import weights_in
 from fpconv.core.errors import InputError, UsageError, counted, first_line, needs_extra, some_of
 from fpconv.core.formats import FLOAT16, FLOAT32
+from fpconv.core.reasons import Reason
 from fpconv.core.rounding import Mode
 from fpconv.core.stats import Stats
 from fpconv.graph import reasons
 from fpconv.graph.edit import nodes_in
 from fpconv.graph.flatten import flatten
 from fpconv.graph.flow import Flow
-from fpconv.graph.inference import infer
-from fpconv.onnx.engine import Engine
-from fpconv.onnx.result import Result, Storage
-from fpconv.onnx.store import Store
+from fpconv.graph.store import PROTOBUF_LIMIT, WeightStore, load_weights
+from fpconv.graph.types import infer_types
+from fpconv.inference.evaluator import norm_of
+from fpconv.onnx.engine import Engine, Fate
 from fpconv.onnx.summary import KeptNode
-from fpconv.onnx.verify.compare import norm_of
-from fpconv.onnx.writer import PROTOBUF_LIMIT, in_memory
 
 _CLAMPS = (1e-7, 1e4)
 
 
 class PeerEngine(Engine):
-    def run(self) -> Result:
+    def convert(self) -> tuple[ModelProto, WeightStore]:
         self._refuse_what_it_lacks()
         flow = Flow(self.typed, TensorProto.FLOAT, self.target)
-        asked = {s.name: why for units, why in self.requests.find(flow) for s in units if s.node}
-        result = skeleton_of(self._rewritten(list(asked)), self.label)
-        if fault := self.new_fault(result.model):
+        asked = {u.name: why for units, why in self.requests.find(flow) for u in units if u.node}
+        result = skeleton_of(self._rewrite(list(asked)), self.label)
+        if fault := self.find_new_fault(result.model):
             raise self._failure(f"made an invalid model ({fault})")
-        store = Store(result, self.options)
+        store = WeightStore(result, self.options)
         flat = flatten(result.model, self.label).model
-        typed = infer(flat, self.label)
+        typed = infer_types(flat, self.label)
         self._count_nodes(flow, Flow(typed, TensorProto.FLOAT, self.target), asked)
         self._compare_weights(flat, store)
-        if failure := self.compare(result.model, store, typed):
+        if failure := self.compare(store, typed):
             raise self._failure(f"made a model that onnxruntime cannot run ({failure})")
-        return self.result(result.model, store)
+        return result.model, store
 
     def _refuse_what_it_lacks(self) -> None:
         options, rounding = self.options, self.options.rounding
@@ -58,22 +57,20 @@ class PeerEngine(Engine):
             "--saturate": rounding.saturate is not None,
             "--flush-subnormals": rounding.flush_subnormals,
             "--keep-on": bool(options.keep_on),
-            "--rescale": self.options.rescale,
-            "--convert-io with names": not isinstance(self.options.convert_io, bool),
+            "--rescale": options.rescale,
+            "--convert-io with names": not isinstance(options.convert_io, bool),
         }
         if flags := [flag for flag, given in lacking.items() if given]:
-            raise UsageError(
-                f"{self.options.engine} has no {' or '.join(flags)}; leave out --engine"
-            )
+            raise UsageError(f"{options.engine} has no {' or '.join(flags)}; leave out --engine")
 
     def _failure(self, what: str) -> InputError:
         return InputError(f"{self.label}: {self.options.engine} {what}; leave out --engine")
 
-    def _rewritten(self, kept_nodes: list[str]) -> ModelProto:
+    def _rewrite(self, kept_nodes: list[str]) -> ModelProto:
         with needs_extra("onnx", f"--engine {self.options.engine}"):
             from onnxconverter_common import float16
 
-        model = in_memory(self.source.model, self.store)
+        model = load_weights(self.source.model, self.store)
         if kept_nodes:  # it goes by node names, which a model need not have
             for node, named in zip(model.graph.node, self.flat.model.graph.node, strict=False):
                 if not node.name and node.output == named.output:
@@ -91,11 +88,11 @@ class PeerEngine(Engine):
             raise self._failure(f"failed ({first_line(error)})") from error
         return converted
 
-    def _count_nodes(self, before: Flow, after: Flow, asked: dict[str, str]) -> None:
-        wide = {s.name: s.node.op_type for s in after.units if s.node and s.computes}
+    def _count_nodes(self, before: Flow, after: Flow, asked: dict[str, Reason]) -> None:
+        wide = {u.name: u.node.op_type for u in after.units if u.node and u.computes}
         graph = self.graph
         graph.kept = [
-            KeptNode(name, op, asked.get(name, reasons.ENGINE)) for name, op in wide.items()
+            KeptNode(name, op, asked.get(name, reasons.ENGINE).detail) for name, op in wide.items()
         ]
         graph.nodes = len({unit.name for unit in before.units if unit.computes})
         graph.nodes_converted = max(graph.nodes - len(wide), 0)
@@ -104,16 +101,16 @@ class PeerEngine(Engine):
         )
         graph.casts_added = max(new - old, 0)
 
-    def _compare_weights(self, flat: ModelProto, store: Store) -> None:
+    def _compare_weights(self, flat: ModelProto, store: WeightStore) -> None:
         results, clamped = weights_in(flat), {}
         for name, weight in self.weights.items():
             if weight.tensor.data_type != TensorProto.FLOAT:
                 continue
-            self.storage[name] = Storage(DType.of(FLOAT32), reasons.ENGINE)
+            self.fates[name] = Fate(DType.of(FLOAT32), reasons.ENGINE)
             if name in results and results[name].tensor.data_type == self.target:
                 values = self.store.array(weight)
-                stats = _stats(values, store.array(results[name]))
-                self.storage[name] = Storage(DType.of(FLOAT16), None, stats)
+                stats = _measure_change(values, store.array(results[name]))
+                self.fates[name] = Fate(DType.of(FLOAT16), None, stats)
                 size = np.abs(values[np.isfinite(values) & (values != 0)])
                 if count := np.count_nonzero((size < _CLAMPS[0]) | (size > _CLAMPS[1])):
                     clamped[name] = int(count)
@@ -124,7 +121,7 @@ class PeerEngine(Engine):
             )
 
 
-def _stats(source: NDArray[Any], result: NDArray[Any]) -> Stats:
+def _measure_change(source: NDArray[Any], result: NDArray[Any]) -> Stats:
     finite = np.isfinite(source)
     before, after = source[finite].astype(np.float64), result[finite].astype(np.float64)
     with np.errstate(over="ignore"):
@@ -132,6 +129,7 @@ def _stats(source: NDArray[Any], result: NDArray[Any]) -> Stats:
     nan = int(np.isnan(source).sum())
     return Stats(
         elements=source.size,
+        zeros=int((before == 0).sum()),
         nan=nan,
         inf=source.size - before.size - nan,
         overflow=int((~fits).sum()),

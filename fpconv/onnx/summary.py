@@ -5,6 +5,10 @@ from dataclasses import asdict, dataclass, field
 from math import isfinite
 from typing import Any
 
+from fpconv.core.gates import Verdict
+from fpconv.stream.report import TensorReport
+
+# Why a model was not verified, where that is no fault.
 NOT_ASKED = "--no-verify"
 NOTHING_CHANGED = "nothing changed"
 EXACT = "widening is exact"
@@ -29,7 +33,10 @@ class StandIn:
 
 @dataclass
 class GraphReport:
-    """`nodes` and `weights` count those that were not of the target type, weights by the value."""
+    """What became of a graph.
+
+    `nodes` and `weights` count those that were not of the target type, and weights by the value.
+    """
 
     file: str
     target: str
@@ -65,7 +72,7 @@ class GraphReport:
         return self.unverified is None and all(error <= self.tolerance for error in errors)
 
     def kept_by_reason(self) -> list[tuple[str, Counter[str]]]:
-        """The operators kept for each reason, the commonest reason first."""
+        """Count the operators kept for each reason, the commonest reason first."""
         reasons: dict[str, Counter[str]] = {}
         for node in self.kept:
             reasons.setdefault(node.why, Counter())[node.op] += 1
@@ -82,3 +89,16 @@ class GraphReport:
             for name, error in facts.pop("errors").items()
         ]
         return facts | {"verified": self.verified, "outputs": outputs}
+
+
+@dataclass
+class GraphCast:
+    """What the cast of one ONNX model did. If a verdict failed, nothing was written."""
+
+    graph: GraphReport
+    tensors: list[TensorReport]
+    warnings: list[str]
+    bytes_in: int
+    bytes_out: int
+    exponents: dict[int, int]  # how many source values lie in [2^e, 2^(e+1)), for a page
+    verdicts: list[Verdict]  # those that failed

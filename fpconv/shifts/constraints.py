@@ -37,7 +37,7 @@ class Value(NamedTuple):
     offset: float = 0.0  # it is stored less this
 
 
-class Norm(NamedTuple):
+class Normalization(NamedTuple):
     """A division by `sqrt(variance + epsilon)`."""
 
     mismatch: Degree  # the variance's degree less the epsilon's
@@ -52,7 +52,7 @@ class Constraints:
     activations: list[Value] = field(default_factory=list)
     ties: dict[Degree, Site] = field(default_factory=dict)
     pins: dict[Degree, Site] = field(default_factory=dict)
-    norms: list[Norm] = field(default_factory=list)
+    norms: list[Normalization] = field(default_factory=list)
 
     def unknown(self, name: str) -> Degree:
         """The degree of something other than a weight that can be shifted, such as an epsilon."""
@@ -97,4 +97,4 @@ class Constraints:
         `share` is epsilon / (variance + epsilon) on the sample. `epsilon` is an `unknown` if
         the epsilon can be scaled too.
         """
-        self.norms.append(Norm(variance - epsilon, site, min(share, 1 - 1e-9)))
+        self.norms.append(Normalization(variance - epsilon, site, min(share, 1 - 1e-9)))

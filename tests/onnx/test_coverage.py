@@ -9,6 +9,7 @@ import pytest
 
 import fpconv
 from fpconv.core.formats import FLOAT16
+from fpconv.core.reasons import Reason
 from fpconv.graph import reasons
 from fpconv.onnx import cast_model
 from fpconv.onnx.check import check_onnx
@@ -52,7 +53,10 @@ def test_a_branch_that_never_runs_is_named_and_kept_with_what_follows(run, here)
     model = branching("m = ReduceMax<keepdims=0>(x)  c = Less(m, far)")
     result, report = converted(model, {"x": normal(64, scale=100)}, verify=True)
     assert report.graphs[0].branches == {"pick/then_branch": True, "pick/else_branch": False}
-    assert (kept(report)["grow"], kept(report)["last"]) == (reasons.NOT_RUN, reasons.AFTER_NOT_RUN)
+    assert (kept(report)["grow"], kept(report)["last"]) == (
+        reasons.NOT_RUN.detail,
+        reasons.AFTER_NOT_RUN.detail,
+    )
     assert narrow_ops(result)["Tanh"] == 1
     onnx.save(model, "model.onnx")
     shown = " ".join(run("cast", "model.onnx", "--to", "fp16").out.split())
@@ -97,7 +101,7 @@ def test_a_sum_over_a_free_axis_is_safe_at_any_length(kind, verify):
         half=0.5,
     )
     result, report = converted(model, {"x": normal(32_768, 4, scale=4)}, error=0.002, verify=verify)
-    assert narrow_ops(result)["Abs"] == 1 and reasons.GROWING in kept(report).values()
+    assert narrow_ops(result)["Abs"] == 1 and reasons.GROWING.detail in kept(report).values()
 
 
 def test_a_length_that_an_input_gives_by_value_is_free():
@@ -198,7 +202,7 @@ def durations(decoder):
 def test_what_decides_a_length_is_kept_and_the_rest_converted():
     result, report = converted(durations(512), {"x": normal(64, 128, seed=3)}, verify=True)
     assert (types(result)["encoder"], types(result)["decoder"]) == (F32, F16)
-    assert reasons.BEFORE_ROUNDING in kept(report).values() and not report.warnings
+    assert reasons.BEFORE_ROUNDING.detail in kept(report).values() and not report.warnings
 
 
 def test_a_conversion_that_saves_next_to_nothing_says_so_first_with_a_tip_that_works(run, here):
@@ -217,9 +221,7 @@ def test_an_input_that_is_the_scores_is_no_mask():
 
 def test_each_reason_is_in_the_docs():
     page = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
-    texts = [
-        text for name, text in vars(reasons).items() if name.isupper() and isinstance(text, str)
-    ]
+    texts = [each.detail for each in vars(reasons).values() if isinstance(each, Reason)]
     assert len(texts) > 30 and [text for text in texts if text not in page] == []
 
 

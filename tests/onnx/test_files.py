@@ -14,7 +14,7 @@ import fpconv
 from fpconv.containers.onnx import read
 from fpconv.core.formats import FLOAT16, FLOAT32
 from fpconv.onnx import cast_model
-from fpconv.onnx.files import cast_onnx_file
+from fpconv.onnx.files import convert_file
 from fpconv.options import Options, Use
 from tests.onnx import oracles
 from tests.onnx.graphs import normal, parsed, perceptron, weight
@@ -42,11 +42,9 @@ def relocated(path, location, **place):
 def cast(tmp_path):
     """Converts into an empty folder, `cast.folder`."""
 
-    def call(source, target=FLOAT16, progress=None, **options):
+    def call(source, target=FLOAT16, **options):
         output = call.folder / "out.onnx"
-        report = cast_onnx_file(
-            source, output, Options.parse(Use.CAST, options, to=target), progress
-        )
+        report = convert_file(source, output, Options.parse(Use.CAST, options, to=target))
         assert report.bytes_out == sum(file.stat().st_size for file in call.folder.iterdir())
         return output, report
 
@@ -80,7 +78,7 @@ def test_a_file_is_what_cast_model_gives(tmp_path, cast, settings, engine):
 def test_a_dry_run_reports_the_same_and_writes_nothing(tmp_path, cast, external):
     source = saved(tmp_path / "in", external=external)
     before = sorted(tmp_path.rglob("*"))
-    dry = cast_onnx_file(source, None, Options(to=FLOAT16), None)
+    dry = convert_file(source, None, Options(to=FLOAT16))
     assert sorted(tmp_path.rglob("*")) == before
     real = cast(source)[1]
     assert dry.tensors == real.tensors
@@ -118,7 +116,7 @@ def test_external_data_in_constants_and_subgraphs(tmp_path, cast):
     source = saved(tmp_path / "in", model, external=True, convert_attribute=True)
     assert [tensor.name for tensor in read(source).tensors] == ["k", "inner"]
     output, report = cast(source)
-    assert report.graphs[0].verified and report.bytes_out < 0.55 * report.bytes_in
+    assert report.graph.verified and report.bytes_out < 0.55 * report.bytes_in
     for c in (False, True):
         assert (
             oracles.relative_error(oracles.run(output, X | {"c": np.array(c)})[0], wanted[c]) < 0.01
@@ -133,12 +131,12 @@ def test_a_hub_cache_snapshot(tmp_path, cast):
         (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / blob)
         (snapshot / name).symlink_to(Path("../../../blobs") / blob)
     assert read(snapshot / "model.onnx").data_files == [snapshot / "weights.bin"]
-    assert cast(snapshot / "model.onnx")[1].graphs[0].verified
+    assert cast(snapshot / "model.onnx")[1].graph.verified
 
 
 def test_a_link_to_a_model_finds_the_data_beside_the_model(tmp_path, cast):
     (tmp_path / "latest.onnx").symlink_to(saved(tmp_path / "v2", external=True))
-    assert cast(tmp_path / "latest.onnx")[1].graphs[0].verified
+    assert cast(tmp_path / "latest.onnx")[1].graph.verified
 
 
 @pytest.mark.parametrize("how", ["parent", "absolute", "backslash", "link"])

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from fpconv.inference.onnxruntime.samples import make_next_step
 from fpconv.onnx import cast_model
-from fpconv.onnx.verify.invent import next_step
 from tests.onnx import oracles
 from tests.onnx.graphs import F16, F32, converted, kept, narrow_ops, normal, parsed, types, weight
 from tests.onnx.test_rules import LOWEST, MASKS, NORMS, ints
@@ -164,11 +164,11 @@ def test_a_cache_is_filled_from_the_first_step_or_said_to_be_empty(output):
     assert ("Always empty, and so unchecked: past_key" in str(report)) == (output == "state")
 
 
-def test_the_next_step_has_one_token_a_longer_mask_and_the_next_position():
+def test_the_make_next_step_has_one_token_a_longer_mask_and_the_next_position():
     ones, cache = np.ones((1, 3), np.int64), normal(1, 2, 3, 4)
     feed = {"input_ids": ones, "attention_mask": ones, "encoder_attention_mask": ones}
     feed |= {"position_ids": np.arange(3)[None], "past_key_values.0.key": cache[:, :, :0]}
-    step = next_step(feed, {"present.0.key": cache})
+    step = make_next_step(feed, {"present.0.key": cache})
     assert [array.shape[-1] for array in step.values()] == [1, 4, 3, 1, 4]
     assert step["position_ids"] == 3 and step["past_key_values.0.key"] is cache
 

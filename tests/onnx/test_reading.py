@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 import fpconv
 from fpconv.containers.onnx import read
 from fpconv.core.formats import BFLOAT16, FLOAT16
-from fpconv.onnx.files import cast_onnx_file
+from fpconv.onnx.files import convert_file
 from fpconv.options import Options
 from tests.onnx.graphs import normal, parsed, perceptron
 
@@ -56,7 +56,7 @@ def test_every_command_sees_the_same_names(scoped, run):
 @pytest.mark.parametrize("name", NAMES)
 def test_keep_takes_those_names(scoped, name, start):
     options = Options(to=FLOAT16, keep=(start + name,), verify=False)
-    report = cast_onnx_file(scoped, None, options, prefix="net.onnx/")
+    report = convert_file(scoped, None, options, prefix="net.onnx/")
     assert [t.name for t in report.tensors if t.kept == "--keep"] == [f"net.onnx/{name}"]
 
 

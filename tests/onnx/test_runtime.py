@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import fpconv
+from fpconv.inference.onnxruntime import evaluator
 from fpconv.onnx import cast_model
-from fpconv.onnx.verify import child, runtime
 from tests.onnx.graphs import kept, narrow_ops, normal, parsed, perceptron
 from tests.onnx.test_properties import Grower
 from tests.onnx.test_verify import cancelling
@@ -62,19 +62,19 @@ def test_a_batch_first_transpose_does_not_crash_the_optimiser(tmp_path):
 @pytest.mark.parametrize("runs", [True, False])
 def test_a_crash_that_no_rule_foresees_is_found_and_avoided(tmp_path, monkeypatch, runs):
     if not runs:
-        monkeypatch.setattr("fpconv.onnx.verify.judge.invented_feeds", lambda model: ())
-    monkeypatch.setattr("fpconv.onnx.convert.rules.borders.find_fusions", lambda *_: iter(()))
+        monkeypatch.setattr("fpconv.onnx.judge.invent_feeds", lambda model: ())
+    monkeypatch.setattr("fpconv.onnx.rules.borders.find_fusions", lambda *_: iter(()))
     result, report = cast_model(batch_first(), "fp16")
     assert report.graphs[0].verified == runs and report.graphs[0].nodes_converted
     assert_all_load(tmp_path, [result])
 
 
 def test_an_operator_with_no_kernel_is_kept(monkeypatch):
-    def lacking_relu(self, model, feeds):
+    def lacking_relu(self, feeds):
         message = "Could not find an implementation for Relu(14) node with name 'relu'"
-        return runtime.LoadError(message) if "Relu" in narrow_ops(model) else None
+        return evaluator.LoadError(message) if "Relu" in narrow_ops(self.model) else None
 
-    monkeypatch.setattr(runtime.Runtime, "try_defaults", lacking_relu)
+    monkeypatch.setattr(evaluator.GraphEvaluator, "find_failure", lacking_relu)
     assert kept(cast_model(perceptron(), "fp16")[1]) == {
         "relu": "onnxruntime cannot run it converted"
     }
@@ -82,25 +82,27 @@ def test_an_operator_with_no_kernel_is_kept(monkeypatch):
 
 def test_a_loop_that_never_ends_is_stopped(monkeypatch):
     model = parsed(ENDLESS, on=np.array(True))
-    real = child.Child.receive
+    real = evaluator.Child.receive
     calls = iter(
         [60, 0.2, 60, 60, 60, 0.2]
     )  # to load and to run: the source, the result, the source
-    monkeypatch.setattr(child.Child, "receive", lambda self, limit: real(self, next(calls)))
+    monkeypatch.setattr(
+        evaluator.Child, "receive", lambda self, _, **stage: real(self, next(calls), **stage)
+    )
     assert "ran for over 0.2 s" in cast_model(model, "fp16")[1].graphs[0].unverified
     with pytest.raises(fpconv.InputError, match=r"ran for over 0\.2 s"):
         cast_model(model, "fp16", inputs={"x": normal(4)})
 
 
 def test_a_child_that_dies_is_a_finding_and_leaves_nothing(tmp_path, monkeypatch):
-    real = child.Child.send
+    real = evaluator.Child.send
 
-    def send_and_kill(self, request):
-        real(self, request)
+    def send_and_kill(self, *request):
+        real(self, *request)
         self._process.kill()
 
     onnx.save(perceptron(), tmp_path / "model.onnx")
-    monkeypatch.setattr(child.Child, "send", send_and_kill)
+    monkeypatch.setattr(evaluator.Child, "send", send_and_kill)
     report = fpconv.cast_file(tmp_path / "model.onnx", to="fp16")
     assert "onnxruntime crashed" in report.graphs[0].unverified
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.fp16.onnx", "model.onnx"]
@@ -124,13 +126,14 @@ def test_a_missing_onnxruntime_is_named_with_its_extra(tmp_path, op, verify):
 def test_the_child_ends_with_a_parent_that_is_killed(tmp_path):
     onnx.save(parsed(ENDLESS, on=np.array(True)), tmp_path / "model.onnx")
     script = """
-import fpconv.onnx, fpconv.onnx.verify.child as child
-real = child.Child.receive
-def receive(self, limit):
-    answer = real(self, limit)
+import fpconv.onnx
+from fpconv.inference.onnxruntime import evaluator
+real = evaluator.Child.receive
+def receive(self, limit, **stage):
+    answer = real(self, limit, **stage)
     print(self._process.pid, flush=True)
     return answer
-child.Child.receive = receive
+evaluator.Child.receive = receive
 fpconv.onnx.cast_model("model.onnx", "fp16")"""
     settings = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path)}}
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, **settings) as us:
@@ -150,8 +153,8 @@ def test_threads_convert_side_by_side():
 def test_a_graph_run_in_parts_gives_what_it_gives_whole(monkeypatch, to):
     models = [perceptron(), *(Grower(seed).model() for seed in range(4))]
     whole = [cast_model(model, to, tolerance=1) for model in models]
-    monkeypatch.setattr("fpconv.onnx.verify.parts.MOST_WHOLE", 0)
-    monkeypatch.setattr("fpconv.onnx.verify.parts.PER_PART", 0)
+    monkeypatch.setattr("fpconv.inference.onnxruntime.parts.MOST_WHOLE", 0)
+    monkeypatch.setattr("fpconv.inference.onnxruntime.parts.PER_PART", 0)
     counts = []
     for model, (wanted, report) in zip(models, whole, strict=True):
         result, again = cast_model(model, to, tolerance=1)
@@ -164,6 +167,6 @@ def test_a_graph_run_in_parts_gives_what_it_gives_whole(monkeypatch, to):
 def test_a_second_process_that_starts_early_changes_nothing(tmp_path, monkeypatch, model):
     onnx.save(model(), tmp_path / "model.onnx")
     wanted, _ = cast_model(model(), "fp16")
-    monkeypatch.setattr(runtime, "children_for", lambda size, threads: 2)
+    monkeypatch.setattr(evaluator, "count_children", lambda size, threads: 2)
     result, report = cast_model(tmp_path / "model.onnx", "fp16")
     assert result == wanted and report.graphs[0].loads_on_cpu

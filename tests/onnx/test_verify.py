@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import fpconv
-from fpconv.onnx import cast_model
-from fpconv.onnx.verify import blame
-from fpconv.onnx.verify.compare import output_error
-from fpconv.onnx.verify.invent import invented_feeds
+from fpconv.inference.evaluator import output_error
+from fpconv.inference.onnxruntime.samples import invent_feeds
+from fpconv.onnx import cast_model, tune
 from tests.onnx import oracles
 from tests.onnx.graphs import F16, converted, kept, narrow_ops, normal, parsed, perceptron, types
 
@@ -39,7 +38,7 @@ def test_a_cpu_hides_the_overflow_that_calibration_finds():
 @pytest.mark.parametrize("probe_runs", [True, False])
 def test_one_run_of_the_source_gives_its_outputs_and_peaks(monkeypatch, probe_runs):
     if not probe_runs:
-        monkeypatch.setattr("fpconv.onnx.verify.probe.Probe._constant", lambda *_: "missing")
+        monkeypatch.setattr("fpconv.onnx.probe.Probe._constant", lambda *_: "missing")
     model, feed = perceptron(), {"x": normal(4, 32)}
     result, report = cast_model(model, "fp16", inputs=feed)
     graph = report.graphs[0]
@@ -205,8 +204,8 @@ def test_the_search_is_bounded_and_sound(seed):
         runs.append(group)
         return hypot(*errors[list(group)])
 
-    cleared = blame.clear(range(3000), error_of, hypot(*errors), 0.01, lambda suspect: 1)
-    assert len(runs) <= 2 * blame.MAX_SPLITS + blame.MAX_CHECKS
+    cleared = tune.clear_suspects(range(3000), error_of, hypot(*errors), 0.01, lambda suspect: 1)
+    assert len(runs) <= 2 * tune.MAX_SPLITS + tune.MAX_CHECKS
     assert error_of(cleared) <= 0.01
     assert len(cleared) >= 2900
 
@@ -244,7 +243,7 @@ def test_the_callers_samples_are_left_as_they_were():
 
 
 def test_no_verify_runs_nothing(monkeypatch):
-    monkeypatch.setattr("fpconv.onnx.verify.child.Child.send", None)
+    monkeypatch.setattr("fpconv.inference.onnxruntime.evaluator.Child.send", None)
     graph = cast_model(perceptron(), "fp16", verify=False)[1].graphs[0]
     assert (graph.runs, graph.verified, graph.unverified) == (0, False, "--no-verify")
 
@@ -257,7 +256,7 @@ def test_made_up_inputs_suit_a_language_model():
               float[1] speed) => (float[batch,sequence,2] y) { y = Gather(table, input_ids) }""",
         table=normal(1000, 2),
     )
-    feed = next(invented_feeds(model))
+    feed = next(invent_feeds(model))
     assert {0, 1, 2, 999} <= set(feed["input_ids"][0]) and feed["input_ids"].max() < 1000
     assert feed["attention_mask"].sum(axis=1).tolist() == [32, 24]
     assert not feed["token_type_ids"].any() and not feed["use_cache_branch"].any()
@@ -283,4 +282,4 @@ def test_made_up_inputs_suit_a_language_model():
     ],
 )
 def test_output_error(got, want, error):
-    assert output_error(np.array(got), np.array(want)) == pytest.approx(error)
+    assert output_error(np.array(want), np.array(got)) == pytest.approx(error)

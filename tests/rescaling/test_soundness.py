@@ -11,8 +11,7 @@ from fpconv.inference.torch.samples.sample import given_sample
 from fpconv.rescaling.trace.constrain import TapeReader
 from fpconv.rescaling.trace.search import Repair, Trace
 from fpconv.shifts.degree import Degree
-from fpconv.shifts.program import Program
-from fpconv.shifts.solve import Solution
+from fpconv.shifts.solve import Program, Solution
 from tests.checking import zoo
 from tests.checking.zoo import run
 from tests.rescaling.planted import error, language_model, output, tokens

@@ -47,14 +47,23 @@ HEAVY = ATTENTION.keys() | _set(
     "FusedMatMul FusedConv FusedGemm MatMulNBits NhwcConv",
 )
 
-# The result is of modest size, whatever the operand.
-BOUNDING = ATTENTION.keys() | _set(
-    "Softmax Hardmax Sigmoid HardSigmoid Tanh Softsign Erf Sign Sin Cos Atan Log "
+# These have an epsilon, a gain and perhaps a bias.
+NORMS = _set(
     "LayerNormalization RMSNormalization GroupNormalization InstanceNormalization "
-    "LpNormalization MeanVarianceNormalization SimplifiedLayerNormalization",
+    "SimplifiedLayerNormalization"
+)
+
+# The result is of modest size, whatever the operand.
+BOUNDING = {*ATTENTION, *NORMS} | _set(
+    "Softmax Hardmax Sigmoid HardSigmoid Tanh Softsign Erf Sign Sin Cos Atan Log "
+    "LpNormalization MeanVarianceNormalization",
     "GroupNorm BiasSoftmax",
 )
 
 
 def is_moving(unit: Unit) -> bool:
     return unit.op in MOVING or unit.op == "Dropout"
+
+
+def is_unbounded(unit: Unit) -> bool:
+    return unit.op not in BOUNDING

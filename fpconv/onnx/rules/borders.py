@@ -9,14 +9,13 @@
 
 from collections.abc import Mapping
 
-from fpconv.containers.onnx_weights import Weight
+from fpconv.containers.onnx import Weight
 from fpconv.graph import reasons
-from fpconv.graph.flow import Flow, Unit
-from fpconv.onnx.convert.rules import Findings
-from fpconv.onnx.convert.rules.operators import MOVING
+from fpconv.graph.flow import Findings, Flow, Kept, Unit, inputs_of, outputs_of
+from fpconv.onnx.rules.operators import MOVING
 
 
-def find_containers(flow: Flow, kept: Mapping[Unit, str]) -> Findings:
+def find_containers(flow: Flow, kept: Kept) -> Findings:
     pending = list(kept) + [unit for unit in flow.units if unit.fixed_reads and unit not in kept]
     while pending:
         unit = pending.pop()
@@ -46,7 +45,7 @@ def find_fusions(flow: Flow, weights: Mapping[str, Weight]) -> Findings:
                     yield [unit, later], reasons.FUSION
 
 
-def find_hops(flow: Flow, kept: Mapping[Unit, str], data: set[str]) -> Findings:
+def find_hops(flow: Flow, kept: Kept, data: set[str]) -> Findings:
     def moves(unit: Unit) -> bool:
         return unit.op in MOVING and unit not in kept
 
@@ -54,16 +53,16 @@ def find_hops(flow: Flow, kept: Mapping[Unit, str], data: set[str]) -> Findings:
         return unit.computes and unit not in kept and data.isdisjoint(unit.inputs + unit.outputs)
 
     def fed_by(units: list[Unit]) -> set[Unit]:
-        return set(filter(moves, flow.after((n for unit in units for n in unit.outputs), moves)))
+        return set(filter(moves, flow.after(outputs_of(units), moves)))
 
     def feeding(units: list[Unit]) -> set[Unit]:
-        return set(filter(moves, flow.before((n for unit in units for n in unit.inputs), moves)))
+        return set(filter(moves, flow.before(inputs_of(units), moves)))
 
     # Between the model's own inputs and outputs alone, there is nothing to protect.
     inner = [
         unit for unit in kept if unit.computes or kept[unit] not in (reasons.PUBLIC, reasons.CAST)
     ]
-    read = [name for unit in inner for name in unit.inputs]
+    read = inputs_of(inner)
     yield list(filter(is_constant, flow.before(read, is_constant))), reasons.BETWEEN
     inner += [unit for unit, why in kept.items() if why == reasons.BETWEEN]
     every = list(kept)

@@ -5,36 +5,29 @@ rounded, so its writer and its readers are kept with it. The first rule that mat
 over `keep`, as it does in a checkpoint.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from fpconv.containers.onnx_model import FORMATS
 from fpconv.core.errors import UsageError, did_you_mean
 from fpconv.core.formats import FLOAT32
 from fpconv.core.globs import Glob
+from fpconv.core.reasons import Reason
 from fpconv.graph import reasons
-from fpconv.graph.edit import domain_of, nodes_in, note_on
-from fpconv.graph.flatten import Flat
-from fpconv.graph.flow import Flow
-from fpconv.onnx.convert.rules import Findings
+from fpconv.graph.edit import nodes_in, note_on, operator_of
+from fpconv.graph.flatten import FlatModel
+from fpconv.graph.flow import Findings, Flow
 from fpconv.options import Options
 
 KEPT_NOTE = "fpconv.kept"
 
 
 class Requests:
-    """`nodes` and `tensors` give the reason to keep each, by name.
-
-    `converted_io` are the inputs and outputs that are to change type.
-    """
+    """The reason to keep each of `nodes` and `tensors`, and the `converted_io`, all by name."""
 
     def __init__(
-        self,
-        flat: Flat,
-        values: Iterable[str],
-        options: Options,
-        prefix: str,
+        self, flat: FlatModel, values: Iterable[str], options: Options, prefix: str
     ) -> None:
-        self._options, self._keep_op, self._prefix = options, options.keep_op, prefix
+        self._options, self._prefix = options, prefix
         self._matched: set[str] = set()
         self._rules = [(Glob(pattern), fmt) for pattern, fmt in options.rules]
         self._keep = list(map(Glob, options.keep))
@@ -51,27 +44,24 @@ class Requests:
         self.tensors = {
             name: why for name in values if (why := self._by_name(name, flat.listed.get(name)))
         }
-        self.nodes: dict[str, str] = {}
+        self.nodes: dict[str, Reason] = {}
         for node in nodes_in(flat.model.graph):
             calls = [(call.name, call.node) for call in flat.calls_around(node)]
             for name, written in (*calls, (node.name, node)):
-                spellings = {
-                    written.op_type,
-                    f"{domain_of(written)}.{written.op_type}".lstrip("."),
-                }
+                spellings = {written.op_type, operator_of(written)}
                 self._operators |= spellings
-                by_operator = None if spellings.isdisjoint(self._keep_op) else reasons.KEEP_OP
+                by_operator = None if spellings.isdisjoint(options.keep_op) else reasons.KEEP_OP
                 if why := self._by_name(name) or by_operator:
                     self.nodes[node.name] = why
-            note = (note_on(node, KEPT_NOTE) or "").partition(": ")
-            if note[0] == options.target.name:
-                self.nodes.setdefault(node.name, note[2] or reasons.EARLIER)
+            target, _, detail = (note_on(node, KEPT_NOTE) or "").partition(": ")
+            if target == options.target.name:
+                self.nodes.setdefault(node.name, reasons.parse_reason(detail))
         for info in flat.model.training_info:
             bound = [pair.key for pair in (*info.initialization_binding, *info.update_binding)]
             read = [name for node in nodes_in(info.algorithm) for name in node.input]
             self.tensors |= dict.fromkeys([*bound, *read], reasons.TRAINING)
 
-    def _by_name(self, name: str, listed: str | None = None) -> str | None:
+    def _by_name(self, name: str, listed: str | None = None) -> Reason | None:
         if not (self._rules or self._keep):
             return None
         names = {start + each for start in ("", self._prefix) for each in (name, listed or name)}
@@ -88,24 +78,16 @@ class Requests:
             )
         return None if wanted == self._options.target else reasons.RULE
 
-    def warnings(self) -> list[str]:
-        patterns = [
-            *((reasons.RULE, pattern) for pattern, _ in self._options.rules),
-            *((reasons.KEEP, pattern) for pattern in self._options.keep),
-        ]
-        return [
-            *self._idle_io,
-            *(
-                f"{flag} {p!r} matches no node or tensor"
-                for flag, p in patterns
-                if p not in self._matched
-            ),
-            *(
-                f"--keep-op {op!r} matches no node{did_you_mean(op, self._operators)}"
-                for op in self._keep_op
-                if op not in self._operators
-            ),
-        ]
+    def warnings(self) -> Iterator[str]:
+        """Name each pattern that matched nothing."""
+        yield from self._idle_io
+        rules = [glob for glob, _ in self._rules]
+        for flag, globs in ("--rule", rules), ("--keep", self._keep):
+            idle = (glob.pattern for glob in globs if glob.pattern not in self._matched)
+            yield from (f"{flag} {pattern!r} matches no node or tensor" for pattern in idle)
+        for op in self._options.keep_op:
+            if op not in self._operators:
+                yield f"--keep-op {op!r} matches no node{did_you_mean(op, self._operators)}"
 
     def find(self, flow: Flow) -> Findings:
         # A rule that asks for float32 is met by widening, where `keep` leaves things as they are.

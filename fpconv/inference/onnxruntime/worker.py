@@ -16,7 +16,7 @@ _FATAL_ONLY = 4
 
 
 def _listen(requests: queue.SimpleQueue[Any]) -> None:
-    """The pipe closes when the parent ends, however it ends, and that stops any run."""
+    """Queue requests, and stop any run once the pipe closes, as it does however the parent ends."""
     with suppress(Exception):
         while True:
             requests.put(pickle.load(sys.stdin.buffer))
@@ -49,7 +49,8 @@ def _serve(
             model, settings, providers=["CPUExecutionProvider"], enable_fallback=False
         )
         answer(None)
-        results = [session.run(None, feed) for feed in feeds]
+        names = [output.name for output in session.get_outputs()]
+        results = [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
         del session  # which has the files mapped
         answer(results)
     except Exception as error:  # onnxruntime's errors have no base class of their own

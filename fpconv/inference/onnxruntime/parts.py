@@ -18,8 +18,8 @@ _PLAIN = {TensorProto.BOOL, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.
 _PLAIN |= {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64}
 
 
-def parts_of(model: ModelProto) -> list[ModelProto]:
-    """Each part's inputs are the model's, or outputs of earlier parts. The nodes must be sorted."""
+def split_graph(model: ModelProto) -> list[ModelProto]:
+    """Split a sorted graph into parts, whose inputs are its own or outputs of earlier parts."""
     graph = model.graph
     constants = sum(node.op_type == "Constant" for node in graph.node)
     return [model] if constants + len(graph.initializer) <= MOST_WHOLE else _Cutter(model).parts()
@@ -41,10 +41,8 @@ class _Cutter:
             if node.op_type == "Constant" or (
                 node.op_type == "Cast" and node.input[0] in self.makers
             ):
-                self.makers[node.output[0]] = [
-                    *(n for i in node.input for n in self.makers[i]),
-                    node,
-                ]
+                earlier = (maker for name in node.input for maker in self.makers[name])
+                self.makers[node.output[0]] = [*earlier, node]
             else:
                 self.nodes.append(node)
         self.reads = [list(read_by(node)) for node in self.nodes]

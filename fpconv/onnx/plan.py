@@ -4,48 +4,35 @@ Storage is apart from computation. A weight is narrowed unless it is out of rang
 it is, or is read where exactness matters. A kept node then reads it through a cast.
 """
 
-from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
 from onnx import TensorProto
 
+from fpconv.containers.onnx import Weight
 from fpconv.containers.onnx_model import FORMATS
-from fpconv.containers.onnx_weights import Weight
 from fpconv.core.gates import keep_reason
+from fpconv.core.reasons import Reason
 from fpconv.graph import reasons
-from fpconv.graph.flow import INPUT, OUTPUT, Flow, Measurement, Unit
-from fpconv.onnx.convert.rules import (
-    Findings,
-    borders,
-    counting,
-    extremes,
-    measured,
-    norms,
-    relaxing,
-    sums,
-)
-from fpconv.onnx.convert.rules.relaxing import Prescale
-from fpconv.onnx.convert.rules.requests import Requests
-from fpconv.onnx.store import Extent, Store
+from fpconv.graph.flow import INPUT, OUTPUT, Findings, Flow, Kept, Measurement, Unit
+from fpconv.graph.store import Extent, WeightStore
+from fpconv.onnx.rules import borders, counting, norms, ranges, relaxing, sums
+from fpconv.onnx.rules.relaxing import Prescale
+from fpconv.onnx.rules.requests import Requests
 from fpconv.onnx.summary import StandIn
 from fpconv.options import Options
 
-_MEASURABLE = (
-    *FORMATS,
-    TensorProto.INT32,
-    TensorProto.INT64,
-    TensorProto.UINT32,
-    TensorProto.UINT64,
-)
+_INTEGERS = (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT32, TensorProto.UINT64)
 
 
 @dataclass(eq=False)
-class Plan:
+class GraphPlan:
+    """What one conversion does to a flow."""
+
     flow: Flow
-    kept: dict[Unit, str]  # with the reason; all other units change
-    weights: dict[str, str | None]  # the reason to keep each, or None
+    kept: Kept  # with the reason; all other units change
+    weights: dict[str, Reason | None]  # the reason to keep each, or None
     stand_ins: dict[str, StandIn]  # for constants, by name
     prescaled: list[Prescale]
 
@@ -57,52 +44,48 @@ class Plan:
     def converted_weights(self) -> list[str]:
         return [name for name, why in self.weights.items() if why is None]
 
-    def is_like(self, other: "Plan") -> bool:
-        return (self.kept, self.weights, self.stand_ins) == (
-            other.kept,
-            other.weights,
-            other.stand_ins,
-        )
+    def is_like(self, other: "GraphPlan") -> bool:
+        own = self.kept, self.weights, self.stand_ins
+        return own == (other.kept, other.weights, other.stand_ins)
 
     @property
     def does_anything(self) -> bool:
         casts_vanish = self.flow.target == TensorProto.FLOAT and bool(self.changed)
-        return (
-            casts_vanish
-            or bool(self.converted_weights)
-            or any(s.op != "Cast" for s in self.changed)
-        )
+        computes = any(unit.op != "Cast" for unit in self.changed)
+        return casts_vanish or computes or bool(self.converted_weights)
 
 
 class GraphPlanner:
+    """Applies the rules to a flow, and makes plans."""
+
     def __init__(
         self,
         flow: Flow,
         weights: dict[str, Weight],
-        store: Store,
+        store: WeightStore,
         requests: Requests,
         options: Options,
     ) -> None:
         self.flow, self.weights = flow, weights
         self._store, self._requests, self._options = store, requests, options
         self._narrows = flow.source == TensorProto.FLOAT
-        self._limits = extremes.Limits.of(FORMATS[flow.target], options.rounding.flush_subnormals)
+        self._limits = ranges.Limits.of(FORMATS[flow.target], options.rounding.flush_subnormals)
         self._own = [w for w in weights.values() if w.tensor.data_type == flow.source]
         self._sizeable = {weight.name for weight in self._own if not weight.is_small}
-        self.data = counting.data_values(flow, weights)
+        self.data = counting.find_data(flow, weights)
         self.extents = self._scan_weights() if self._narrows else {}
-        self._extreme = extremes.out_of_range(flow, self.extents, self._limits)
+        self._extreme = ranges.find_out_of_range(flow, self.extents, self._limits)
         # --rescale implies --all for a checkpoint's weights, but a graph's squares still overflow.
         by_rule = self._narrows and (options.rescale or not options.all)
         self._norms = list(norms.find(flow, self.data.__contains__)) if by_rule else []
-        self._lossy = self._with_events()
+        self._lossy = self._find_lossy()
         self._measured: Measurement | None = None
         self._small: set[str] = set()
         self._stand_ins: dict[str, StandIn] = {}
         self._prescaled: list[Prescale] = []
 
-    def calibrated(self, measured: Measurement) -> "GraphPlanner":
-        """One that also goes by the measured sizes of activations."""
+    def calibrate(self, measured: Measurement) -> "GraphPlanner":
+        """Make a planner that also goes by the measured sizes of activations."""
         other = copy(self)
         other.__dict__.pop("_settled", None)
         other._measured = measured
@@ -114,8 +97,8 @@ class GraphPlanner:
         free = (unit for unit in self.flow.units if unit.computes and not unit.barred)
         return any(unit.name not in self._requests.nodes for unit in free)
 
-    def relaxed(self) -> "GraphPlanner":
-        """One without the precautions that the measurements show to be needless."""
+    def relax(self) -> "GraphPlanner":
+        """Make a planner without the precautions that the measurements show to be needless."""
         if self._measured is None:
             return self
         asked = [unit for units, _ in self._requests.find(self.flow) for unit in units]
@@ -126,13 +109,14 @@ class GraphPlanner:
             self.flow, self.extents, self._measured.peaks, self._limits, untouchable
         )
         found.relax(self._extreme, self._norms)
-        other = self.calibrated(self._measured._replace(peaks=found.peaks))
+        other = self.calibrate(self._measured._replace(peaks=found.peaks))
         other._extreme = {n: extent for n, extent in self._extreme.items() if n not in found.freed}
         other._norms, other._small = found.norms, found.small
         other._stand_ins, other._prescaled = found.stand_ins, found.prescaled
         return other
 
-    def plan(self, also: Mapping[Unit, str] | None = None) -> Plan:
+    def plan(self, also: Kept | None = None) -> GraphPlan:
+        """Make a plan that keeps what the rules find, and the units in `also`."""
         kept = dict(self._settled)
         self._keep(kept, (([unit], why) for unit, why in (also or {}).items()))
         count = -1
@@ -141,24 +125,26 @@ class GraphPlanner:
             self._keep(kept, borders.find_containers(self.flow, kept))
             if self._narrows:
                 self._keep(kept, borders.find_hops(self.flow, kept, self.data))
-            self._keep(kept, self._tied_to_inputs(kept))
+            self._keep(kept, self._find_tied_to_inputs(kept))
         weights = {w.name: self._why_keep(w, kept) for w in self._own if not w.is_fill}
-        return Plan(self.flow, kept, weights, self._stand_ins, self._prescaled)
+        return GraphPlan(self.flow, kept, weights, self._stand_ins, self._prescaled)
 
     @cached_property
-    def _settled(self) -> dict[Unit, str]:
+    def _settled(self) -> Kept:
         flow, converted = self.flow, self._requests.converted_io
         kept = {unit: unit.barred for unit in flow.units if unit.barred}
         public = (unit for unit in flow.units if unit.op in (INPUT, OUTPUT))
         kept |= {unit: reasons.PUBLIC for unit in public if unit.name not in converted}
-        self._keep(kept, self._static_findings())
+        self._keep(kept, self._find_by_rule())
         if self._measured:
-            self._keep(kept, measured.find(flow, self._measured.peaks, self._limits, set(kept)))
+            self._keep(
+                kept, ranges.find_activations(flow, self._measured.peaks, self._limits, set(kept))
+            )
             if self._limits.is_narrow:
-                self._keep(kept, measured.find_unmeasured(flow, self._measured.branches))
+                self._keep(kept, ranges.find_unmeasured(flow, self._measured.branches))
         return kept
 
-    def _static_findings(self) -> Findings:
+    def _find_by_rule(self) -> Findings:
         flow = self.flow
         yield from self._requests.find(flow)
         for name, why in self._lossy.items():
@@ -168,41 +154,38 @@ class GraphPlanner:
         if self._options.weights_only:
             yield (unit for unit in flow.units if unit.computes), reasons.WEIGHTS_ONLY
         yield from ((units, reasons.NORM) for units in self._norms)
-        yield from extremes.find(flow, self._extreme, self._limits, self._measured is not None)
+        yield from ranges.find_constants(
+            flow, self._extreme, self._limits, self._measured is not None
+        )
         yield from counting.find(flow, self.weights, self.data, self._small)
         yield from sums.find(flow, self.weights, self.data, self._store, self._limits, self._small)
         yield from borders.find_fusions(flow, self.weights)
 
     def _scan_weights(self) -> dict[Weight, Extent]:
         cast = {self.weights[name] for name in self.flow.cast_from.values() if name in self.weights}
-        weights = self._own + [w for w in cast if w.tensor.data_type in _MEASURABLE]
+        weights = self._own + [w for w in cast if w.tensor.data_type in (*FORMATS, *_INTEGERS)]
         return dict(zip(weights, self._store.extents(weights), strict=True))
 
-    def _with_events(self) -> dict[str, str]:
+    def _find_lossy(self) -> dict[str, Reason]:
         if not self._options.keep_on:
             return {}
         every = self._store.stats([self._store.payload(w, self.flow.target) for w in self._own])
-        pairs = zip(
-            self._own, (keep_reason(self._options.keep_on, stats) for stats in every), strict=True
-        )
-        return {weight.name: why.detail for weight, why in pairs if why}
+        whys = (keep_reason(self._options.keep_on, stats) for stats in every)
+        return {weight.name: why for weight, why in zip(self._own, whys, strict=True) if why}
 
-    def _tied_to_inputs(self, kept: dict[Unit, str]) -> Findings:
-        """An input has the type of its default, and of the output of the same name."""
+    def _find_tied_to_inputs(self, kept: Kept) -> Findings:
+        """Give an input the type of its default, and of the output of the same name."""
         for unit in self.flow.units:
             if unit.op == INPUT:
-                same = [
-                    s
-                    for s in self.flow.readers.get(unit.name, ())
-                    if s.op == OUTPUT and s.name == unit.name
-                ]
-                why = next((kept[s] for s in (unit, *same) if s in kept), None)
+                readers = self.flow.readers.get(unit.name, ())
+                same = [each for each in readers if each.op == OUTPUT and each.name == unit.name]
+                why = next((kept[each] for each in (unit, *same) if each in kept), None)
                 if why is None and unit.name in self.weights:
                     why = self._why_keep(self.weights[unit.name], kept)
                 if why:
                     yield [unit, *same], why
 
-    def _why_keep(self, weight: Weight, kept: dict[Unit, str]) -> str | None:
+    def _why_keep(self, weight: Weight, kept: Kept) -> Reason | None:
         flow, name = self.flow, weight.name
         asked = self._requests.tensors.get(name) or self._lossy.get(name)
         if weight.node is not None:
@@ -217,7 +200,7 @@ class GraphPlanner:
             return reasons.DEFAULT if kept[public] == reasons.PUBLIC else kept[public]
         for unit in flow.readers.get(name, ()):
             why = kept.get(unit)
-            if why and (why in reasons.EXACT or not self._narrows):
+            if why and (reasons.is_exact(why) or not self._narrows):
                 return why
             if not unit.barred and name in unit.fixed_reads.values():
                 return reasons.PARAMETER
@@ -225,15 +208,15 @@ class GraphPlanner:
                 return reasons.SMALL
         return None
 
-    def _keep(self, kept: dict[Unit, str], findings: Findings) -> None:
-        """The first reason stands, unless a later one protects the unit's weights as well."""
+    def _keep(self, kept: Kept, findings: Findings) -> None:
+        """Add findings. The first reason stands, unless a later one protects the weights too."""
         for units, why in findings:
             for unit in units:
                 if unit.op == "Cast" and not unit.barred:
                     continue  # the model's own cast to the target
                 if unit not in kept or (
-                    why in reasons.EXACT
-                    and kept[unit] not in reasons.EXACT
+                    reasons.is_exact(why)
+                    and not reasons.is_exact(kept[unit])
                     and not self._sizeable.isdisjoint(unit.inputs)
                 ):
                     kept[unit] = why

@@ -11,23 +11,22 @@
 
 from collections.abc import Container
 
-from fpconv.containers.onnx_weights import Weight
+from fpconv.containers.onnx import Weight
 from fpconv.graph import reasons
 from fpconv.graph.edit import TYPE_ATTRIBUTES
-from fpconv.graph.flow import INPUT, LINK, Flow, Unit
-from fpconv.onnx.convert.rules import Findings
-from fpconv.onnx.convert.rules.operators import ARITHMETIC, BOUNDING, HEAVY, MOVING
+from fpconv.graph.flow import INPUT, LINK, Findings, Flow, Kept, Unit, inputs_of, outputs_of
+from fpconv.onnx.rules.operators import ARITHMETIC, BOUNDING, HEAVY, MOVING
 
 _COUNT_TYPES = {f"tensor({sign}int{bits})" for sign in ("", "u") for bits in (16, 32, 64)}
 _SCALE_MAKER = "DynamicQuantizeLinear"
 
 
-def data_values(flow: Flow, weights: dict[str, Weight]) -> set[str]:
-    """The values that depend on float inputs or learned weights, and not only on integers."""
+def find_data(flow: Flow, weights: dict[str, Weight]) -> set[str]:
+    """Find the values that depend on float inputs or learned weights, and not only on integers."""
     sources = [name for name, weight in weights.items() if weight.is_matrix]
-    sources += [name for s in flow.units if _brings_data(flow, s, weights) for name in s.outputs]
+    sources += outputs_of(unit for unit in flow.units if _brings_data(flow, unit, weights))
     reached = flow.after(sources, lambda unit: unit.op != _SCALE_MAKER)
-    return {*sources, *(name for s in reached if s.op != _SCALE_MAKER for name in s.outputs)}
+    return {*sources, *outputs_of(unit for unit in reached if unit.op != _SCALE_MAKER)}
 
 
 def _brings_data(flow: Flow, unit: Unit, weights: dict[str, Weight]) -> bool:
@@ -38,17 +37,13 @@ def _brings_data(flow: Flow, unit: Unit, weights: dict[str, Weight]) -> bool:
         is_product = name in flow.maker and flow.maker[name].op_type.endswith("Integer")
         return is_product or flow.types.get(name) not in {*_COUNT_TYPES, "tensor(bool)"}
     is_dequantised = _quantises(unit) and unit.op != _SCALE_MAKER
-    return (
-        unit.op == INPUT
-        or unit.barred == reasons.UNKNOWN
-        or is_dequantised
-        or _generates(flow, unit)
-    )
+    is_opaque = unit.op == INPUT or unit.barred == reasons.UNKNOWN
+    return is_opaque or is_dequantised or _generates(flow, unit)
 
 
 def find(flow: Flow, weights: dict[str, Weight], data: set[str], small: Container[str]) -> Findings:
-    """`small` are values that were made of integers, but need not be exact."""
-    yield from _quantisation(flow)
+    """Keep integer arithmetic. `small` values were made of integers, but need not be exact."""
+    yield from _find_quantisation(flow)
     yield (unit for unit in flow.units if _generates(flow, unit)), reasons.GENERATOR
 
     def counts(unit: Unit) -> bool:
@@ -61,7 +56,7 @@ def find(flow: Flow, weights: dict[str, Weight], data: set[str], small: Containe
         and (counts(unit) or unit.op == _SCALE_MAKER)
         and not any(name in small for name in unit.outputs)
     ]
-    values = [name for unit in starts for name in unit.outputs]
+    values = outputs_of(starts)
     yield starts, reasons.COUNTING
     yield filter(counts, flow.after(values, counts)), reasons.COUNTING
     # A square root is left out with the bounded functions: it is how attention gets its scale.
@@ -88,40 +83,32 @@ def _quantises(unit: Unit) -> bool:
     return any(word in unit.op for word in ("Quantize", "Dequantize", "QLinear"))
 
 
-def before_rounding(flow: Flow, data: set[str]) -> dict[Unit, str]:
-    """Every unit on which a quantiser, or data's rounding to whole numbers, depends. A small
-    error there tips a value into another integer, such as a syllable's length."""
-    found: dict[Unit, str] = {}
-    rounding = [
-        unit
-        for unit in flow.units
-        if (
-            unit.op in ("Ceil", "Floor", "Round")
-            or (unit.op == "Cast" and _exact_inputs(flow, unit))
-        )
-        and not data.isdisjoint(unit.inputs)
-    ]
+def find_before_rounding(flow: Flow, data: set[str]) -> Kept:
+    """Find every unit on which a quantiser, or data's rounding to whole numbers, depends.
+
+    A small error there tips a value into another integer, such as a syllable's length.
+    """
+    found: Kept = {}
+
+    def rounds(unit: Unit) -> bool:
+        is_to_integer = unit.op == "Cast" and bool(_exact_inputs(flow, unit))
+        return is_to_integer or unit.op in ("Ceil", "Floor", "Round")
+
+    rounding = [unit for unit in flow.units if rounds(unit) and not data.isdisjoint(unit.inputs)]
     quantising = list(filter(_quantises, flow.units))
     for ends, why in (rounding, reasons.BEFORE_ROUNDING), (quantising, reasons.BEFORE_QUANTISATION):
-        before = flow.before((name for unit in ends for name in unit.inputs), lambda unit: True)
+        before = flow.before(inputs_of(ends), lambda unit: True)
         found |= {unit: why for unit in before + ends if unit.computes}
     return found
 
 
-def _quantisation(flow: Flow) -> Findings:
+def _find_quantisation(flow: Flow) -> Findings:
     units = list(filter(_quantises, flow.units))
     yield units, reasons.QUANTISATION
-    dequantised = [name for unit in units if unit.op != _SCALE_MAKER for name in unit.outputs]
-    quantised = [name for unit in units if unit.op != _SCALE_MAKER for name in unit.inputs]
-
-    def is_fused(unit: Unit) -> bool:
-        return unit.op in ("Relu", "Clip")
-
-    before = set(flow.before(quantised, is_fused))
-    yield (
-        (s for s in flow.after(dequantised, lambda unit: unit in before) if s in before),
-        reasons.QUANTISATION,
-    )
+    static = [unit for unit in units if unit.op != _SCALE_MAKER]
+    fused = set(flow.before(inputs_of(static), lambda unit: unit.op in ("Relu", "Clip")))
+    between = flow.after(outputs_of(static), fused.__contains__)
+    yield filter(fused.__contains__, between), reasons.QUANTISATION
 
 
 def _starts_counting(flow: Flow, unit: Unit, weights: dict[str, Weight]) -> bool:

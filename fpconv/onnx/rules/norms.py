@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from fpconv.graph.flow import LINK, Flow, Unit
-from fpconv.graph.links import Port
-from fpconv.onnx.convert.rules.operators import MOVING, POWERS, SCALING
+from fpconv.graph.types import Port
+from fpconv.onnx.rules.operators import MOVING, POWERS, SCALING
 
 _MEANS = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
 _SQUARING_MEANS = ("ReduceSumSquare", "ReduceL2")
@@ -20,20 +20,20 @@ _ROOTS = ("Sqrt", "Pow", "Reciprocal")
 
 
 def find(flow: Flow, is_data: Callable[[str], bool]) -> Iterator[list[Unit]]:
-    """The units of each norm."""
+    """List the units of each norm."""
     for unit in flow.units:
         if unit.op in _SQUARING_MEANS:
-            tail, scales = _to_scaling(flow, unit, is_data)
+            tail, scales = _follow_statistic(flow, unit, is_data)
             if scales:
-                yield [*_centring(flow, unit), unit, *tail]
+                yield [*_find_centring(flow, unit), unit, *tail]
         elif _squares(unit, is_data):
             reached = flow.after(unit.outputs, lambda later: later.op in _RESHAPING)
             for mean in (later for later in reached if later.op in _MEANS):
-                tail, _ = _to_scaling(flow, mean, is_data)
-                yield [*_centring(flow, unit), unit, mean, *tail]
+                tail, _ = _follow_statistic(flow, mean, is_data)
+                yield [*_find_centring(flow, unit), unit, mean, *tail]
 
 
-class Scale(NamedTuple):
+class NormScale(NamedTuple):
     """How a norm's values grow with its input: each as the input to the power of its degree."""
 
     source: str
@@ -42,8 +42,8 @@ class Scale(NamedTuple):
     epsilons: dict[str, float]  # at most one, with the degree of what it guards
 
 
-def scale_of(flow: Flow, norm: list[Unit], scalars: Mapping[str, float]) -> Scale | None:
-    """None unless all that leaves the norm is the same for any scale of its one input."""
+def scale_of(flow: Flow, norm: list[Unit], scalars: Mapping[str, float]) -> NormScale | None:
+    """Work out a norm's degrees, or None unless its result is the same for any scale of input."""
     units = sorted(set(norm), key=flow.position.__getitem__)
     made = {name for unit in units for name in unit.outputs}
     sources = {n for unit in units for n in unit.inputs if n not in made and n not in scalars}
@@ -73,7 +73,7 @@ def scale_of(flow: Flow, norm: list[Unit], scalars: Mapping[str, float]) -> Scal
     if not all(0 < scalars[name] < 1 for name in epsilons):
         return None
     ports = [port for unit in units for port, name in unit.reads.items() if name == source]
-    return Scale(source, ports, degrees, epsilons)
+    return NormScale(source, ports, degrees, epsilons)
 
 
 def _squares(unit: Unit, is_data: Callable[[str], bool]) -> bool:
@@ -99,8 +99,8 @@ def _mean_units(flow: Flow, value: str) -> list[Unit]:
     )
 
 
-def _centring(flow: Flow, square: Unit) -> list[Unit]:
-    """The units of `x - mean(x)`, for the x that is squared and for each like it."""
+def _find_centring(flow: Flow, square: Unit) -> list[Unit]:
+    """Find the units of `x - mean(x)`, for the x that is squared and for each like it."""
     value = square.operand(0) or ""
     writer = flow.writer.get(value)
     data = writer.operand(0) if writer and writer.op == "Sub" else value
@@ -111,8 +111,10 @@ def _centring(flow: Flow, square: Unit) -> list[Unit]:
     return units
 
 
-def _to_scaling(flow: Flow, mean: Unit, is_data: Callable[[str], bool]) -> tuple[list[Unit], bool]:
-    """The units on a statistic, and whether one of them scales data by it."""
+def _follow_statistic(
+    flow: Flow, mean: Unit, is_data: Callable[[str], bool]
+) -> tuple[list[Unit], bool]:
+    """Find the units that work on a statistic, and whether one of them scales data by it."""
     statistic, pending = set(mean.outputs), list(mean.outputs)
     units: list[Unit] = []
     scales = False

@@ -15,19 +15,19 @@ from collections.abc import Mapping
 from math import ceil, inf, log2
 from typing import NamedTuple
 
-from fpconv.containers.onnx_weights import Weight
-from fpconv.graph.flow import INPUT, LINK, Flow, Unit
-from fpconv.graph.links import Port
-from fpconv.onnx.convert.rules.extremes import HEADROOM, Limits, carries_mask, is_mask
-from fpconv.onnx.convert.rules.norms import scale_of
-from fpconv.onnx.convert.rules.operators import (
+from fpconv.containers.onnx import Weight
+from fpconv.graph.flow import INPUT, LINK, Flow, Unit, outputs_of
+from fpconv.graph.store import Extent
+from fpconv.graph.types import Port
+from fpconv.onnx.rules.norms import scale_of
+from fpconv.onnx.rules.operators import (
     ATTENTION,
     HEAVY,
     MOVING,
     SENSITIVE_TO_ZERO,
     is_moving,
 )
-from fpconv.onnx.store import Extent
+from fpconv.onnx.rules.ranges import HEADROOM, Limits, carries_mask, is_mask
 from fpconv.onnx.summary import StandIn
 from fpconv.shifts.checkpoints import KEY
 
@@ -46,7 +46,7 @@ class Prescale(NamedTuple):
 
 
 class Relaxation:
-    """`untouchable` are values that must stay as they are."""
+    """The precautions to drop, and what replaces them. `untouchable` values stay as they are."""
 
     def __init__(
         self,
@@ -80,11 +80,9 @@ class Relaxation:
             self.norms = norms
         for name, extent in extreme.items():
             fits = limits.large < extent.peak <= HEADROOM * limits.large
-            if (
-                fits and extent.least >= limits.tiny and name not in masks and self._is_used(name)
-            ) or (
-                extent.peak <= limits.large and name not in self._scalars and self._is_bias(name)
-            ):
+            if fits and extent.least >= limits.tiny and name not in masks and self._is_used(name):
+                self.freed.add(name)
+            if extent.peak <= limits.large and name not in self._scalars and self._is_bias(name):
                 self.freed.add(name)
         for unit in flow.units:
             if unit.op == "MatMul" and 1 in (sizes := list(map(self._size, unit.inputs))):
@@ -106,7 +104,7 @@ class Relaxation:
         """Whether a constant is only added, to far larger values, and guards nothing."""
         flow = self._flow
         uses = [u for u in flow.after([name], is_moving) if not is_moving(u)]
-        sums = [value for unit in uses for value in unit.outputs]
+        sums = outputs_of(uses)
         return (
             all(u.op == "Add" or (u.op in HEAVY and u.operand(2) == name) for u in uses)
             and all(_LEAST_BESIDE_BIAS <= self._size(value) < inf for value in sums)
@@ -158,7 +156,7 @@ class Relaxation:
         inside = {unit for norm in norms for unit in norm}
         epsilons = {name: degree for scale in scales for name, degree in scale.epsilons.items()}
         if len(scales) < len(norms) or not (
-            self._untouchable.isdisjoint([*epsilons, *(n for unit in inside for n in unit.outputs)])
+            self._untouchable.isdisjoint([*epsilons, *outputs_of(inside)])
             and all(inside.issuperset(flow.readers[name]) for name in epsilons)
             and all(n in epsilons for unit in inside for n in unit.inputs if n in extreme)
             and all(limits.faint <= self._size(n) < inf for s in scales for n in s.degrees)

@@ -5,29 +5,32 @@ bfloat16 kernels. In the twin every value is float32, and each that was 16-bit g
 down and a cast back up. What a kernel accumulates inside itself is not modelled.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from fpconv.containers.onnx_weights import weights_in
+from fpconv.containers.onnx import weights_in
 from fpconv.graph.edit import (
     Names,
     cast_node,
     change_type,
     copied,
+    domain_of,
     initializers_of,
     innermost_first,
     labels_of,
+    opsets_of,
     relabel,
     replace,
     spell_out_cast,
     tensor_type_in,
 )
-from fpconv.graph.schemas import tensor_of
-from fpconv.onnx.store import Store
-from fpconv.onnx.verify.runtime import Feed
+from fpconv.graph.store import WeightStore
+from fpconv.graph.types import signature_of, tensor_of
+from fpconv.inference.onnxruntime.samples import Feed
 
 NARROW: dict[str, int] = {
     tensor_of(element): element for element in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -35,12 +38,12 @@ NARROW: dict[str, int] = {
 _WIDE = TensorProto.FLOAT
 
 
-def twin_of(
-    flat: ModelProto, types: dict[str, str], store: Store, fed: Collection[str]
+def make_twin(
+    flat: ModelProto, types: Mapping[str, str], store: WeightStore, fed: Collection[str]
 ) -> ModelProto:
-    """An input with a 16-bit default becomes a plain weight, unless it is `fed`."""
+    """Make a model's twin. An input with a 16-bit default becomes a weight, unless it is `fed`."""
     model = copied(flat)
-    names = Names.beside(model)
+    names, opsets = Names.beside(model), opsets_of(model)
     narrow = {name: NARROW[type_] for name, type_ in types.items() if type_ in NARROW}
     # Most weights stay narrow and are cast as the model runs, which saves writing them twice.
     weights = {n: w for n, w in weights_in(model).items() if w.tensor.data_type in NARROW.values()}
@@ -56,9 +59,10 @@ def twin_of(
                 name, tensor.name = tensor.name, names.fresh(tensor.name)
                 nodes.append(cast_node(tensor.name, name, _WIDE))
         for node in graph.node:
+            _seed(node, opsets.get(domain_of(node), 1))
             if _only_widens(node, types):
                 node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
-            nodes += [node, *_rounding_after(node, narrow, names)]
+            nodes += [node, *_round_outputs(node, narrow, names)]
         replace(graph.node, nodes)
         for label in labels_of(graph):
             for element in NARROW.values():
@@ -66,15 +70,25 @@ def twin_of(
     return model
 
 
-def _only_widens(node: NodeProto, types: dict[str, str]) -> bool:
-    """Such a cast does nothing here, and onnxruntime would drop it even if a subgraph read it."""
+def _seed(node: NodeProto, opset: int) -> None:
+    """Seed a random node by its name, so that every run draws the same numbers."""
+    signature = signature_of(domain_of(node), node.op_type, opset)
+    is_random = signature and signature.is_standard and "seed" in signature.attributes
+    if is_random and all(attribute.name != "seed" for attribute in node.attribute):
+        seed = crc32(node.name.encode()) % (1 << 24)
+        value = seed if node.op_type == "Dropout" else float(seed)
+        node.attribute.append(helper.make_attribute("seed", value))
+
+
+def _only_widens(node: NodeProto, types: Mapping[str, str]) -> bool:
+    """Whether a cast is idle in the twin. onnxruntime would drop it even if a subgraph read it."""
     if node.op_type not in ("Cast", "CastLike") or not (node.input and node.output):
         return False
     wide = tensor_of(_WIDE)
     return types.get(node.output[0]) == wide and types.get(node.input[0]) in (wide, *NARROW)
 
 
-def _rounding_after(node: NodeProto, narrow: dict[str, int], names: Names) -> list[NodeProto]:
+def _round_outputs(node: NodeProto, narrow: dict[str, int], names: Names) -> list[NodeProto]:
     if node.op_type == "CastLike" and node.output[0] in narrow:
         spell_out_cast(node, narrow[node.output[0]])
     is_rounded = node.op_type in ("Cast", "Constant")
@@ -93,19 +107,19 @@ def _rounding_after(node: NodeProto, narrow: dict[str, int], names: Names) -> li
 
 
 def twin_feed(model: ModelProto, feed: Feed) -> Feed:
-    """A model's inputs as its twin takes them."""
-    return _in_input_types(model, feed, lambda array: array.astype(np.float32))
+    """Cast a model's inputs to the types that its twin takes."""
+    return _cast_feed(model, feed, lambda array: array.astype(np.float32))
 
 
 def typed_feed(model: ModelProto, feed: Feed) -> Feed | None:
-    """As the model itself takes them, or None: onnxruntime trades no bfloat16 arrays."""
+    """Cast a model's inputs to its own types, or give None: onnxruntime trades no bfloat16."""
     public = (tensor_type_in(v.type) for v in (*model.graph.input, *model.graph.output))
     if any(tensor and tensor.elem_type == TensorProto.BFLOAT16 for tensor in public):
         return None
-    return _in_input_types(model, feed, lambda array: array)
+    return _cast_feed(model, feed, lambda array: array)
 
 
-def _in_input_types(model: ModelProto, feed: Feed, then: Callable[[Any], Any]) -> Feed:
+def _cast_feed(model: ModelProto, feed: Feed, then: Callable[[Any], Any]) -> Feed:
     def typed(value: Any, element: int) -> Any:
         if not isinstance(value, np.ndarray):
             return value and [typed(item, element) for item in value]

@@ -10,16 +10,16 @@ from math import ldexp
 
 from onnx import ModelProto, helper
 
+from fpconv.containers.onnx import weights_in
 from fpconv.containers.onnx_model import FORMATS
-from fpconv.containers.onnx_weights import weights_in
 from fpconv.graph import reasons
 from fpconv.graph.edit import copied, nodes_in
-from fpconv.graph.flatten import Flat
+from fpconv.graph.flatten import FlatModel
 from fpconv.graph.flow import LINK, Unit
-from fpconv.onnx.convert.plan import GraphPlanner
-from fpconv.onnx.convert.rules.extremes import HEADROOM
-from fpconv.onnx.convert.rules.operators import MOVING, POWERS, SCALING
-from fpconv.onnx.store import Store
+from fpconv.graph.store import WeightStore
+from fpconv.onnx.plan import GraphPlanner
+from fpconv.onnx.rules.operators import MOVING, NORMS, POWERS, SCALING
+from fpconv.onnx.rules.ranges import HEADROOM
 from fpconv.shifts.constraints import Constraints, Site
 from fpconv.shifts.degree import ZERO, Degree
 from fpconv.shifts.solve import HEALTHY_HEADROOM, Stuck, solve
@@ -27,38 +27,34 @@ from fpconv.shifts.solve import HEALTHY_HEADROOM, Stuck, solve
 # The result has the one degree of all the operands.
 _ALIKE = (MOVING - {LINK, "ScatterND", "ScatterElements"}) | SCALING
 _PRODUCTS = ("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
-_NORMS = (
-    "LayerNormalization",
-    "RMSNormalization",
-    "SimplifiedLayerNormalization",
-    "GroupNormalization",
-    "InstanceNormalization",
-)
 _DEFAULT_EPSILON = 1e-5
 
 
 @dataclass
-class Rescaled:
+class ShiftedGraph:
     model: ModelProto
     shifts: dict[str, int]  # by listed name
     peaks: dict[str, float]
     stuck: list[Stuck]
 
 
-def rescale(
-    flat: Flat,
+def shift_weights(
+    flat: FlatModel,
     planner: GraphPlanner,
-    store: Store,
+    store: WeightStore,
     peaks: Mapping[str, float],
     means: Mapping[str, float],
-) -> Rescaled:
-    """`planner` is not calibrated, so it says what the static rules leave in float32 anyway."""
-    tracer = _Tracer(flat.listed, planner, store)
+) -> ShiftedGraph:
+    """Shift a model's weights so that its activations fit the target.
+
+    `planner` is not calibrated, so it says what the static rules leave in float32 anyway.
+    """
+    tracer = _GraphTracer(flat.listed, planner, store)
     tracer.trace(peaks, means)
     solution = solve(tracer.constraints, FORMATS[planner.flow.target])
     exponents = solution.exponents
     if not exponents:
-        return Rescaled(flat.model, {}, dict(peaks), solution.stuck)
+        return ShiftedGraph(flat.model, {}, dict(peaks), solution.stuck)
     model = copied(flat.model)
     weights = weights_in(model)
     store.shift(
@@ -73,11 +69,13 @@ def rescale(
             epsilon = next(a for a in node.attribute if a.name == "epsilon")
             epsilon.f = ldexp(epsilon.f, exponent)
     shifted = {name: peak * 2 ** tracer.degree(name).at(exponents) for name, peak in peaks.items()}
-    return Rescaled(model, exponents, shifted, solution.stuck)
+    return ShiftedGraph(model, exponents, shifted, solution.stuck)
 
 
-class _Tracer:
-    def __init__(self, listed: Mapping[str, str], planner: GraphPlanner, store: Store) -> None:
+class _GraphTracer:
+    def __init__(
+        self, listed: Mapping[str, str], planner: GraphPlanner, store: WeightStore
+    ) -> None:
         self.flow, self.weights, self.store = planner.flow, planner.weights, store
         self.plan, self.constraints = planner.plan(), Constraints()
         self.normalised: dict[str, Degree] = {}  # of the input, for each norm's node
@@ -93,7 +91,7 @@ class _Tracer:
 
     def _may_shift(self, name: str) -> bool:
         weight, why = self.weights[name], self.plan.weights[name]
-        if weight.sparse or name in self.flow.writer or why in reasons.EXACT:
+        if weight.sparse or name in self.flow.writer or reasons.is_exact(why):
             return False
         # Runtimes fuse patterns, such as a GELU's, by the values of their factors.
         readers = self.flow.after([name], lambda unit: unit.op == "Identity")
@@ -108,7 +106,7 @@ class _Tracer:
         }
         for unit in self.flow.units:
             site = Site(unit.node.op_type if unit.node else "the model's output", unit.name)
-            if degree := self._result(unit, site):
+            if degree := self._state(unit, site):
                 self._degrees |= dict.fromkeys(unit.outputs, degree)
             for name in unit.outputs:
                 if name in narrow and name in peaks:
@@ -116,7 +114,8 @@ class _Tracer:
                     peak = peaks[name] * HEADROOM / HEALTHY_HEADROOM
                     self.constraints.activation(self.degree(name), site, peak, means.get(name, 0))
 
-    def _result(self, unit: Unit, site: Site) -> Degree:
+    def _state(self, unit: Unit, site: Site) -> Degree:
+        """State what a unit demands of its operands, and give the degree of its result."""
         state, op = self.constraints, unit.op
         operands = [self.degree(name) for name in unit.inputs]
         first, second, third = (self.degree(unit.operand(position)) for position in range(3))
@@ -134,7 +133,7 @@ class _Tracer:
             state.pin(site, *(self.degree(name) for name in unit.fixed_reads.values()))
             if not any(a.name == "extrapolation_value" and a.f for a in unit.node.attribute):
                 return first
-        if op in _NORMS and len(unit.outputs) == 1:
+        if op in NORMS and len(unit.outputs) == 1:
             self.normalised[unit.name] = first
             return state.tie(site, second, *([third] if unit.operand(2) else []))
         if (power := self._power(unit)) is not None:

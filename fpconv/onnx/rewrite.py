@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
+from fpconv.containers.onnx import weights_in
 from fpconv.containers.onnx_model import FORMATS, scopes_in, subgraphs_of
-from fpconv.containers.onnx_weights import weights_in
+from fpconv.core.reasons import Reason
 from fpconv.graph import reasons
 from fpconv.graph.edit import (
     Names,
@@ -32,11 +33,10 @@ from fpconv.graph.edit import (
 )
 from fpconv.graph.flatten import CALL_NOTE
 from fpconv.graph.flow import SHAPE_READERS
-from fpconv.graph.links import Port
-from fpconv.graph.schemas import tensor_of
-from fpconv.onnx.convert.plan import Plan
-from fpconv.onnx.convert.rules.requests import KEPT_NOTE
-from fpconv.onnx.store import Store
+from fpconv.graph.store import WeightStore
+from fpconv.graph.types import Port, tensor_of
+from fpconv.onnx.plan import GraphPlan
+from fpconv.onnx.rules.requests import KEPT_NOTE
 
 _ELEMENTS = {tensor_of(element): element for element in TensorProto.DataType.values()}
 
@@ -48,7 +48,7 @@ class Rewritten:
     casts_added: int = 0
 
 
-def rewrite(plan: Plan, store: Store) -> Rewritten:
+def rewrite(plan: GraphPlan, store: WeightStore) -> Rewritten:
     flat = plan.flow.typed.model
     if not plan.does_anything:
         return Rewritten(flat, plan.flow.types)
@@ -56,7 +56,7 @@ def rewrite(plan: Plan, store: Store) -> Rewritten:
 
 
 class _Rewriter:
-    def __init__(self, model: ModelProto, plan: Plan, store: Store) -> None:
+    def __init__(self, model: ModelProto, plan: GraphPlan, store: WeightStore) -> None:
         self.model, self.plan, self.flow, self.store = model, plan, plan.flow, store
         self.source, self.target = plan.flow.source, plan.flow.target
         self.graphs = list(scopes_in(model.graph))
@@ -132,17 +132,17 @@ class _Rewriter:
                 elif tensor is not None:  # the label may be stale
                     tensor.elem_type = self._element(label.name) or tensor.elem_type
 
-    def _note(self, node: NodeProto, why: str | None) -> None:
-        """By these notes, a second conversion leaves alone what this one kept."""
+    def _note(self, node: NodeProto, why: Reason | None) -> None:
+        """Note why a node is kept, so that a second conversion leaves it alone."""
         applies = why and self.source == TensorProto.FLOAT
         set_note(node, KEPT_NOTE, f"{FORMATS[self.target]}: {why}" if applies else None)
 
     def _element(self, name: str) -> int:
-        """The type of a tensor once the plan is carried out, or 0."""
+        """Give the type of a tensor once the plan is carried out, or 0."""
         return _ELEMENTS.get(self.types.get(name, ""), 0)
 
-    def _as(self, name: str, element: int) -> str:
-        """The name of a value of the source type, in one of the two types."""
+    def _name_as(self, name: str, element: int) -> str:
+        """Name a value of the source type in one of the two types, and cast it if need be."""
         name = self.flow.origin(name)
         if self.flow.types[name] != self.flow.source_type:
             return name  # a sequence or an optional, on which the plan agrees
@@ -152,13 +152,13 @@ class _Rewriter:
                     self.needed.add(name)
                     self._redirect(self.maker[name])
                 return name
-            uncast = self._unchanged(self.flow.cast_from[name])
+            uncast = self._name_other(self.flow.cast_from[name])
             return uncast if self._element(uncast) == element else self._cast(uncast, element, name)
         return name if self._element(name) == element else self._cast(name, element, name)
 
-    def _unchanged(self, name: str) -> str:
-        """The name of a value of any other type."""
-        return self._as(self.folded[name], self.target) if name in self.folded else name
+    def _name_other(self, name: str) -> str:
+        """Name a value that is not of the source type."""
+        return self._name_as(self.folded[name], self.target) if name in self.folded else name
 
     def _cast(self, value: str, element: int, version_of: str) -> str:
         if (version_of, element) not in self.casts:
@@ -179,19 +179,19 @@ class _Rewriter:
 
     def _read(self, name: str, port: Port) -> str:
         if not self.flow.holds(name):
-            return self._unchanged(name)
-        return self._as(name, self.target if port in self.reads_target else self.source)
+            return self._name_other(name)
+        return self._name_as(name, self.target if port in self.reads_target else self.source)
 
-    def _as_it_comes(self, name: str, only_shape: bool) -> str:
-        """For a reader that takes any type."""
+    def _name_any(self, name: str, only_shape: bool) -> str:
+        """Name a value for a reader that takes any type."""
         if not self.flow.holds(name):
-            return self._unchanged(name)
+            return self._name_other(name)
         name = self.flow.origin(name)
         if name not in self.flow.cast_from:
             return name
         if only_shape:
-            return self._unchanged(self.flow.cast_from[name])
-        return self._as(name, TensorProto.FLOAT)
+            return self._name_other(self.flow.cast_from[name])
+        return self._name_as(name, TensorProto.FLOAT)
 
     def _redirect(self, node: NodeProto) -> None:
         op = "" if domain_of(node) else node.op_type
@@ -201,15 +201,15 @@ class _Rewriter:
                 spell_out_cast(node, to)
         for position, name in enumerate(node.input):
             if name and position == 0 and op in ("Cast", "CastLike", *SHAPE_READERS):
-                node.input[0] = self._as_it_comes(name, only_shape=op in SHAPE_READERS)
+                node.input[0] = self._name_any(name, only_shape=op in SHAPE_READERS)
             elif name:
                 port = Port(node.name, "", position)
                 value = self._read(name, port)
                 exponent = self.exponents.get(port)
-                node.input[position] = self._scaled(value, exponent, node) if exponent else value
+                node.input[position] = self._scale(value, exponent, node) if exponent else value
 
-    def _scaled(self, value: str, exponent: int, reader: NodeProto) -> str:
-        """The value times a power of two, worked out ahead of its first reader in that body."""
+    def _scale(self, value: str, exponent: int, reader: NodeProto) -> str:
+        """Multiply a value by a power of two, ahead of its first reader in that body."""
         call = note_on(reader, CALL_NOTE)
         key = value, exponent, self.home[reader.output[0]], call
         if key not in self.scaled:
@@ -226,7 +226,7 @@ class _Rewriter:
             self.scaled[key] = result
         return self.scaled[key]
 
-    def _identity(self, value: str, index: int) -> str:
+    def _add_identity(self, value: str, index: int) -> str:
         result = self.names.fresh(f"{value}_out")
         name = self.names.fresh(f"{result}_identity")
         self.types[result] = self.types.get(value, "")
@@ -237,7 +237,7 @@ class _Rewriter:
         return result
 
     def _return_from(self, index: int, node: str, body: str) -> None:
-        """A body returns only values of its own, and each once."""
+        """Redirect a body's outputs. It may return only values of its own, and each once."""
         returned = set()
         for position, label in enumerate(self.graphs[index].output):
             port = Port(node, body, position)
@@ -245,12 +245,12 @@ class _Rewriter:
             if port in self.reads_target:
                 relabel(label.type, self.source, self.target)
             if self.home[value] != index or value in returned:
-                value = self._identity(value, index)
+                value = self._add_identity(value, index)
             returned.add(value)
             label.name = value
 
     def _return_from_model(self) -> dict[str, str]:
-        """The renames that give each output's name to the value of the right type."""
+        """Redirect the model's outputs, and give the renames that let them keep their names."""
         graph, renames = self.model.graph, {}
         public = {label.name for label in (*graph.input, *graph.output)}
         made = {*self.maker, *self.casts.values()}
@@ -263,7 +263,7 @@ class _Rewriter:
             if value == label.name or label.name in renames:
                 continue
             if value in public or value in renames or value not in made:
-                value = self._identity(value, 0)
+                value = self._add_identity(value, 0)
             other = self.source if port in self.reads_target else self.target
             renames[value] = label.name
             renames[label.name] = self.names.fresh(f"{label.name}_{FORMATS[other].short_name}")

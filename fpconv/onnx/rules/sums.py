@@ -8,14 +8,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from fpconv.containers.onnx_weights import Weight
+from fpconv.containers.onnx import Weight
 from fpconv.graph import reasons
 from fpconv.graph.edit import int_attribute
-from fpconv.graph.flow import LINK, Flow, Unit
-from fpconv.onnx.convert.rules import Findings
-from fpconv.onnx.convert.rules.extremes import Limits
-from fpconv.onnx.convert.rules.operators import BOUNDING, MOVING, is_moving
-from fpconv.onnx.store import Store
+from fpconv.graph.flow import LINK, Findings, Flow, Unit, outputs_of
+from fpconv.graph.store import WeightStore
+from fpconv.onnx.rules.operators import MOVING, is_moving, is_unbounded
+from fpconv.onnx.rules.ranges import Limits
 
 _REDUCTIONS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceProd")
 _RUNNING = ("CumSum", "CumProd")
@@ -27,48 +26,48 @@ def find(
     flow: Flow,
     weights: Mapping[str, Weight],
     data: set[str],
-    store: Store,
+    store: WeightStore,
     limits: Limits,
     small: set[str],
 ) -> Findings:
-    """`small` are results that are known not to grow."""
-    finder = _Finder(flow, weights, store)
-    sums = [unit for unit in finder.sums() if small.isdisjoint(unit.outputs)]
+    """Keep the sums that grow. `small` names results that are known not to."""
+    finder = _SumFinder(flow, weights, store)
+    sums = [unit for unit in finder.find_sums() if small.isdisjoint(unit.outputs)]
     if not limits.is_narrow:
         yield (unit for unit in sums if unit.op in (*_RUNNING, LINK, "Add")), reasons.GROWING
         return
-    values = [name for unit in sums for name in unit.outputs]
-    reached = flow.after(values, lambda unit: unit.op not in BOUNDING)
-    grown = {*values, *(name for u in reached if u.op not in BOUNDING for name in u.outputs)}
+    values = outputs_of(sums)
+    reached = flow.after(values, is_unbounded)
+    grown = {*values, *outputs_of(filter(is_unbounded, reached))}
 
     def grows(unit: Unit) -> bool:
         divisor = unit.operand(1) if unit.op == "Div" else None
         is_count = divisor and divisor not in data and finder.is_length(divisor)
-        return unit.op not in BOUNDING and not (divisor in grown or is_count)
+        return is_unbounded(unit) and not (divisor in grown or is_count)
 
     yield sums + flow.after(values, grows), reasons.GROWING
 
 
-class _Finder:
-    def __init__(self, flow: Flow, weights: Mapping[str, Weight], store: Store) -> None:
+class _SumFinder:
+    def __init__(self, flow: Flow, weights: Mapping[str, Weight], store: WeightStore) -> None:
         self.flow, self.weights, self.store = flow, weights, store
         inputs = [v.name for v in flow.typed.model.graph.input if v.name not in weights]
         self.has_free_inputs = any(map(self._sets_a_length, inputs))
         self.free_lengths = {length for name in inputs for length in self._symbols(name)} - {""}
 
     def _sets_a_length(self, name: str) -> bool:
-        """By its shape, or by its values if it may be a count or a shape itself."""
+        """Whether an input is of free shape, or may itself be a count or a shape."""
         shape = self.flow.typed.shape(name)
         if shape is None or None in shape:
             return True
         return len(shape) < 2 and self.flow.types.get(name) in ("tensor(int32)", "tensor(int64)")
 
     def _symbols(self, name: str) -> list[str]:
-        """The name of each of a value's lengths, or ""."""
+        """Give the name of each of a value's lengths, or ""."""
         label = self.flow.typed.labels.get(name)
         return [dim.dim_param for dim in label.type.tensor_type.shape.dim] if label else []
 
-    def sums(self) -> list[Unit]:
+    def find_sums(self) -> list[Unit]:
         found = []
         for unit in self.flow.units:
             if unit.op == LINK:
@@ -133,7 +132,7 @@ class _Finder:
         return is_free and not self._is_attention(unit, summed)
 
     def _summed_axes(self, unit: Unit) -> list[list[tuple[str, int]]]:
-        """For each length that a product sums over, where its operands have it."""
+        """For each length that a product sums over, find where its operands have it."""
         assert unit.node
         names = unit.node.input
         if unit.op in ("MatMul", "Gemm") and len(names) > 1:
@@ -152,16 +151,16 @@ class _Finder:
         return [found for letter, found in places.items() if letter not in result]
 
     def _is_attention(self, unit: Unit, summed: list[list[tuple[str, int]]]) -> bool:
-        """Weights sum to one. Scores sum over a head, whose size is often lost to inference,
-        unless they are seen to sum over an input's length, as those between channels do."""
+        """Whether a product is attention's own, which does not grow.
 
-        def scores(other: Unit) -> bool:
-            return other.op in _SCORING
+        Its weights sum to one. Its scores sum over a head, whose size is often lost to inference,
+        unless they are seen to sum over an input's length, as those between channels do.
+        """
 
         near = self.flow.before(unit.inputs, lambda u: is_moving(u) or u.op == "Mul")
         lengths = (n for each in summed for name, at in each for n in self._symbols(name)[at:][:1])
         if self.free_lengths.isdisjoint(lengths):
-            near += self.flow.after(unit.outputs, scores)
+            near += self.flow.after(unit.outputs, lambda other: other.op in _SCORING)
         return any(other.op == "Softmax" for other in near)
 
     def _carried_total(self, link: Unit) -> list[Unit]:

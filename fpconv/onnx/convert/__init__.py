@@ -1,1 +1,0 @@
-"""Deciding what changes type, and rewriting the graph to suit."""
