@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from fpconv.arrays.bridge import numpy_support, to_numpy, to_torch
     from fpconv.casting.api import cast_file, save
-    from fpconv.casting.array_api import cast, cast_with_stats
+    from fpconv.casting.arrays import cast, cast_with_stats
     from fpconv.casting.report import Report
     from fpconv.checking.api import check
     from fpconv.checking.report import CheckReport
@@ -79,8 +79,8 @@ _HOMES = {
     "Inspection": "fpconv.scalar.describe",
     "inspect": "fpconv.scalar.describe",
     "Stats": "fpconv.core.stats",
-    "cast": "fpconv.casting.array_api",
-    "cast_with_stats": "fpconv.casting.array_api",
+    "cast": "fpconv.casting.arrays",
+    "cast_with_stats": "fpconv.casting.arrays",
     "numpy_support": "fpconv.arrays.bridge",
     "to_numpy": "fpconv.arrays.bridge",
     "to_torch": "fpconv.arrays.bridge",

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Strings = str | Iterable[str]
 Rules = Strings | Mapping[str, object]
 Sample = str | os.PathLike[str] | Mapping[str, Any]  # a file of arrays, or arrays by input name
-Progress = Callable[[int, int], None]  # bytes done, bytes in all
+ProgressCallback = Callable[[int, int], None]  # bytes done, bytes in all
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BACKENDS = ("auto", "numpy", "numba")
@@ -289,7 +289,7 @@ class Options:
     )
 
     container: str | None = option(
-        None, Use.CAST, "Write safetensors, torch, npz, npy or raw files.", Group.FILES, "NAME"
+        None, Use.CAST, "The kind of file to write: {choices}.", Group.FILES, "NAME"
     )
     max_shard_size: int | None = option(
         None,
@@ -330,10 +330,10 @@ class Options:
     )
     key_b: str | None = option(None, Use.DIFF, "The same for B.", metavar="KEY")
 
-    layout: str = option(
-        "compressed-tensors",
+    layout: str | None = option(
+        None,
         Use.CAST,
-        "compressed-tensors (the default), deepseek or comfyui.",
+        "One of {choices}. By default, the one that works.",
         Group.SCHEMES,
         "NAME",
     )
@@ -462,7 +462,7 @@ class Options:
         check_threads,
         changes_bytes=False,
     )
-    progress: Progress | None = option(None, _PAGES | Use.DIFF, changes_bytes=False)
+    progress: ProgressCallback | None = option(None, _PAGES | Use.DIFF, changes_bytes=False)
 
     @staticmethod
     def parse(use: Use, flags: Mapping[str, Any], **arguments: Any) -> "Options":

@@ -1,1 +1,1 @@
-"""`fpconv cast`: from open sources to published outputs and their report."""
+"""`fpconv cast`. `run.py` has its steps in order, and `plan.py` the records that they share."""

@@ -1,4 +1,4 @@
-"""`fpconv.cast_file` and `fpconv.save`"""
+"""`fpconv.cast_file`, `fpconv.save` and `fpconv.onnx.cast_model`"""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from fpconv.casting.request import Request
-from fpconv.casting.run import cast
+from fpconv.casting.destination import parse_output
+from fpconv.casting.report import Report
+from fpconv.casting.run import cast_models
 from fpconv.core.errors import UsageError
+from fpconv.core.formats import Format
+from fpconv.core.gates import enforce
 from fpconv.core.globs import Glob
 from fpconv.core.schemes import get_target
+from fpconv.kernels.conversion import carrier_of
 from fpconv.options import Options, Use, takes
 from fpconv.source.page import with_page
 from fpconv.source.source import STREAM, StrPath, open_source, open_sources, read_options
 from fpconv.storage.transaction import undo_interrupted
 
 if TYPE_CHECKING:
-    from fpconv.casting.report import Report
+    from onnx import ModelProto
 
 
 @takes(Use.CAST)
@@ -43,15 +48,15 @@ def cast_file(
         GateError: A gate failed, so nothing was written. Its `report` holds the evidence.
         MissingExtraError: The source or a flag needs an extra that is not installed.
     """
-    request = _request(dst, to, flags)
-    restored = request.output not in (None, STREAM) and undo_interrupted(Path(str(request.output)))
-    options = read_options(request.options, flat=not request.keeps_trees)
-    with open_sources(src, options, side_files=not request.wants_one_file) as models:
+    options = _parse(dst, to, flags)
+    spec = parse_output(options)
+    restored = dst is not None and options.output != STREAM and undo_interrupted(Path(dst))
+    reading = read_options(options, flat=not spec.keeps_trees)
+    with open_sources(src, reading, side_files=not spec.is_file) as models:
         if restored:
             models[0].notices.append(f"a stopped cast had moved files of {dst}; they were put back")
-        return with_page(
-            request.options.html, request.force, partial(cast, models, request), models, dst
-        )
+        job = partial(cast_models, models, options, spec)
+        return with_page(options.html, options.force, job, models, dst)
 
 
 @takes(Use.CAST)
@@ -76,29 +81,64 @@ def save(
     Raises:
         What `cast_file` does. Anything in `tensors` that is no array is a UsageError.
     """
-    request = _request(path, to or "fp32", flags)
-    if not (request.wants_one_file or request.options.container or request.options.max_shard_size):
+    options = _parse(path, to or "fp32", flags)
+    spec = parse_output(options)
+    if not (spec.is_file or spec.container or options.max_shard_size):
         raise UsageError(
             f"{path}: it names no container; end it in .safetensors, .pt, .npz or .npy"
         )
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise UsageError(f"{path}: metadata holds only strings; convert its keys and values")
-    with open_source(tensors, read_options(Options(drop=request.options.drop))) as model:
+    with open_source(tensors, read_options(Options(drop=options.drop))) as model:
         (shard,) = model.shards
         if others := shard.origin:
             raise UsageError(
                 f"{path}: {others[0]} is not an array or a tensor; drop it, or make it one"
             )
         shard.metadata |= metadata or {}
-        rules = [Glob(pattern) for pattern, _ in request.options.rules]
+        rules = [Glob(pattern) for pattern, _ in options.rules]
         for tensor in shard.tensors if to is None else ():
             if not any(rule.matches(tensor.name) for rule in rules):
                 tensor.fixed = "saved as it is"
-        return with_page(
-            request.options.html, request.force, partial(cast, [model], request), [model], path
-        )
+        job = partial(cast_models, [model], options, spec)
+        return with_page(options.html, options.force, job, [model], path)
 
 
-def _request(dst: StrPath | None, to: object, flags: Mapping[str, Any]) -> Request:
+@takes(Use.CAST_MODEL)
+def cast_model(model: ModelProto | StrPath, to: object, **flags: Any) -> tuple[ModelProto, Report]:
+    """Convert a model, or the model at a path, to "fp16", "bf16" or "fp32".
+
+    The result is a new model, with all its weights in memory. Unless `verify` is false, it is
+    calibrated and compared with the source on `inputs`: dicts of arrays or paths of .npz files.
+    `convert_io` is true for all inputs and outputs, or patterns for some. The other keywords are
+    those of `fpconv cast`, too.
+
+    Raises GateError, which holds the report, if `tolerance` or a gate cannot be met; InputError
+    if the model or a sample is unsound; and UsageError if the options make no sense.
+    """
+    from fpconv.onnx.files import convert_model
+
+    options, start = Options.parse(Use.CAST_MODEL, flags, to=get_target(to)), perf_counter()
+    source = Path(model) if isinstance(model, str | os.PathLike) else model
+    converted, cast = convert_model(source, options)
+    report = Report(cast.graph.file, None, cast.graph.target, seconds=perf_counter() - start)
+    report.add_graph(cast)
+    enforce(cast.verdicts, report, writes=True)
+    report.gates = list(map(report.judge, options.fail_on))
+    enforce(report.gates, report, report.source, writes=True)
+    assert converted, "only a failed verdict leaves no model"
+    return converted, report
+
+
+def _parse(dst: StrPath | None, to: object, flags: Mapping[str, Any]) -> Options:
+    """Parse a cast's arguments, and refuse what can be refused before a source is fetched."""
     output = None if dst is None else os.fspath(dst)
-    return Request.parse(Options.parse(Use.CAST, flags, to=get_target(to), output=output))
+    options = Options.parse(Use.CAST, flags, to=get_target(to), output=output)
+    for target in options.targets:
+        if isinstance(target, Format):
+            carrier_of(target)
+    if options.schemes or "layout" in options.given:
+        from fpconv.quant.plan import check_layout
+
+        check_layout(options)
+    return options

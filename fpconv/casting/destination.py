@@ -1,132 +1,177 @@
-"""Where a source's output goes, and what it may replace there."""
+"""Where a source's output goes, and in which container."""
 
 import os
 import sys
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from fpconv.casting.passes.files import Arrangement, renamed_for
-from fpconv.casting.request import Request
-from fpconv.containers.registry import CONTAINERS, WRITABLE, container_by_extension
-from fpconv.core.errors import OutputError, UsageError
-from fpconv.source.folder_files import (
-    LOADER_NAME,
-    is_plain,
-    may_hold_numbers,
-    safetensors_twin,
-    weights_of,
+from fpconv.containers.registry import (
+    DEFAULT,
+    RAW,
+    Container,
+    container_by_extension,
+    container_for_output,
+    container_named,
 )
+from fpconv.core.errors import UsageError
+from fpconv.options import Options
+from fpconv.source.loaders import LOADER_NAME, is_plain
 from fpconv.source.model import Model
 from fpconv.source.source import STREAM
-from fpconv.storage.transaction import Place, writing
+from fpconv.storage.transaction import writing
 
 
-@dataclass
+@dataclass(frozen=True)
 class Destination:
+    """The output of one source."""
+
     path: Path | None  # None is standard output
-    arrangement: Arrangement
+    container: Container | None = None  # None if each file of a folder keeps its own
+    is_folder: bool = False
+    variant: str | None = None
+    max_shard_size: int | None = None
     in_place: bool = False
     adds_variant: bool = False  # the new weights go beside plain ones, and nothing else changes
-    notices: list[str] = field(default_factory=list)
+    warnings: tuple[str, ...] = ()
 
     @property
-    def is_folder(self) -> bool:
-        return not self.arrangement.one_file
+    def writes_configs(self) -> bool:
+        return self.is_folder and not self.adds_variant
 
 
-def destination_of(model: Model, request: Request, *, alone: bool) -> Destination:
-    """`alone`: it is the only source."""
-    how = request.arrangement
-    if not alone and request.wants_one_file:
-        raise UsageError(f"{request.output}: several sources need a folder; give -o FOLDER/")
-    if request.rescale and not how.container and not any(s.is_graph for s in model.sets):
-        how = replace(how, container="safetensors")  # whose metadata records the shifts
-    if request.options.schemes:
-        how = replace(how, container="safetensors")
-    if request.wants_one_file and how.max_shard_size:
-        raise UsageError(f"{request.output}: shards need a folder; give -o FOLDER/")
-    if how.max_shard_size or (model.folder and not request.wants_one_file):
-        destination = _folder(model, request, how, alone)
+class OutputSpec(NamedTuple):
+    """What -o and --container ask for, whatever the source is."""
+
+    container: Container | None  # that of --container
+    named: Container | None  # that of the output's extension
+    is_folder: bool  # -o can only mean a folder
+    is_file: bool  # or only one file
+    keeps_trees: bool  # a nested PyTorch file may be written with its structure
+
+
+def parse_output(options: Options) -> OutputSpec:
+    """Read -o and --container. Raise UsageError if no source could be written so."""
+    output = options.output or ""
+    is_folder = output != STREAM and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
+    asked = container_named(options.container) if options.container else None
+    named = None if is_folder else container_for_output(Path(output))
+    container, is_file = asked or named, output == STREAM or named is not None
+    if options.schemes and container and not container.holds_scales:
+        raise UsageError(
+            f"loaders take {options.schemes[0]} from safetensors only; write that instead"
+        )
+    if asked and named not in (None, asked) and not asked.headerless:
+        raise UsageError(f"{output}: that is no name for a {asked} file; leave out --container")
+    if is_file and options.max_shard_size:
+        raise UsageError(f"{output}: shards need a folder; give -o FOLDER/")
+    is_flat = options.max_shard_size or options.rescale or options.schemes
+    keeps_trees = not is_flat and (container.holds_trees if container else output != STREAM)
+    return OutputSpec(asked, named, is_folder, is_file, keeps_trees)
+
+
+def find_destination(
+    model: Model, options: Options, spec: OutputSpec, *, alone: bool
+) -> Destination:
+    """Name a source's output. `alone` says that the cast has no other source."""
+    if not alone and spec.is_file:
+        raise UsageError(f"{options.output}: several sources need a folder; give -o FOLDER/")
+    graphs = [weights.is_graph for weights in model.sets]
+    if (options.schemes or (options.rescale and not any(graphs))) and not spec.container:
+        spec = spec._replace(container=DEFAULT)  # which holds scales, and the record of shifts
+    if options.max_shard_size or (model.folder and not spec.is_file):
+        destination = _name_folder(model, options, spec, alone)
     else:
-        destination = _file(model, request, how, alone)
-    if path := destination.path:
-        with writing(path):
-            exists = path.exists() and not (destination.is_folder and path.is_symlink())
-        if exists and model.path.exists():
-            destination.in_place = path.samefile(model.folder.root if model.folder else model.path)
-    if path and how.variant and destination.is_folder and path.is_dir() and not path.is_symlink():
-        beside = {weights.name.parent for weights in model.sets}
-        present = (part / file.name for part in beside for file in (path / part).glob("*"))
-        destination.adds_variant = destination.in_place or any(map(is_plain, present))
-    if destination.arrangement.container == "onnx" and not all(s.is_graph for s in model.sets):
+        destination = _name_file(model, options, spec, alone)
+    if destination.container and destination.container.holds_graph and not all(graphs):
         raise UsageError(
             f"{model.label}: weights alone make no ONNX model; write .safetensors, .pt or .npz"
         )
-    return destination
+    if not (path := destination.path):
+        return destination
+    with writing(path):
+        exists = path.exists() and not (destination.is_folder and path.is_symlink())
+    source = model.folder.root if model.folder else model.path
+    in_place = exists and model.path.exists() and path.samefile(source)
+    adds_variant = False
+    if destination.variant and exists and path.is_dir():
+        subfolders = {weights.name.parent for weights in model.sets}
+        present = (part / file.name for part in subfolders for file in (path / part).glob("*"))
+        adds_variant = in_place or any(map(is_plain, present))
+    return replace(destination, in_place=in_place, adds_variant=adds_variant)
 
 
-def _folder(model: Model, request: Request, how: Arrangement, alone: bool) -> Destination:
-    own = model.shards[0].container
-    if not how.container and (own not in WRITABLE or not model.folder):
-        how = replace(how, container=own if own == "torch" else "safetensors")
-    if request.output is not None and alone:
-        path = Path(request.output)
+def _name_folder(model: Model, options: Options, spec: OutputSpec, alone: bool) -> Destination:
+    own, container = model.shards[0].container, spec.container
+    if not (container or (own.writable and model.folder)):
+        container = own if own.holds_shards else DEFAULT
+    if options.output is not None and alone:
+        path = Path(options.output)
         # As in a shell, LINK/ means the folder that a link leads to.
-        through = path.name in ("", "..") or (path.is_symlink() and request.output.endswith("/"))
-        return Destination(path.resolve() if through else path, how)
-    name = _name_of(model)
-    name = name if model.folder or not name.suffix else name.with_suffix("")
-    beside = name.with_name(f"{name.name}-{request.options.to.short_name}")
-    return Destination(_inside(request.output, name, beside), how)
+        if path.name in ("", "..") or (path.is_symlink() and options.output.endswith("/")):
+            path = path.resolve()
+    else:
+        name = _name_of(model)
+        name = name if model.folder or not name.suffix else name.with_suffix("")
+        path = _inside(options.output, name, name.with_name(f"{name.name}-{options.to.short_name}"))
+    return Destination(path, container, True, options.variant, options.max_shard_size)
 
 
-def _file(model: Model, request: Request, how: Arrangement, alone: bool) -> Destination:
+def _name_file(model: Model, options: Options, spec: OutputSpec, alone: bool) -> Destination:
     own = model.shards[0].container
-    own = own if own in WRITABLE and not model.folder else "safetensors"
-    wanted, notices = how.container or request.named_container, []
-    if (
-        how.container
-        and request.named_container not in (None, how.container)
-        and how.container != "raw"
-    ):
-        raise UsageError(
-            f"{request.output}: that is no name for a {how.container} file; leave out --container"
-        )
-    path: Path | None = None
-    if request.output == STREAM or (request.output is None and model.name is None):
-        if not wanted and own not in ("raw", "npy") and request.output is None:
+    own = own if own.writable and not model.folder else DEFAULT
+    wanted, warnings = spec.container or spec.named, []
+    if options.output == STREAM or (options.output is None and model.name is None):
+        if not (wanted or own.one_array or options.output):
             raise UsageError(
                 f"a piped {own} file has no name to give its output; add -o FILE, or "
                 f"--container {own} to pipe it on"
             )
-        if not wanted and own != "raw":
-            notices.append(f"the output is bare values; --container {own} keeps the header")
-        if not request.dry_run and sys.stdout.isatty():
+        if not (wanted or own.headerless):
+            warnings.append(f"the output is bare values; --container {own} keeps the header")
+        if not options.dry_run and sys.stdout.isatty():
             raise UsageError("the output is not for a terminal; pipe it, or name a file with -o")
-        wanted = wanted or "raw"
-    elif request.output is None or request.into_folder or not alone:
-        name = _name_of(model)
-        named = container_by_extension(name)
-        stem = name.stem if named or own == "raw" else name.name
-        same = (wanted or own) == named or (wanted or own) == own == "raw"
-        suffix = name.suffix if same else CONTAINERS[wanted or own].extensions[0]
-        beside = name.with_name(f"{stem}.{how.variant or request.options.to.short_name}{suffix}")
-        apart = beside if how.variant else Path(stem + suffix)
-        if LOADER_NAME.fullmatch(name.name):
-            usual = renamed_for(PurePosixPath(name.name), wanted or own, how.variant, not same)
-            apart = name.with_name(usual.name)
-        path = _inside(request.output, apart, apart if how.variant else beside)
-    else:
-        path = Path(request.output)
-        if own == "raw" and path.suffix.lower() == ".bin":
-            wanted = how.container
-        if not wanted and path.suffix not in ("", model.path.suffix) and own != "raw":
-            notices.append(f"{path.suffix} names no container, so the output is {own}")
-        if how.variant:
-            notices.append("-o names the output, so --variant did nothing")
-    return Destination(path, Arrangement(container=wanted or own, one_file=True), notices=notices)
+        return Destination(None, wanted or RAW, warnings=tuple(warnings))
+    if options.output is None or spec.is_folder or not alone:
+        return Destination(_default_name(model, options, own, wanted or own), wanted or own)
+    path = Path(options.output)
+    if own.headerless and path.suffix.lower() == ".bin":  # the usual name for bare values, too
+        wanted = spec.container
+    if not (wanted or own.headerless) and path.suffix not in ("", model.path.suffix):
+        warnings.append(f"{path.suffix} names no container, so the output is {own}")
+    if options.variant:
+        warnings.append("-o names the output, so --variant did nothing")
+    return Destination(path, wanted or own, warnings=tuple(warnings))
+
+
+def _default_name(model: Model, options: Options, own: Container, container: Container) -> Path:
+    """Name a file after its source, in the folder of -o if there is one."""
+    name, variant = _name_of(model), options.variant
+    named = container_by_extension(name)
+    stem = name.stem if named or own.headerless else name.name
+    is_same = container == named or (container == own and own.headerless)
+    suffix = name.suffix if is_same else container.extensions[0]
+    beside = name.with_name(f"{stem}.{variant or options.to.short_name}{suffix}")
+    apart = beside if variant else Path(stem + suffix)
+    if LOADER_NAME.fullmatch(name.name):
+        usual = name_for_loaders(PurePosixPath(name.name), container, variant, not is_same)
+        apart = name.with_name(usual.name)
+    return _inside(options.output, apart, apart if variant else beside)
+
+
+def name_for_loaders(
+    name: PurePosixPath, container: Container, variant: str | None, is_new_container: bool
+) -> PurePosixPath:
+    """Rename weights to what loaders look for in that container and variant."""
+    parts = LOADER_NAME.fullmatch(name.name)
+    if not parts:
+        return name.with_suffix(container.extensions[0]) if is_new_container else name
+    base, suffix = parts["base"], name.suffix
+    if is_new_container:
+        usual = PurePosixPath(container.loader_name or f"model{container.extensions[0]}")
+        base, suffix = usual.stem if base in ("model", "pytorch_model") else base, usual.suffix
+    return name.with_name(".".join(filter(None, (base, variant or parts["variant"]))) + suffix)
 
 
 def _name_of(model: Model) -> Path:
@@ -136,62 +181,10 @@ def _name_of(model: Model) -> Path:
 
 
 def _inside(folder: str | None, name: Path, beside: Path) -> Path:
-    """In another folder an output has its source's name. In the source's own it cannot."""
+    """Put an output in `folder` under its source's `name`, or as `beside` in the source's own."""
     if folder is None:
         return beside
     with suppress(OSError):
         if beside.parent.samefile(folder):
             return Path(folder, beside.name)
     return Path(folder, name.name)
-
-
-def folder_place(
-    model: Model, destination: Destination, written: Collection[PurePosixPath], size: int
-) -> Place:
-    """`written` is all that the cast writes in the folder."""
-    path = destination.path
-    assert path
-    place = Place(path, True, size, adds=destination.adds_variant)
-    source = (model.folder.root if model.folder else model.path).resolve()
-    target = path.parent.resolve() / path.name
-    if source in target.parents:
-        raise OutputError(f"{path}: it lies inside the source; choose a place outside it")
-    if path.is_symlink() or not path.is_dir():
-        if path.exists() and path.samefile(source):  # the source may be named by this link
-            place.source = model
-        return place
-    if model.folder and target in source.parents:
-        raise OutputError(f"{path}: it holds the source; choose a new name")
-    place.files = [path / name for name in written]
-    subfolders = {name.parent for name in written if may_hold_numbers(name)}
-    present = [
-        subfolder / name
-        for subfolder in subfolders
-        if (path / subfolder).is_dir() and (path / subfolder).resolve() == target / subfolder
-        for name in os.listdir(path / subfolder)  # noqa: PTH208
-    ]
-    others = [child.name for child in path.iterdir() if ".fpconv-" not in child.name]
-    if others and not any(map(may_hold_numbers, present)):
-        place.refusal = (
-            f"it holds {others[0]} and no weights to replace, so it is not an earlier output; "
-            "choose a new name"
-        )
-    sets = {weights_of(name) for name in written if may_hold_numbers(name)}
-    stale = {name for name in present if weights_of(name) in sets}
-    if destination.in_place and model.folder:
-        place.source = model
-        if not destination.adds_variant:
-            files = model.folder.files
-            stale -= model.folder.unlisted  # another model's, unless it was read
-            stale.update(files.weights, files.indexes, files.copied)  # a graph may stay as it is
-            stale = {
-                name for name in stale if (path / name).parent.resolve() == target / name.parent
-            }
-    twins = {safetensors_twin(name) for name in sets if name.suffix == ".bin"} - sets
-    if shadow := next((n for n in present if weights_of(n) in twins and n not in stale), None):
-        place.refusal = (
-            f"loaders would take its {weights_of(shadow)} in place of the new weights; remove "
-            "those files, or add --container safetensors"
-        )
-    place.stale = [path / name for name in sorted(stale.difference(written))]
-    return place

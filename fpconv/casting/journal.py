@@ -1,81 +1,90 @@
 """What `--resume` finds in a staging folder.
 
-stamp.json        the sources' files and the options
-done/NAME/N.json  the results of lot N, written once its files are safely staged
-work/             files being written
+stamp.json         the sources' files and the options
+done/NAME/*.json   the results of one batch of files, written once those are safely staged
+work/              files being written
 """
 
+import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fpconv import __version__
-from fpconv.casting.shard import ShardResult
-from fpconv.casting.workers import ClusterError
-from fpconv.core.errors import GateError, OutputError
+from fpconv.casting.write import FileResult
+from fpconv.core.errors import Error, GateError, OutputError
+from fpconv.core.reasons import Kind, Reason
 from fpconv.core.stats import Norm, Stats
 from fpconv.storage.staging import remove
 from fpconv.storage.transaction import Output
 from fpconv.stream.report import TensorReport
 
-VERSION = 2
+VERSION = 3
+
+
+class ClusterError(Error):
+    """The cluster failed, and not the cast, so the finished files are worth keeping."""
 
 
 class Journal:
-    """Of one output folder. `out` is where its files are staged."""
+    """The record of one output folder's finished files. `out` is where they are staged."""
 
     def __init__(self, root: Path, out: Path) -> None:
         self.out, self.work = out, root.absolute() / "work"
         self._done = root / "done" / out.name
 
-    def record(self, lot: int, results: Mapping[Path, ShardResult]) -> None:
-        entries = {
-            self._name(path): [
-                result.tensors,
-                result.colliding,
-                result.size,
-                list(result.exponents.items()),
-            ]
-            for path, result in results.items()
-        }
+    def _entry(self, paths: Sequence[PurePosixPath]) -> Path:
+        """Name a batch's entry after its first file, so that writing that anew replaces it."""
+        return self._done / f"{hashlib.sha256(bytes(paths[0])).hexdigest()}.json"
+
+    def record(
+        self, fingerprint: str, paths: Sequence[PurePosixPath], results: Sequence[FileResult]
+    ) -> None:
+        rows = [[r.size, r.tensors, r.colliding, list(r.exponents.items())] for r in results]
         self._done.mkdir(parents=True, exist_ok=True)
-        (self._done / f"{lot}.json").write_text(json.dumps(entries, default=_fields))
+        self._entry(paths).write_text(json.dumps({fingerprint: rows}, default=_to_json))
 
-    def _name(self, path: Path) -> str:
-        return str(path).removeprefix(str(self.out))
-
-    def finished(self, lot: int, paths: Sequence[Path]) -> list[ShardResult] | None:
-        """None unless both the record and the files are whole."""
+    def recall(self, fingerprint: str, paths: Sequence[PurePosixPath]) -> list[FileResult] | None:
+        """Return a batch's results if both its entry and its files are whole, or else forget it."""
         with suppress(OSError, ValueError, TypeError, KeyError):
-            entries = json.loads((self._done / f"{lot}.json").read_bytes())
-            results = [_result(*entries[self._name(path)]) for path in paths]
-            if [path.stat().st_size for path in paths] == [result.size for result in results]:
+            rows = json.loads(self._entry(paths).read_bytes())[fingerprint]
+            results = [_from_json(*row) for row in rows]
+            if [(self.out / path).stat().st_size for path in paths] == [r.size for r in results]:
                 return results
+        self._entry(paths).unlink(missing_ok=True)
         return None
 
 
-def _fields(record: TensorReport | Stats) -> list[Any]:
+def _to_json(record: TensorReport | Stats | Kind) -> Any:
+    if isinstance(record, Kind):
+        return record.name
     return [getattr(record, name) for name in record.__dataclass_fields__]
 
 
-def _result(tensors: list[Any], colliding: Any, size: int, exponents: list[Any]) -> ShardResult:
+def _from_json(size: int, tensors: list[Any], colliding: Any, exponents: list[Any]) -> FileResult:
     def stats(fields: list[Any]) -> Stats:
         fields[-2:] = (Norm(*norm) for norm in fields[-2:])
         return Stats(*fields)
 
     reports = [TensorReport(*fields) for fields in tensors]
-    for tensor, fields in zip(reports, tensors, strict=True):
-        tensor.shape, tensor.stats = tuple(tensor.shape), stats(fields[5])
-        tensor.on_load = fields[8] and stats(fields[8])
-    return ShardResult(reports, colliding, size, Counter(dict(exponents)))
+    for tensor, (_, shape, _, _, reason, measured, _, _, on_load) in zip(
+        reports, tensors, strict=True
+    ):
+        tensor.shape, tensor.stats = tuple(shape), stats(measured)
+        tensor.reason = reason and Reason(Kind[reason[0]], reason[1])
+        tensor.on_load = on_load and stats(on_load)
+    return FileResult(size, reports, colliding, Counter(dict(exponents)), was_resumed=True)
 
 
 @contextmanager
 def resumable(output: Output, options: str, resume: bool) -> Iterator[None]:
-    """Finished files outlive an interruption, and any failure of a cast that asked to resume."""
+    """Stamp a staging folder, or check its stamp, and keep its finished files if the cast stops.
+
+    They outlive an interruption, and any failure of a cast that asked to resume.
+    """
     staging = output.staging
     sources = {
         str(path.absolute()): list(known[:3])

@@ -1,16 +1,23 @@
 """What a cast did, as data."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from fpconv.core.gates import SCHEMA, Gate, Unread, Verdict, enforce, findings_to_dict
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fpconv.core.gates import SCHEMA, Gate, Unread, Verdict, findings_to_dict
 from fpconv.core.reasons import Notice
 from fpconv.core.stats import Stats
-from fpconv.report.document import Document
 from fpconv.report.result import Documented
 from fpconv.stream.report import TensorReport
+
+if TYPE_CHECKING:
+    from fpconv.checking.report import CheckReport
+    from fpconv.onnx.summary import GraphCast, GraphReport
+    from fpconv.report.document import Document
+    from fpconv.rescaling.report import RescaleReport
 
 
 class Tip(NamedTuple):
@@ -27,38 +34,33 @@ class Report(Documented):
     target: str
     tensors: list[TensorReport] = field(default_factory=list, repr=False)
     warnings: list[str] = field(default_factory=list)
+    notes: list[Notice] = field(default_factory=list)
     bytes_in: int = 0
     bytes_out: int = 0
+    bytes_omitted: int = 0  # the part of `bytes_in` that belongs to tensors that were left out
     seconds: float = 0.0
-    # One entry for each ONNX graph that was rewritten. Each has a `to_dict()`.
-    graphs: list[Any] = field(default_factory=list)
+    graphs: list[GraphReport] = field(default_factory=list)
     # How many source values lie in [2^e, 2^(e+1)). Only counted for an HTML report.
     exponents: dict[int, int] = field(default_factory=dict, repr=False)
     outputs: list[str] = field(default_factory=list)  # one for each source
     gates: list[Verdict] = field(default_factory=list)
     unread: list[Unread] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
-    bytes_omitted: int = 0  # of `bytes_in`: those of tensors that were left out
     tips: list[Tip] = field(default_factory=list)
-    notes: list[Notice] = field(default_factory=list)  # each is listed under its topic
     dry_run: bool = False
-    check: Any = None  # the report of --check
-    rescale: Any = None  # and that of --rescale
+    check: CheckReport | None = None
+    rescale: RescaleReport | None = None
 
     @property
     def totals(self) -> Stats:
-        """Counts are of all the tensors, and errors of those that were cast."""
+        """The counts of all the tensors, with the errors of those that were cast."""
         cast = Stats.total(tensor.stats for tensor in self.tensors if tensor.was_cast)
         whole = Stats.total(tensor.stats for tensor in self.tensors)
         return replace(whole, value_norm=cast.value_norm, error_norm=cast.error_norm)
 
-    def document(self) -> Document:
-        from fpconv.casting.document import cast_document
-
-        return cast_document(self)
-
     def to_dict(self) -> dict[str, Any]:
         sizes = {"bytes_in": self.bytes_in, "bytes_out": self.bytes_out}
+        notes = [{"topic": note.topic, "text": note.detail} for note in self.notes]
         return {
             "schema": SCHEMA,
             "source": self.source,
@@ -66,6 +68,7 @@ class Report(Documented):
             **({"outputs": self.outputs} if len(self.outputs) > 1 else {}),
             "target": self.target,
             "warnings": self.warnings,
+            **({"notes": notes} if notes else {}),
             **findings_to_dict(self.gates, self.unread, self.dropped),
             "totals": self.totals.to_dict() | sizes,
             "tensors": [tensor.to_dict() for tensor in self.tensors],
@@ -74,23 +77,28 @@ class Report(Documented):
             **({"rescale": self.rescale.to_dict()} if self.rescale else {}),
         }
 
-    def absorb(self, other: "Report") -> None:
-        """Add the report of a graph in the same folder, or of another source."""
-        for name in ("tensors", "warnings", "graphs", "unread", "dropped"):
-            getattr(self, name).extend(getattr(other, name))
-        for name in ("bytes_in", "bytes_out", "bytes_omitted"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        if other.exponents:
-            self.exponents = dict(Counter(self.exponents) + Counter(other.exponents))
+    def document(self) -> Document:
+        from fpconv.casting.document import cast_document
 
-    def enforce(self, fail_on: Sequence[Gate], also: Sequence[Verdict] = ()) -> None:
-        """Record each gate's verdict, and raise if one failed. Call it before publishing."""
-        self.gates = [*map(self._judge, fail_on), *also]
-        if not all(verdict.passed for verdict in self.gates):
-            self.output = None
-        enforce(self.gates, self, self.source, writes=True)
+        return cast_document(self)
 
-    def _judge(self, gate: Gate) -> Verdict:
+    def add_file(
+        self, tensors: Sequence[TensorReport], bytes_out: int, exponents: Mapping[int, int]
+    ) -> None:
+        self.tensors += tensors
+        self.bytes_out += bytes_out
+        if exponents:
+            self.exponents = dict(Counter(self.exponents) + Counter(exponents))
+
+    def add_graph(self, cast: GraphCast, prefix: str = "") -> None:
+        """Add what became of an ONNX model. `prefix` goes before each of its warnings."""
+        self.add_file(cast.tensors, cast.bytes_out, cast.exponents)
+        self.graphs.append(cast.graph)
+        self.bytes_in += cast.bytes_in
+        self.warnings += (prefix + warning for warning in cast.warnings)
+
+    def judge(self, gate: Gate) -> Verdict:
+        """Say whether the values in the file pass a gate of --fail-on, and then those loaded."""
         copied = [item for item in self.unread if gate.is_about_source and not item.left_out]
         verdict = gate.judge(((tensor.name, tensor.stats) for tensor in self.tensors), copied)
         if verdict.passed and (narrowed := next((t for t in self.tensors if t.loaded_as), None)):

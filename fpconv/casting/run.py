@@ -1,194 +1,194 @@
-"""The steps of every cast: plan, stage, run, judge, publish."""
+"""The steps of every cast: plan, stage, write, replan, settle configs, check, enforce, publish."""
 
-import shutil
-import sys
-import tempfile
-from collections import Counter, defaultdict
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from fpconv.casting.journal import Journal, resumable
-from fpconv.casting.model import ModelCast
-from fpconv.casting.plan import unmatched
+from fpconv.casting.destination import OutputSpec, find_destination
+from fpconv.casting.passes import plan_cast
+from fpconv.casting.passes.configs import plan_side_files
+from fpconv.casting.plan import Measurements, Plan
+from fpconv.casting.publish import Stage, publish, stage_outputs
 from fpconv.casting.report import Report
-from fpconv.casting.request import Request
-from fpconv.casting.tips import tips_for
-from fpconv.casting.workers import connected
-from fpconv.core.errors import GateError, UsageError
-from fpconv.core.gates import within
-from fpconv.options import Need
+from fpconv.casting.summary import add_results, check_nothing_is_lost
+from fpconv.casting.tips import find_tips
+from fpconv.casting.write import FileResult, FileWriter, write_graph, write_side_files
+from fpconv.core.errors import GateError, counted
+from fpconv.core.gates import Verdict, enforce, keep_reason, within
+from fpconv.core.globs import unmatched
+from fpconv.options import Need, Options
 from fpconv.source.labels import idle_drops, label_of
 from fpconv.source.model import Model
+from fpconv.source.reading import read_weights
 from fpconv.source.source import STREAM
-from fpconv.storage.transaction import Output, Place, transaction, writing
 from fpconv.stream.runner import Tally
 
 if TYPE_CHECKING:
-    from fpconv.casting.running import Running
+    from concurrent.futures import Executor
 
 
-def cast(models: Sequence[Model], request: Request) -> Report:
+@dataclass
+class SourceCast:
+    """One source's cast as it stands. Its plan is made anew whenever a measurement changes it."""
+
+    plan: Plan
+    stage: Stage | None = None  # None if it is only measured
+    measured: Measurements = field(default_factory=Measurements)
+    finished: dict[str, list[FileResult]] = field(default_factory=dict)  # by batch's fingerprint
+
+    def replan(self, options: Options, measured: Measurements) -> None:
+        self.measured = measured
+        self.plan = plan_cast(self.plan.model, self.plan.destination, options, measured)
+
+
+def cast_models(models: Sequence[Model], options: Options, spec: OutputSpec) -> Report:
+    """Cast open sources, and publish their outputs if every gate passes."""
     start = perf_counter()
-    casts = [ModelCast(model, request, alone=len(models) == 1) for model in models]
-    report = Report(label_of(models), None, request.options.to.name, dry_run=request.dry_run)
-    running = _running(casts, request)
+    casts = [SourceCast(_plan(model, options, spec, alone=len(models) == 1)) for model in models]
+    report = Report(label_of(models), None, options.to.name, dry_run=options.dry_run)
+
+    def finish() -> None:
+        plans = [cast.plan for cast in casts]
+        report.warnings = list(dict.fromkeys((*report.warnings, *_idle(report, plans, options))))
+        report.seconds = perf_counter() - start
+        report.tips = list(find_tips(report, plans, options))
+
     try:
-        with ExitStack() as stack:
-            staged, journals, outputs = _stage(casts, request, stack)
-            if running and request.rescale:
-                running.rescale(report)
-            _run(casts, staged, journals, request, report)
-            if running:
-                running.check(staged[running.job], report)
-            for output, members in outputs.items():
-                output.publish([job.place() for job in members])
-            if not request.dry_run:
-                _note_outputs(casts, staged, request, report)
-    except GateError as error:
-        if isinstance(error.report, Report) and error.report is not report:
-            report.absorb(error.report)
-        error.report = _completed(report, casts, request, start)
+        _run(casts, options, report)
+    except GateError:
+        finish()
         raise
-    return _completed(report, casts, request, start)
-
-
-def _completed(
-    report: Report, casts: Sequence[ModelCast], request: Request, start: float
-) -> Report:
-    report.warnings = list(dict.fromkeys((*report.warnings, *_idle(casts, request))))
-    watched = {gate.event for gate in request.options.fail_on}
-    if "inf" in watched and "overflow" not in watched and report.totals.overflow:
-        report.warnings.append(
-            "values overflowed, which --fail-on inf does not catch: it is for infinities in the "
-            "source; add --fail-on overflow"
-        )
-    report.seconds = perf_counter() - start
-    report.tips = list(tips_for(report, casts, request))
+    finish()
     return report
 
 
-def _running(casts: Sequence[ModelCast], request: Request) -> "Running | None":
-    """The conversion of an ONNX model runs it anyway."""
-    if not request.check or not any(job.planned.sets for job in casts):
-        return None
-    if len(casts) > 1:
-        raise UsageError("--check and --rescale take one model at a time; name one source")
-    from fpconv.casting.running import Running
-
-    return Running(casts[0])
-
-
-def _stage(
-    casts: Sequence[ModelCast], request: Request, stack: ExitStack
-) -> tuple[dict[ModelCast, Path], dict[ModelCast, Journal], dict[Output, list[ModelCast]]]:
-    """Where each output is written, and the transaction of each folder that gets one."""
-    staged, journals, outputs = {}, {}, {}
-    places = {job: job.place() for job in casts}
-    if twice := [p for p, n in Counter(place.path for place in places.values()).items() if n > 1]:
-        raise UsageError(f"{twice[0]}: two of the sources would be written there; cast them apart")
-    by_folder = defaultdict(list)
-    for job, place in places.items():
-        if job.destination.path and not request.dry_run:
-            by_folder[place.path.parent].append(job)
-        elif (
-            not request.dry_run or request.check
-        ):  # nothing reaches a pipe unless all of it is good
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fpconv-")))
-            stack.enter_context(writing(scratch.parent))
-            staged[job] = scratch / "new" / place.path.name
-            staged[job].parent.mkdir()
-            journals[job] = Journal(scratch, staged[job])
-    for folder, members in by_folder.items():
-        if request.output and folder == Path(request.output):
-            stack.enter_context(_made(folder))
-        own = [places[job] for job in members]
-        models = [job.model for job in casts]
-        folders = any(place.is_folder for place in own)
-        resume = request.resume and folders
-        output = stack.enter_context(transaction(own, models, force=request.force, resume=resume))
-        if folders:
-            stack.enter_context(resumable(output, request.options.stamp, resume))
-        output.check_space(sum(place.size for place in own) - _size_of(output.staging.new))
-        outputs[output] = members
-        for job in members:
-            staged[job] = output.staged(places[job])
-            journals[job] = Journal(output.staging.root, staged[job])
-            _clear_files(staged[job], places[job])
-    return staged, journals, outputs
+def _plan(model: Model, options: Options, spec: OutputSpec, *, alone: bool) -> Plan:
+    destination = find_destination(model, options, spec, alone=alone)
+    is_gathered = model.folder and not destination.is_folder
+    trees = (shard.container for shard in model.shards if shard.container.holds_trees)
+    is_flat = any(is_gathered or destination.container not in (None, tree) for tree in trees)
+    if is_flat and not model.options.flat:
+        read_weights(model, flat=True)  # the output has no place for a tree
+    plan = plan_cast(model, destination, options, Measurements())
+    check_nothing_is_lost(plan)
+    return plan
 
 
-@contextmanager
-def _made(folder: Path) -> Iterator[None]:
-    """The folder of `-o FOLDER/`, which goes again if it is new and nothing came of the cast."""
-    if folder.exists() or not folder.parent.is_dir():
-        yield
-        return
-    with writing(folder):
-        folder.mkdir(exist_ok=True)
-    try:
-        yield
-    except BaseException:
-        with suppress(OSError):
-            folder.rmdir()
-        raise
+def _run(casts: Sequence[SourceCast], options: Options, report: Report) -> None:
+    plans, first = [cast.plan for cast in casts], casts[0]
+    # An ONNX model is verified as it is converted, so only torch weights are run here.
+    if runs_torch := options.runs_model and any(plan.sets for plan in plans):
+        from fpconv.casting import check
+
+        check.require_runnable(plans, options)
+    with stage_outputs(plans, options) as stages:
+        for cast, stage in zip(casts, stages, strict=True):
+            cast.stage = stage
+        if runs_torch and options.rescale:
+            rescaled = check.find_shifts(first.plan, options, report)
+            first.replan(options, Measurements(rescaled=rescaled))
+        _write(casts, options, report)
+        report.gates = list(_judge(report, casts, options))
+        enforce(report.gates, report, report.source, writes=True)
+        if runs_torch and first.stage:
+            check.check_output(first.plan, first.stage.path, options, report)
+        if not options.dry_run:
+            publish([(cast.plan, cast.stage) for cast in casts if cast.stage])
+            report.outputs = [str(plan.destination.path or STREAM) for plan in plans]
+            report.output = (options.output if casts[1:] else None) or report.outputs[0]
 
 
-def _size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*"))
+def _write(casts: Sequence[SourceCast], options: Options, report: Report) -> None:
+    """Write every source's weights, graphs and other files at its stage, and report on them."""
+    tally = Tally(options.progress, sum(f.bytes_read for cast in casts for f in cast.plan.files))
+    with ExitStack() as stack:
+        executor = options.executor
+        if options.scheduler and any(cast.plan.destination.is_folder for cast in casts):
+            from fpconv.casting.workers import connect
+
+            executor = stack.enter_context(connect(options.scheduler))
+        for cast in casts:
+            results = _write_weights(cast, options, executor, tally, report)
+            add_results(report, cast.plan, results, options)
+            for graph in cast.plan.graphs:
+                converted = write_graph(cast.plan, graph, cast.stage, options)
+                report.add_graph(converted, f"{graph.path}: " if cast.plan.model.folder else "")
+                enforce(converted.verdicts, report, writes=True)
+            if cast.stage and cast.plan.destination.is_folder:
+                write_side_files(cast.plan, cast.stage.path)
 
 
-def _clear_files(staged: Path, place: Place) -> None:
-    """Only folders are resumed, but a file may have been staged beside one."""
-    for file in () if place.is_folder else place.files:
-        staged.with_name(file.name).unlink(missing_ok=True)
+def _write_weights(
+    cast: SourceCast, options: Options, executor: Executor | None, tally: Tally, report: Report
+) -> list[FileResult]:
+    """Write the tensor files, and write them again where their values show that the plan was wrong.
+
+    Few tensors have to be kept, and in most models none, so this beats measuring first.
+    """
+    results = _write_files(cast, options, executor, tally)
+    if resumed := sum(result.was_resumed for result in results):
+        files = counted(len(results), "file")
+        report.warnings.append(f"resumed with {resumed:,} of {files} already done")
+    tensors = (tensor for result in results for tensor in result.tensors if not tensor.kept)
+    if held := {t.name: why for t in tensors if (why := keep_reason(options.keep_on, t.stats))}:
+        earlier = cast.plan
+        cast.replan(options, replace(cast.measured, held=held))
+        if cast.stage and earlier.destination.is_folder:
+            for path in {f.path for f in earlier.files} - {f.path for f in cast.plan.files}:
+                (cast.stage.path / path).unlink()
+        tally.extend(sum(file.bytes_read for file in cast.plan.files))
+        results = _write_files(cast, options, executor, tally)
+    tensors = (tensor for result in results for tensor in result.tensors)
+    if names := frozenset(t.name for t in tensors if t.on_load and t.on_load.overflow):
+        cast.measured = replace(cast.measured, overflow_on_load=names)
+        cast.plan = plan_side_files(cast.plan, options, cast.measured)
+    return results
 
 
-def _run(
-    casts: Sequence[ModelCast],
-    staged: dict[ModelCast, Path],
-    journals: dict[ModelCast, Journal],
-    request: Request,
-    report: Report,
-) -> None:
-    tally = Tally(request.progress, sum(job.bytes_to_read for job in casts))
-    folders = any(job.destination.is_folder for job in casts)
-    with connected(request.scheduler if folders else None) as executor:
-        for job in casts:
-            report.absorb(job.run(staged.get(job), journals.get(job), executor, tally))
-    also = []
-    streamed = {step.tensor.name for job in casts for step in job.planned.steps}
-    if request.tolerance is not None and streamed and not request.check:
-        named = ((t.name, t.on_load or t.stats) for t in report.tensors if t.name in streamed)
-        also.append(within(request.tolerance, named))
-    report.enforce(request.options.fail_on, also)
+def _write_files(
+    cast: SourceCast, options: Options, executor: Executor | None, tally: Tally
+) -> list[FileResult]:
+    plan, stage = cast.plan, cast.stage
+    if plan.destination.is_folder:
+        from fpconv.casting.workers import write_folder
+
+        return write_folder(plan, stage, options, cast.measured, cast.finished, executor, tally)
+    if stage:
+        stage.path.unlink(missing_ok=True)
+    writer = FileWriter(plan, options, tally)
+    return [writer.write(file, stage.path if stage else None) for file in plan.files]
 
 
-def _note_outputs(
-    casts: Sequence[ModelCast], staged: dict[ModelCast, Path], request: Request, report: Report
-) -> None:
-    for job in casts:
-        if job.destination.path is None:
-            job.model.check_unchanged()
-            with staged[job].open("rb") as ready:
-                shutil.copyfileobj(ready, sys.stdout.buffer, 1 << 20)
-            sys.stdout.buffer.flush()
-    report.outputs = [str(job.destination.path or STREAM) for job in casts]
-    report.output = report.outputs[0] if len(casts) == 1 else request.output or report.outputs[0]
+def _judge(report: Report, casts: Sequence[SourceCast], options: Options) -> Iterator[Verdict]:
+    yield from map(report.judge, options.fail_on)
+    # Where a model is run, the tolerance is for its outputs.
+    if options.tolerance is not None and not options.runs_model:
+        streamed = {step.tensor.name for cast in casts for step in cast.plan.steps}
+        named = [(t.name, t.on_load or t.stats) for t in report.tensors if t.name in streamed]
+        yield from [within(options.tolerance, named)] if named else []
 
 
-def _idle(casts: Sequence[ModelCast], request: Request) -> Iterator[str]:
-    graphs = any(job.graphs for job in casts)
-    if not graphs:  # a graph has its own warnings, as patterns also match its nodes
-        tensors = [tensor for job in casts for tensor in job.model.tensors]
-        yield from unmatched("--rule", (pattern for pattern, _ in request.options.rules), tensors)
-        yield from unmatched("--keep", request.options.keep, tensors)
-    yield from idle_drops([job.model for job in casts])
-    missing = {
-        Need.GRAPH: not graphs,
-        Need.RUN: not (graphs or request.check),
-        Need.FOLDER: not any(job.destination.is_folder for job in casts),
+def _idle(report: Report, plans: Sequence[Plan], options: Options) -> Iterator[str]:
+    """Warn of each pattern, flag and gate that had nothing to do."""
+    has_graphs = any(plan.graphs for plan in plans)
+    if not has_graphs and (options.rules or options.keep):  # a graph's nodes may match too
+        names = [tensor.names for plan in plans for tensor in plan.model.tensors]
+        yield from unmatched("--rule", (pattern for pattern, _ in options.rules), names)
+        yield from unmatched("--keep", options.keep, names)
+    yield from idle_drops([plan.model for plan in plans])
+    met = {
+        Need.GRAPH: has_graphs,
+        Need.RUN: has_graphs or options.runs_model,
+        Need.FOLDER: any(plan.destination.is_folder for plan in plans),
     }
-    yield from request.options.idle_flags([need for need in missing if missing[need]])
+    yield from options.idle_flags([need for need in met if not met[need]])
+    watched = {gate.event for gate in options.fail_on}
+    if "inf" in watched and "overflow" not in watched and report.totals.overflow:
+        yield (
+            "values overflowed, which --fail-on inf does not catch: it is for infinities in the "
+            "source; add --fail-on overflow"
+        )

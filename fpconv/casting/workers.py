@@ -1,19 +1,25 @@
-"""Writing files in this process, on an executor, or on a Dask cluster with a shared disk."""
+"""Writing a folder's files in batches: here, on an executor, or on a cluster with a shared disk."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from fpconv.casting.shard import ShardResult
-from fpconv.casting.weights import PlannedCast, Recipe
+from fpconv.casting.destination import Destination
+from fpconv.casting.journal import ClusterError, Journal
+from fpconv.casting.passes import plan_cast
+from fpconv.casting.plan import Measurements, Plan, TensorFile
+from fpconv.casting.publish import Stage
+from fpconv.casting.write import FileResult, FileWriter
 from fpconv.containers.base import ReadOptions
 from fpconv.core.errors import Error, first_line, needs_extra
+from fpconv.options import Options
 from fpconv.source.model import Model
 from fpconv.source.reading import read_weights
 from fpconv.storage.staging import flush, remove
@@ -22,62 +28,132 @@ from fpconv.stream.runner import Advance
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-_MOST_LOTS = 256
+_MOST_BATCHES = 256
+_SMALL_FILE = 1 << 24  # bytes
 _CONNECT_SECONDS = 10
 _WORKER_WAIT_SECONDS = 60
-_remote = threading.local()
+_worker = threading.local()
 
 
-class ClusterError(Error):
-    """The cluster failed, and not the cast."""
+class Assignment(NamedTuple):
+    """What a worker needs to open the model and arrive at the same plan."""
 
-
-@dataclass(frozen=True)
-class Lot:
-    """Files that are written, flushed and recorded together. With no `out`, they are measured."""
-
-    files: range
-    out: Path | None = None  # the output's folder
-    work: Path | None = None  # where they are written first
-
-
-@dataclass(frozen=True)
-class Order:
-    """What a worker needs to open the model and plan its cast."""
-
-    token: str
+    token: str  # tells a worker whether the plan that it holds is this one
     source: Path
     reading: ReadOptions
-    recipe: Recipe
+    destination: Destination
+    options: Options
+    measured: Measurements
 
 
-def lots_of(planned: PlannedCast) -> list[range]:
-    """A shard is a lot to itself. The many small files of a data set share the cost of a flush."""
-    count = len(planned.files)
-    size = -(-count // _MOST_LOTS) if sum(w.size for w in planned.writers) < count << 24 else 1
-    return [range(first, min(first + size, count)) for first in range(0, count, size or 1)]
+def write_folder(
+    plan: Plan,
+    stage: Stage | None,
+    options: Options,
+    measured: Measurements,
+    finished: dict[str, list[FileResult]],
+    executor: Executor | None,
+    advance: Advance,
+) -> list[FileResult]:
+    """Write the tensor files at a stage, or only measure them, and return a result for each.
+
+    A batch is skipped if its fingerprint is in `finished`, to which this adds, or in the journal.
+    """
+    journal = Journal(stage.root, stage.path) if stage else None
+    batches = {_fingerprint(plan.files[batch]): batch for batch in _batch_files(plan.files)}
+    todo = {}
+    for key, batch in batches.items():
+        paths = [file.path for file in plan.files[batch]]
+        if results := finished.get(key) or (journal and journal.recall(key, paths)):
+            finished[key] = results
+            advance(sum(file.bytes_read for file in plan.files[batch]))
+        else:
+            todo[key] = batch
+    folders = (journal.out, journal.work) if journal else None
+    if executor:
+        arrivals = _write_remotely(plan, todo, folders, options, measured, executor, advance)
+    else:
+        writer = FileWriter(plan, options, advance)
+        arrivals = ((key, _write_batch(writer, batch, folders)) for key, batch in todo.items())
+    with closing(arrivals):
+        for key, results in arrivals:
+            finished[key] = results
+            if journal:
+                journal.record(key, [file.path for file in plan.files[todo[key]]], results)
+    return [result for key in batches for result in finished[key]]
 
 
-def run_lots(
-    planned: PlannedCast, lots: Mapping[int, Lot], executor: Executor | None, advance: Advance
-) -> Generator[tuple[int, list[ShardResult]]]:
-    """Results as they come."""
-    if executor is None:
-        for number, lot in lots.items():
-            yield number, _run_lot(planned, lot, advance)
-        return
+def _batch_files(files: Sequence[TensorFile]) -> list[slice]:
+    """Group files into tasks: one for each shard, with small files batched to share a flush."""
+    are_small = sum(file.writer.size for file in files) < len(files) * _SMALL_FILE
+    size = -(-len(files) // _MOST_BATCHES) if are_small else 1
+    return [slice(first, first + size) for first in range(0, len(files), size)]
+
+
+def _fingerprint(files: Sequence[TensorFile]) -> str:
+    """Digest all that a new plan, for the same source and options, could change in these files."""
+    digest = hashlib.sha256()
+    for file in files:
+        steps = [
+            (s.tensor.name, s.stored.name, str(s.target), str(s.loaded_as)) for s in file.steps
+        ]
+        digest.update(ascii((str(file.path), file.writer.source.metadata, steps)).encode())
+    return digest.hexdigest()
+
+
+def _write_batch(
+    writer: FileWriter, batch: slice, folders: tuple[Path, Path] | None
+) -> list[FileResult]:
+    """Write files in the second of `folders`, flush them, and move them into the first."""
+    files = writer.plan.files[batch]
+    if not folders:
+        return [writer.write(file, None) for file in files]
+    # A worker that was given up for dead may still be writing the same files.
+    out, private = folders[0], folders[1] / os.urandom(8).hex()
+    for subfolder in {file.path.parent for file in files}:
+        (private / subfolder).mkdir(parents=True, exist_ok=True)
+        (out / subfolder).mkdir(parents=True, exist_ok=True)
+    try:
+        paths = [private / file.path for file in files]
+        results = list(map(writer.write, files, paths))
+        flush(paths)
+        for file, path in zip(files, paths, strict=True):
+            path.replace(out / file.path)
+    finally:
+        remove(private)
+    return results
+
+
+def _write_remotely(
+    plan: Plan,
+    batches: Mapping[str, slice],
+    folders: tuple[Path, Path] | None,
+    options: Options,
+    measured: Measurements,
+    executor: Executor,
+    advance: Advance,
+) -> Generator[tuple[str, list[FileResult]]]:
+    """Hand each batch to a worker, and yield the results as they come."""
     from concurrent.futures import as_completed
 
-    model = planned.model
-    order = Order(os.urandom(8).hex(), model.path.absolute(), model.options, planned.recipe)
+    model = plan.model
+    portable = replace(options, given={}, inputs=(), executor=None, progress=None)
+    assignment = Assignment(
+        os.urandom(8).hex(),
+        model.path.absolute(),
+        model.options,
+        plan.destination,
+        portable,
+        measured,
+    )
     futures = {}
     try:
-        for number, lot in lots.items():
-            futures[executor.submit(cast_remotely, order, lot)] = number
+        for key, batch in batches.items():
+            futures[executor.submit(run_assignment, assignment, batch, folders)] = key
         for future in as_completed(futures):
-            results = future.result()
-            advance(sum(map(planned.bytes_read, lots[futures[future]].files)))
-            yield futures[future], results
+            key, results = futures[future], future.result()
+            advance(sum(file.bytes_read for file in plan.files[batches[key]]))
+            yield key, results
     except (Error, OSError):
         raise
     except Exception as error:
@@ -90,45 +166,25 @@ def run_lots(
             future.cancel()
 
 
-def cast_remotely(order: Order, lot: Lot) -> list[ShardResult]:
-    if getattr(_remote, "token", None) != order.token:
-        if not order.source.exists():
+def run_assignment(
+    job: Assignment, batch: slice, folders: tuple[Path, Path] | None
+) -> list[FileResult]:
+    """Write one batch on a worker, which plans the cast when its first batch comes."""
+    if getattr(_worker, "token", None) != job.token:
+        if not job.source.exists():
             raise ClusterError(
-                f"{order.source}: a worker cannot see it; put it on a shared file system"
+                f"{job.source}: a worker cannot see it; put it on a shared file system"
             )
-        model = Model(str(order.source), order.source, order.reading)
+        model = Model(str(job.source), job.source, job.reading)
         read_weights(model)
-        _remote.planned, _remote.token = PlannedCast(model, order.recipe), order.token
-    return _run_lot(_remote.planned, lot, None)
-
-
-def _run_lot(planned: PlannedCast, lot: Lot, advance: Advance | None) -> list[ShardResult]:
-    if lot.out is None or lot.work is None:
-        return [planned.run(file, None, advance) for file in lot.files]
-    # A worker that was given up for dead may still be writing the same files.
-    private = lot.work / os.urandom(8).hex()
-    paths = [planned.files[file].path for file in lot.files]
-    for subfolder in {path.parent for path in paths}:
-        (private / subfolder).mkdir(parents=True, exist_ok=True)
-        (lot.out / subfolder).mkdir(parents=True, exist_ok=True)
-    try:
-        written = [private / path for path in paths]
-        results = [
-            planned.run(f, path, advance) for f, path in zip(lot.files, written, strict=True)
-        ]
-        flush(written)
-        for path, ready in zip(paths, written, strict=True):
-            ready.replace(lot.out / path)
-    finally:
-        remove(private)
-    return results
+        plan = plan_cast(model, job.destination, job.options, job.measured)
+        _worker.writer, _worker.token = FileWriter(plan, job.options), job.token
+    return _write_batch(_worker.writer, batch, folders)
 
 
 @contextmanager
-def connected(scheduler: str | Executor | None) -> Iterator[Executor | None]:
-    if not isinstance(scheduler, str):
-        yield scheduler
-        return
+def connect(scheduler: str) -> Iterator[Executor]:
+    """Connect to a Dask scheduler, and wait until it has a worker."""
     with needs_extra("dask", "--scheduler"):
         from distributed import Client
 

@@ -10,6 +10,7 @@ from fpconv.cli import options
 from fpconv.cli.reporting import run_and_report
 from fpconv.containers.registry import WRITABLE
 from fpconv.options import Use
+from fpconv.quant import WRITTEN_LAYOUTS
 
 
 class _Cast(options.GroupedCommand):
@@ -46,7 +47,7 @@ class _Cast(options.GroupedCommand):
     help="A file, whose extension picks its container; FOLDER/; or - for standard output.",
 )
 @options.report_options
-@options.flags_of(Use.CAST, container=WRITABLE)
+@options.flags_of(Use.CAST, container=WRITABLE, layout=WRITTEN_LAYOUTS)
 @click.option("--convert-io-names", multiple=True, hidden=True)
 def command(
     src: tuple[str, ...],

@@ -1,7 +1,7 @@
 """The flags of the commands, made from the declarations in `fpconv.options`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import click
@@ -68,7 +68,7 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 
 def flags_of(use: Use, **choices: Iterable[str]) -> Callable[[Command], Command]:
-    """Give a command each flag that is declared for it. `choices` are for shell completion."""
+    """Give a command each flag that is declared for it. `choices` fill help and completion."""
     declared = (each for each in options_of(use).values() if each.help)
     return together(*(_flag(each, use, _CHOICES | choices) for each in declared))
 
@@ -76,14 +76,15 @@ def flags_of(use: Use, **choices: Iterable[str]) -> Callable[[Command], Command]
 def _flag(
     declared: Option, use: Use, choices: dict[str, Iterable[str]]
 ) -> Callable[[Command], Command]:
-    flag, text, settings = declared.flag, declared.help, dict[str, Any]()
-    if text and not isinstance(text, str):
-        text = next(words for uses, words in text.items() if use in uses)
+    flag, settings = declared.flag, dict[str, Any]()
+    texts = declared.help if isinstance(declared.help, Mapping) else {use: declared.help or ""}
+    text = next(words for uses, words in texts.items() if use in uses)
     if declared.metavar:
         settings = {"metavar": declared.metavar, "multiple": declared.default == ()}
         settings["type"] = _TYPES.get(declared.metavar)
         if names := choices.get(declared.keyword) or choices.get(declared.metavar):
             settings["shell_complete"] = completing(names)
+            text = text.format(choices=", ".join(names))
     elif declared.default is False:
         settings = {"is_flag": True}
     else:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 
 
@@ -26,8 +26,14 @@ def _below(pattern: str) -> tuple[Glob, Glob]:
     return Glob(f"{pattern}.*"), Glob(f"{pattern.rstrip('/')}/*")
 
 
+def unmatched(flag: str, patterns: Iterable[str], tensors: Collection[Sequence[str]]) -> list[str]:
+    """Warn of each pattern that matches nothing. A tensor is given as its names, full one first."""
+    idle = [g.pattern for g in map(Glob, patterns) if not any(g.matches(*t) for t in tensors)]
+    return no_match(flag, idle, [names[0] for names in tensors] if idle else ())
+
+
 def no_match(flag: str, patterns: Iterable[str], names: Collection[str]) -> list[str]:
-    """A warning for each of these patterns, which matched none of the names."""
+    """Word a warning for each of these patterns, which matched none of the names."""
     warnings = []
     for pattern in patterns:
         wider = Glob(f"*{pattern.strip('*')}*")

@@ -27,7 +27,7 @@ from fpconv.core.formats import FLOAT32
 from fpconv.core.stats import Stats
 from fpconv.graph.edit import copied
 from fpconv.kernels.conversion import Conversion, Words
-from fpconv.options import Options, Progress
+from fpconv.options import Options, ProgressCallback
 from fpconv.shifts.checkpoints import apply_shifts
 from fpconv.shifts.tensors import Shift
 from fpconv.storage.positional import OutputFile, pack
@@ -131,7 +131,7 @@ class WeightStore:
         pairs = zip(places, payloads, strict=True)
         self._run(payloads, [file.values_at(at, payload.dtype) for (_, at), payload in pairs])
 
-    def start_output(self, profile: bool, progress: Progress | None) -> None:
+    def start_output(self, profile: bool, progress: ProgressCallback | None) -> None:
         """Begin the one pass that the report describes."""
         self._stats.clear()
         self._runner.profile = profile

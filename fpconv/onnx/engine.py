@@ -201,8 +201,7 @@ class Engine:
             if fate.kept:  # a mask of -3e38 would make the error of all the rest look like zero
                 stats = replace(stats, value_norm=Norm(), subnormal=0)
             name, types = self.prefix + tensor.name, (tensor.dtype.name, fate.dtype.name)
-            why = fate.kept.detail if fate.kept else None
-            tensors.append(TensorReport(name, tensor.shape, *types, why, stats))
+            tensors.append(TensorReport(name, tensor.shape, *types, fate.kept, stats))
         warnings = [*self._warn_of_size(rows, bytes_out), *self.warnings]
         sizes, exponents = (self.source.size, bytes_out), self.store.exponents()
         return GraphCast(self.graph, tensors, warnings, *sizes, exponents, self.find_failures())

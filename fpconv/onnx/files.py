@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from fpconv.casting.report import Report
 from fpconv.core.errors import UsageError, needs_extra
-from fpconv.core.gates import enforce
 from fpconv.onnx.summary import GraphCast
 from fpconv.options import Options
 
@@ -73,25 +71,3 @@ def _convert(
     with open_runtime(source, options, scratch) as runtime:
         engine = kind(source, options, runtime, prefix)
         return engine, *engine.convert()
-
-
-def cast_onnx_file(
-    source: Path, output: Path | None, options: Options, progress: object, prefix: str
-) -> Report:
-    return _as_report(convert_file(source, output, options, prefix))
-
-
-def cast_in_memory(model: ModelProto | Path, options: Options) -> tuple[ModelProto, Report]:
-    result, cast = convert_model(model, options)
-    report = _as_report(cast)
-    report.enforce(options.fail_on)
-    assert result
-    return result, report
-
-
-def _as_report(cast: GraphCast) -> Report:
-    report = Report(cast.graph.file, None, cast.graph.target, cast.tensors, cast.warnings)
-    report.bytes_in, report.bytes_out = cast.bytes_in, cast.bytes_out
-    report.graphs, report.exponents = [cast.graph], cast.exponents
-    enforce(cast.verdicts, report, writes=True)
-    return report

@@ -34,9 +34,6 @@ def apply_shifts(checkpoint: Checkpoint, shifts: Mapping[str, Shift]) -> Checkpo
     return with_record(result, history)
 
 
-with_shifts = apply_shifts
-
-
 def merge_records(merged: Checkpoint, shards: Iterable[Checkpoint]) -> Checkpoint:
     """Give a file that holds tensors of these shards the record of just those tensors."""
     metadata = {key: value for key, value in merged.metadata.items() if key != KEY}

@@ -228,6 +228,10 @@ class Tally:
         self._progress, self._total, self._done = progress, total, 0
         self._lock = threading.Lock()
 
+    def extend(self, count: int) -> None:
+        """Add to the total, as there are more bytes to read than was known."""
+        self._total += count
+
     def __call__(self, count: int) -> None:
         if self._progress:
             with self._lock:

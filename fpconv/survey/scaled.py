@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fpconv.casting.plan import Planner, Step
+from fpconv.casting.passes import plan_tensors
+from fpconv.casting.plan import Quantize, Step
 from fpconv.containers.base import Tensor
 from fpconv.core.errors import InputError, UnscalableWeightError
 from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words
 from fpconv.options import Options
-from fpconv.source.model import WeightSet
+from fpconv.source.model import Model
 from fpconv.stream.runner import Job, Runner
 from fpconv.survey.report import TensorStats
 
@@ -19,25 +20,19 @@ if TYPE_CHECKING:
 
 
 class SchemeCosts:
-    def __init__(self, label: str, sets: Sequence[WeightSet], casts: Sequence[Options]) -> None:
+    def __init__(self, model: Model, casts: Sequence[Options]) -> None:
         self._steps: dict[str, dict[Tensor, Step]] = {}
         self.refused: dict[str, InputError] = {}
         self.limits: dict[str, list[str]] = {}
-        shards = [shard for weights in sets for shard in weights.shards]
         for cast in casts:
             try:
-                planner = Planner(cast, {}, (label, shards))
+                plan = plan_tensors(model, cast)
             except InputError as error:
                 self.refused[cast.to.name] = error
                 continue
-            if limits := planner.scaled and planner.scaled.limits():
+            if limits := plan.scaling and plan.scaling.limits():
                 self.limits[cast.to.name] = limits
-            self._steps[cast.to.name] = {
-                step.tensor: step
-                for weights in sets
-                for shard in weights.shards
-                for step in planner.plan(shard, weights.loader, lambda dtype: True)
-            }
+            self._steps[cast.to.name] = {step.tensor: step for step in plan.steps}
 
     @property
     def warnings(self) -> list[str]:
@@ -46,7 +41,8 @@ class SchemeCosts:
 
     def passes(self, tensor: Tensor) -> int:
         return sum(
-            bool(tensor in steps and steps[tensor].encoder) for steps in self._steps.values()
+            tensor in steps and isinstance(steps[tensor].action, Quantize)
+            for steps in self._steps.values()
         )
 
     def add_to(self, lot: Mapping[Tensor, TensorStats], runner: Runner, in_order: bool) -> None:
@@ -57,9 +53,9 @@ class SchemeCosts:
             for tensor, row in lot.items():
                 step = steps.get(tensor)
                 row.sizes[name] = step.size if step else row.size
-                if step and step.encoder:
-                    encode = partial(_measured, step.encoder)
-                    jobs.append(Job(tensor, (), encode=encode, granule=step.encoder.granule))
+                if step and isinstance(step.action, Quantize):
+                    encode = partial(_measured, step.action.encoder)
+                    jobs.append(Job(tensor, (), encode=encode, granule=step.action.encoder.granule))
                 elif tensor.dtype.format:
                     row.costs[name], row.kept_in = Stats(tensor.count), (*row.kept_in, name)
             for job, found in zip(jobs, measuring.run(jobs, in_order=in_order), strict=True):

@@ -1,14 +1,16 @@
 """One read of the sources, through every candidate format's kernel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
-from fpconv.casting.plan import Planner, unmatched
+from fpconv.casting.passes.select import Selector
+from fpconv.casting.plan import Keep
 from fpconv.containers.base import Tensor
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import FLOAT64, Format
 from fpconv.core.gates import Gate, Unread, Verdict, enforce
-from fpconv.core.globs import Glob
+from fpconv.core.globs import Glob, unmatched
 from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Conversion
 from fpconv.kernels.profile import Profile
@@ -31,13 +33,16 @@ def survey(models: Sequence[Model], casts: Sequence[Options], options: Options) 
     )
     first = casts[0]
     runner = Runner(first.backend, first.threads, profile=True)
-    schemes = SchemeCosts(label_of(models), sets, [cast for cast in casts if cast.scheme])
+    schemes = SchemeCosts(
+        replace(models[0], label=label_of(models), sets=sets),
+        [cast for cast in casts if cast.scheme],
+    )
     casts = [cast for cast in casts if cast.to.name not in schemes.refused]
     if not casts:
         raise schemes.refused[first.to.name]
     tensors = _measure(sets, beside, casts, options, runner, schemes)
 
-    everything = [tensor for weights in (*sets, *beside) for tensor in weights.tensors]
+    everything = [tensor.names for weights in (*sets, *beside) for tensor in weights.tensors]
     warnings = [*dict.fromkeys(warning for model in models for warning in model.warnings)]
     warnings += unmatched("--select", options.select, everything) + idle_drops(models)
     warnings += schemes.warnings
@@ -72,7 +77,7 @@ def _measure(
     schemes: SchemeCosts,
 ) -> list[TensorStats]:
     casts = [cast for cast in casts if not cast.scheme]
-    globs, planners = list(map(Glob, options.select)), [Planner(cast, {}) for cast in casts]
+    globs, selectors = list(map(Glob, options.select)), [Selector(cast) for cast in casts]
     names = [cast.to.name for cast in casts]
 
     @cache
@@ -109,8 +114,9 @@ def _measure(
                 found = next(results) if has_format else Measured((), scan(tensor))
                 kept = tuple(
                     name
-                    for name, planner in zip(names, planners, strict=True)
-                    if weights in copied or isinstance(planner.decide(tensor, weights.loader), str)
+                    for name, selector in zip(names, selectors, strict=True)
+                    if weights in copied
+                    or isinstance(selector.choose(tensor, weights.loader), Keep)
                 )
                 lot[tensor] = TensorStats(
                     tensor.name,

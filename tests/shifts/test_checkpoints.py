@@ -11,7 +11,7 @@ import pytest
 from fpconv.containers.base import Checkpoint, DType, Tensor
 from fpconv.core.errors import InputError
 from fpconv.core.formats import get_format
-from fpconv.shifts.checkpoints import KEY, between, recorded, with_shifts
+from fpconv.shifts.checkpoints import KEY, apply_shifts, between, recorded
 from fpconv.shifts.tensors import Shift, shifted, shifted_all
 
 VALUES = np.random.default_rng(0).normal(0, 0.02, (3, 6, 5))
@@ -65,14 +65,14 @@ def test_tied_tensors_stay_tied_only_if_they_shift_alike():
 
 def test_the_record_is_versioned_and_uses_the_files_own_names():
     shifts = pickle.loads(pickle.dumps({"vae/w": Shift((-5,))}))
-    record = json.loads(with_shifts(file_of(), shifts).metadata[KEY])
+    record = json.loads(apply_shifts(file_of(), shifts).metadata[KEY])
     assert record == {"version": 1, "shifts": {"w": [{"exponents": [-5]}]}}
 
 
 def test_any_two_generations_can_be_put_on_one_scale():
     original = file_of()
-    once = with_shifts(original, {"vae/w": Shift((-5,))})
-    twice = with_shifts(once, {"vae/w": Shift((1, 2), (1,))})
+    once = apply_shifts(original, {"vae/w": Shift((-5,))})
+    twice = apply_shifts(once, {"vae/w": Shift((1, 2), (1,))})
     for a in (original, once, twice):
         for b in (original, once, twice):
             (moved,) = shifted_all(a.tensors, between(recorded([a]), recorded([b])))
@@ -95,4 +95,4 @@ def test_a_newer_record_is_refused():
 
 def test_bands_outside_the_tensor_are_refused():
     with pytest.raises(InputError, match="another type or shape"):
-        with_shifts(file_of(), {"vae/w": Shift((1, 2), (9,))})
+        apply_shifts(file_of(), {"vae/w": Shift((1, 2), (9,))})

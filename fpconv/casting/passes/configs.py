@@ -1,0 +1,143 @@
+"""The passes that make a folder's configs describe its new weights.
+
+transformers casts every tensor to its config's dtype, so a tensor that a cast keeps wide may be
+narrowed on loading after all. Such steps are marked, so that the second cast is measured too.
+"""
+
+import copy
+import glob
+import shlex
+from collections import Counter
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from fpconv.casting.passes.select import holds
+from fpconv.casting.plan import (
+    ConfigType,
+    Convert,
+    Measurements,
+    Plan,
+    SideFile,
+    Step,
+    by_subfolder,
+    scaled_sources,
+)
+from fpconv.containers.base import Tensor
+from fpconv.core.errors import UsageError
+from fpconv.core.formats import BY_NAME, Format
+from fpconv.options import Options
+from fpconv.quant import CONFIG_FILES
+from fpconv.source.loaders import weights_of
+from fpconv.storage.jsonfile import CONFIG, DTYPE_KEYS, objects_in, read_json_object
+
+# A config that names any other type, such as float8, no longer loads.
+_CONFIG_TYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+def choose_config_types(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    """Give each config the type that most converted values have, and mark what it narrows."""
+    types: dict[PurePosixPath, ConfigType] = {}
+    narrowed: dict[Tensor, Format] = {}
+    for subfolder, steps in by_subfolder(plan.steps).items():
+        decoded, kept = scaled_sources(steps)
+        if decoded and kept:
+            plan = plan.warn(
+                ["some weights keep their scales, so loading still needs quantisation support"]
+            )
+        values: Counter[str] = Counter()
+        for step in steps:
+            if isinstance(step.action, Convert):
+                values[step.stored.name] += step.tensor.count
+        dtype = max(values, key=values.__getitem__, default="")
+        if options.scheme or dtype not in _CONFIG_TYPES:
+            continue
+        loader = steps[-1].weights.loader
+        is_obeyed = plan.destination.writes_configs and loader.follows_config
+        if loader.in_pipeline and loader.library == "transformers":
+            # By default diffusers loads its own parts in float32, but these as their configs say.
+            types[subfolder] = ConfigType("float32", True, is_obeyed)
+        else:
+            types[subfolder] = ConfigType(dtype, False, is_obeyed)
+        if loader.library and not kept:  # the quantiser of a scaled model has its own rules
+            fmt = BY_NAME[dtype]
+            narrowed |= {step.tensor: fmt for step in steps if _is_narrowed(step, fmt)}
+    marked = (
+        step._replace(loaded_as=narrowed[step.tensor]) if step.tensor in narrowed else step
+        for step in plan.steps
+    )
+    return replace(plan, steps=tuple(marked), config_types=types)
+
+
+def _is_narrowed(step: Step, fmt: Format) -> bool:
+    is_wider = step.stored.format is not None and not holds(fmt, step.stored.format)
+    return is_wider and not step.weights.loader.holds_in_float32(step.tensor.local_name, fmt)
+
+
+def plan_side_files(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    """List the files to copy and the configs to rewrite. A broken config stops the cast here."""
+    folder = plan.model.folder
+    if not (folder and plan.destination.writes_configs):
+        return plan
+    # Loaders take a whole file before the shards of that name.
+    taken = {name for file in plan.files for name in (file.path, weights_of(file.path))}
+    is_data_set = all(shard.container.is_data for shard in plan.model.shards)
+    steps_in = {} if is_data_set else by_subfolder(plan.steps)
+    side_files = []
+    for path in folder.files.copied:
+        if path in taken:
+            raise UsageError(
+                f"{folder.root / path}: its copy would take the place of the new weights; "
+                f"add --drop {shlex.quote(glob.escape(str(path)))}"
+            )
+        steps = steps_in.get(path.parent, [])
+        is_config = path.name == CONFIG or (path.name in CONFIG_FILES and scaled_sources(steps)[0])
+        if not (steps and is_config):
+            side_files.append(SideFile(path))
+            continue
+        original = read_json_object(folder.root / path)
+        config = _update_config(plan, path, copy.deepcopy(original), steps, measured)
+        if config is not None:
+            side_files.append(SideFile(path, None if config == original else config))
+    return replace(plan, side_files=tuple(side_files))
+
+
+def _update_config(
+    plan: Plan,
+    path: PurePosixPath,
+    config: dict[str, Any],
+    steps: list[Step],
+    measured: Measurements,
+) -> dict[str, Any] | None:
+    """Edit a config to suit the output. Return None if the output has no use for the file."""
+    assert plan.model.folder
+    config_type = plan.config_types.get(path.parent)
+    decoded, kept = scaled_sources(steps)
+    if decoded or kept:
+        from fpconv.quant.cleanup import config_after, runs_in_bfloat16_only
+
+        cleaned = config_after(path.name, config, decoded, kept)
+        if cleaned is None or path.name != CONFIG:
+            return cleaned
+        config = cleaned
+        if kept and runs_in_bfloat16_only(config):
+            config_type = None
+    if config_type:
+        overflows = any(step.tensor.name in measured.overflow_on_load for step in steps)
+        if overflows and config_type.is_obeyed:
+            config_type = config_type._replace(dtype="float32", always_write=True)
+        _set_dtype(config, config_type)
+    if plan.scaling:
+        plan.scaling.describe(plan.model.folder.root / path.parent, config)
+    if measured.rescaled:
+        measured.rescaled.edit_config(str(path), config)
+    return config
+
+
+def _set_dtype(config: dict[str, Any], config_type: ConfigType) -> None:
+    if config_type.always_write and not any(config.get(key) for key in DTYPE_KEYS):
+        config.update(dict.fromkeys(DTYPE_KEYS, config_type.dtype))
+    for node in objects_in(config):
+        for key in DTYPE_KEYS:
+            if str(node.get(key)).removeprefix("torch.") in _CONFIG_TYPES:
+                node[key] = config_type.dtype
