@@ -5,7 +5,7 @@ from pathlib import Path
 from fpconv.checking.findings import Layer, ModelCheck, OutputCheck, OutputDifference, Tolerance
 from fpconv.core.errors import UsageError, some_of
 from fpconv.core.formats import Format
-from fpconv.onnx.check import check_onnx
+from fpconv.onnx.files import check_onnx
 from fpconv.onnx.summary import EXACT, NOTHING_CHANGED, GraphReport
 from fpconv.options import Options, parse_samples
 from fpconv.report.progress import Progress

@@ -9,7 +9,7 @@ from fpconv.compare.report import DiffReport, TensorDiff
 from fpconv.compare.values import find_mismatch, measure_differences
 from fpconv.containers.base import Tensor
 from fpconv.options import Options, Use, takes
-from fpconv.shifts.checkpoints import between, recorded
+from fpconv.shifts.tensors import read_records, shifts_between
 from fpconv.source.labels import idle_drops
 from fpconv.source.model import Model
 from fpconv.source.source import Source, open_source, read_options
@@ -44,7 +44,7 @@ def diff(a: Source, b: Source, **flags: Any) -> DiffReport:
 
 def _compare(a: Model, b: Model, options: Options) -> DiffReport:
     read_matching_trees(a, b)
-    shifts = between(recorded(a.shards), recorded(b.shards))
+    shifts = shifts_between(read_records(a.shards), read_records(b.shards))
     left, right = name_sides(a, b, shifts)
     tensors = [_describe(n, left[n].tensor, right[n].tensor) for n in left if n in right]
     pairs = {t.name: (left[t.name], right[t.name]) for t in tensors if not t.mismatch}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fpconv.containers.base import Checkpoint, Tensor
-from fpconv.shifts.tensors import Shift, shifted_all
+from fpconv.shifts.tensors import Shift, shift_tensors
 from fpconv.source.model import Model
 from fpconv.source.reading import read_weights
 
@@ -26,7 +26,7 @@ def name_sides(a: Model, b: Model, shifts: Mapping[str, Sequence[Shift]]) -> tup
     left = {
         tensor.name: Located(tensor, shard)
         for shard in a.shards
-        for tensor in shifted_all(shard.tensors, shifts)
+        for tensor in shift_tensors(shard.tensors, shifts)
         if not tensor.marker
     }
     right = {t.name: Located(t, shard) for shard in b.shards for t in shard.tensors if not t.marker}

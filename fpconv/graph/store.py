@@ -28,8 +28,7 @@ from fpconv.core.stats import Stats
 from fpconv.graph.edit import copied
 from fpconv.kernels.conversion import Conversion, Words
 from fpconv.options import Options, ProgressCallback
-from fpconv.shifts.checkpoints import apply_shifts
-from fpconv.shifts.tensors import Shift
+from fpconv.shifts.tensors import Shift, apply_shifts
 from fpconv.storage.positional import OutputFile, pack
 from fpconv.stream.runner import Job, Runner, Tally
 

@@ -90,10 +90,6 @@ class Engine:
             self.label, options.target.name, options.engine, tolerance=tolerance
         )
 
-    def convert(self) -> tuple[ModelProto, WeightStore]:
-        """Make the result: a skeleton, and the store that has its data."""
-        raise NotImplementedError
-
     def make_judge(self, flow: Flow) -> GraphJudge | None:
         """Run a flow's model for its answers, or say in the report why that was not done."""
         if not self.runtime:

@@ -1,15 +1,18 @@
-"""Converting an ONNX model, from a file or from memory."""
+"""The jobs on an ONNX model: converting it, from a file or from memory, and only checking it."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from fpconv.core.errors import UsageError, needs_extra
-from fpconv.onnx.summary import GraphCast
+from fpconv.core.errors import InputError, UsageError, needs_extra, some_of
+from fpconv.core.formats import Format
+from fpconv.onnx.summary import GraphCast, GraphReport
 from fpconv.options import Options
 
-with needs_extra("onnx", "converting an ONNX model"):
-    from onnx import ModelProto
+with needs_extra("onnx", "an ONNX model"):
+    from onnx import ModelProto, TensorProto
 
-    from fpconv.containers.onnx_model import Skeleton, read_skeleton, skeleton_of
+    from fpconv.containers.onnx_model import FORMATS, Skeleton, read_skeleton, skeleton_of
+    from fpconv.graph.flatten import flatten
     from fpconv.graph.store import (
         PROTOBUF_LIMIT,
         DataFile,
@@ -18,6 +21,8 @@ with needs_extra("onnx", "converting an ONNX model"):
         size_in_one_file,
         write_one_file,
     )
+    from fpconv.graph.types import infer_types
+    from fpconv.inference.onnxruntime.samples import describe_inputs
     from fpconv.onnx.engine import Engine, open_runtime
     from fpconv.onnx.own_engine import OwnEngine
     from fpconv.onnx.peer_engine import PeerEngine
@@ -67,7 +72,44 @@ def convert_model(
 def _convert(
     source: Skeleton, options: Options, scratch: Path | None = None, prefix: str = ""
 ) -> tuple[Engine, ModelProto, WeightStore]:
-    kind = OwnEngine if options.engine == "fpconv" else PeerEngine
     with open_runtime(source, options, scratch) as runtime:
+        kind = OwnEngine if options.engine == "fpconv" else PeerEngine
         engine = kind(source, options, runtime, prefix)
         return engine, *engine.convert()
+
+
+def check_onnx(source: Path, other: Path | Format, options: Options) -> GraphReport:
+    """Verify the conversion to a format, or compare with another saved model. Writes nothing.
+
+    Raises InputError if a model is damaged, or if the two have other inputs or outputs.
+    """
+    skeleton = read_skeleton(source)
+    if isinstance(other, Path):
+        return _compare(skeleton, read_skeleton(other), options)
+    engine, _, _ = _convert(skeleton, replace(options, to=other))
+    engine.count_weights()
+    return engine.graph
+
+
+def _compare(source: Skeleton, other: Skeleton, options: Options) -> GraphReport:
+    if differing := sorted(_public_names(source) ^ _public_names(other)):
+        raise InputError(
+            f"{other.label}: only one of it and {source.label} has {some_of(differing)}; "
+            "compare models with the same inputs and outputs"
+        )
+    typed = infer_types(flatten(other.model, other.label).model, other.label)
+    narrow = (TensorProto.BFLOAT16, TensorProto.FLOAT16)
+    element = next(filter(typed.has, narrow), TensorProto.FLOAT)
+    with open_runtime(source, options) as runtime:
+        engine = Engine(source, replace(options, to=FORMATS[element]), runtime)
+        failure = engine.compare(WeightStore(other, options), typed)
+    graph = engine.graph
+    graph.file, graph.engine = other.label, None
+    if failure and element != TensorProto.BFLOAT16:  # for which a CPU has few kernels
+        graph.unverified = f"onnxruntime cannot run it ({failure})"
+    return graph
+
+
+def _public_names(skeleton: Skeleton) -> set[str]:
+    inputs = (f"the input {i.name}" for i in describe_inputs(skeleton.model) if not i.has_default)
+    return {*inputs, *(f"the output {label.name}" for label in skeleton.model.graph.output)}

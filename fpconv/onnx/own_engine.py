@@ -37,6 +37,7 @@ _MOST_REPAIRS = 5
 
 class OwnEngine(Engine):
     def convert(self) -> tuple[ModelProto, WeightStore]:
+        """Make the result: a skeleton, and the store that has its data."""
         if self.target == _WIDE and self.options.weights_only:
             raise UsageError("--weights-only narrows weights, and fp32 widens them; leave it out")
         if self.options.rounding.saturate:

@@ -34,6 +34,7 @@ _CLAMPS = (1e-7, 1e4)
 
 class PeerEngine(Engine):
     def convert(self) -> tuple[ModelProto, WeightStore]:
+        """Make the result: a skeleton, and the store that has its data."""
         self._refuse_what_it_lacks()
         flow = Flow(self.typed, TensorProto.FLOAT, self.target)
         asked = {u.name: why for units, why in self.requests.find(flow) for u in units if u.node}

@@ -20,8 +20,7 @@ from fpconv.graph.store import WeightStore
 from fpconv.onnx.plan import GraphPlanner
 from fpconv.onnx.rules.operators import MOVING, NORMS, POWERS, SCALING
 from fpconv.onnx.rules.ranges import HEADROOM
-from fpconv.shifts.constraints import Constraints, Site
-from fpconv.shifts.degree import ZERO, Degree
+from fpconv.shifts.constraints import ZERO, Constraints, Degree, Site
 from fpconv.shifts.solve import HEALTHY_HEADROOM, Stuck, solve
 
 # The result has the one degree of all the operands.

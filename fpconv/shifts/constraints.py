@@ -10,10 +10,54 @@
 | any other, and the graph's outputs | `pin` each operand; the result has `ZERO` |
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import NamedTuple
 
-from fpconv.shifts.degree import ZERO, Degree
+Number = int | Fraction
+
+
+@dataclass(frozen=True, slots=True)
+class Degree:
+    """The power of two by which the shifts multiply a value. `Degree()` is none, and is false."""
+
+    terms: frozenset[tuple[str, Number]] = frozenset()  # (unknown, coefficient)
+
+    @staticmethod
+    def of(unknown: str) -> "Degree":
+        return Degree(frozenset({(unknown, 1)}))
+
+    @staticmethod
+    def from_terms(coefficients: Mapping[str, Number]) -> "Degree":
+        return Degree(frozenset(term for term in coefficients.items() if term[1]))
+
+    def __bool__(self) -> bool:
+        return bool(self.terms)
+
+    def __add__(self, other: "Degree") -> "Degree":
+        if not (self and other):
+            return self or other
+        total = dict(self.terms)
+        for unknown, coefficient in other.terms:
+            total[unknown] = total.get(unknown, 0) + coefficient
+        return Degree.from_terms(total)
+
+    def __sub__(self, other: "Degree") -> "Degree":
+        return self + other * -1
+
+    def __mul__(self, factor: float | Fraction) -> "Degree":
+        exact = int(factor) if factor == int(factor) else Fraction(factor)
+        return Degree.from_terms(
+            {unknown: coefficient * exact for unknown, coefficient in self.terms}
+        )
+
+    def at(self, exponents: Mapping[str, int]) -> float:
+        """Evaluate the degree. An unknown that is not listed is 0."""
+        return float(sum(c * exponents.get(unknown, 0) for unknown, c in self.terms))
+
+
+ZERO = Degree()
 
 
 class Site(NamedTuple):
@@ -55,12 +99,12 @@ class Constraints:
     norms: list[Normalization] = field(default_factory=list)
 
     def unknown(self, name: str) -> Degree:
-        """The degree of something other than a weight that can be shifted, such as an epsilon."""
+        """Add an unknown for something that is no weight but can be shifted, such as an epsilon."""
         self.unknowns[name] = None
         return Degree.of(name)
 
     def weight(self, name: str, peak: float, typical: float = 0.0, offset: float = 0.0) -> Degree:
-        """The degree of a weight that may be shifted. Any other constant has `ZERO`.
+        """Add a weight that may be shifted, and give its degree. Any other constant has `ZERO`.
 
         For one that is used only as `offset + w`, give the magnitudes of that sum.
         """
@@ -76,11 +120,11 @@ class Constraints:
         typical: float = 0.0,
         weights: tuple[str, ...] = (),
     ) -> None:
-        """A value that must fit. `weights` are those to keep wide if it cannot be made to."""
+        """Add a value that must fit. `weights` are those to keep wide if it cannot be made to."""
         self.activations.append(Value(degree, site, peak, typical, weights))
 
     def tie(self, site: Site, first: Degree, *others: Degree) -> Degree:
-        """These degrees must be equal. Returns one of them."""
+        """Demand that these degrees be equal, and return one of them."""
         for other in others:
             if other != first:
                 kind = self.ties if first and other else self.pins
@@ -88,13 +132,13 @@ class Constraints:
         return min(first, *others, key=lambda degree: len(degree.terms)) if others else first
 
     def pin(self, site: Site, *degrees: Degree) -> Degree:
-        """These values must stay as they are. Returns `ZERO`."""
+        """Demand that these values stay as they are, and return `ZERO`."""
         return self.tie(site, ZERO, *degrees)
 
     def norm(self, site: Site, variance: Degree, share: float, epsilon: Degree = ZERO) -> None:
-        """An epsilon is added to a variance, whose degree is twice that of the norm's input.
+        """Add a norm: an epsilon beside a variance, whose degree is twice that of the input.
 
-        `share` is epsilon / (variance + epsilon) on the sample. `epsilon` is an `unknown` if
-        the epsilon can be scaled too.
+        `share` is epsilon / (variance + epsilon) on the sample. `epsilon` is an `unknown` if the
+        epsilon can be scaled too.
         """
         self.norms.append(Normalization(variance - epsilon, site, min(share, 1 - 1e-9)))

@@ -12,7 +12,9 @@ epsilon that moves anyway follows its norms as closely as it can.
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cache
+from heapq import heapify, heappop, heappush
 from math import floor, inf, log2
 from typing import NamedTuple
 
@@ -20,8 +22,7 @@ import numpy as np
 
 from fpconv.core.errors import needs_extra
 from fpconv.core.formats import Format
-from fpconv.shifts.constraints import Constraints, Normalization, Site, Value
-from fpconv.shifts.degree import Degree, Equations
+from fpconv.shifts.constraints import Constraints, Degree, Normalization, Site, Value
 
 # For each degree, the most that it should be. Each bit beyond that costs 1.
 Goal = Mapping[Degree, float]
@@ -35,11 +36,49 @@ REPAIRED_HEADROOM = 8
 Limits = Iterable[tuple[Degree, float]]
 
 
+class Equations:
+    """Degrees that are zero, in echelon form: each row defines an unknown by those left free."""
+
+    def __init__(self, unknowns: list[str]) -> None:
+        self._order = {unknown: position for position, unknown in enumerate(unknowns)}
+        self._rows: dict[str, tuple[int, Degree]] = {}  # by the unknown it defines
+
+    def add(self, degree: Degree, number: int) -> None:
+        """Add the equation `degree = 0`. `number` names it, and grows from one to the next."""
+        rest, _ = self.reduce(degree)
+        if rest:
+            # Defining the newest unknown keeps the rows short in a chain of layers.
+            pivot, coefficient = max(rest.terms, key=lambda term: self._order[term[0]])
+            self._rows[pivot] = number, rest * (1 / Fraction(coefficient))
+
+    def reduce(self, degree: Degree) -> tuple[Degree, int]:
+        """Express a degree in free unknowns, and give the last equation that this took, or -1."""
+        total, last = dict(degree.terms), -1
+        queue = [(self._rows[unknown][0], unknown) for unknown in total if unknown in self._rows]
+        heapify(queue)
+        while queue:  # a row holds only unknowns that later rows define
+            number, pivot = heappop(queue)
+            factor = total[pivot]
+            if not factor:
+                continue
+            last = number
+            for unknown, coefficient in self._rows[pivot][1].terms:
+                if unknown not in total and unknown in self._rows:
+                    heappush(queue, (self._rows[unknown][0], unknown))
+                total[unknown] = total.get(unknown, 0) - factor * coefficient
+        return Degree.from_terms(total), last
+
+    def rows(self) -> list[Degree]:
+        return [row for _, row in self._rows.values()]
+
+
 def excess(goal: Goal, exponents: Mapping[str, int]) -> float:
     return sum(max(0.0, degree.at(exponents) - most) for degree, most in goal.items())
 
 
 class Program:
+    """An integer program over the exponents, with goals that are met in order of rank."""
+
     def __init__(self, unknowns: Iterable[str], equations: Iterable[Degree]) -> None:
         self.exponents = dict.fromkeys(unknowns, 0)
         self.equations = list(equations)
@@ -100,18 +139,18 @@ class Solution:
     stuck: list[Stuck]  # in the order in which they were stated
 
     def peak(self, value: Value) -> float:
-        """A value's peak after the shifts."""
+        """Give a value's peak after the shifts."""
         return float(value.peak * 2 ** value.degree.at(self.exponents))
 
     def change(self, norm: Normalization) -> float:
-        """The relative change of a norm's output."""
+        """Give the relative change of a norm's output."""
         return float(
             abs((1 + norm.share * (2 ** -norm.mismatch.at(self.exponents) - 1)) ** -0.5 - 1)
         )
 
 
 def solve(constraints: Constraints, target: Format) -> Solution:
-    """The shifts that bring the values into `target`'s range, and the values that none can."""
+    """Find the shifts that bring the values into `target`'s range, and the values that none can."""
     equations = Equations(list(constraints.unknowns))
     # Ties go first, so that the last equation to fix a degree is an operator that pins it.
     stated = [*constraints.ties.items(), *constraints.pins.items()]
@@ -156,7 +195,7 @@ def solve(constraints: Constraints, target: Format) -> Solution:
 def uneven_norms(
     constraints: Constraints, solution: Solution, target: Format
 ) -> list[Normalization]:
-    """The norms that change by more than a rounding, as their epsilons did not scale with them."""
+    """Find the norms that change by more than a rounding, as their epsilons did not scale too."""
     return [norm for norm in constraints.norms if solution.change(norm) > target.eps / 4]
 
 

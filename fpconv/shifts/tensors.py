@@ -1,25 +1,37 @@
-"""A shift, and a stored tensor as it reads once shifted."""
+"""Shifting stored tensors as they are read, and the record of that in a file's metadata.
 
-from collections.abc import Mapping, Sequence
+The record lists each tensor's shifts since the original, oldest first, under the name that the
+tensor has in that file:
+
+    {"version": 1, "shifts": {"wo.weight": [{"exponents": [-5]}]}}
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from math import prod
+from math import isfinite, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpconv.containers.base import DType, Tensor
+from fpconv.containers.base import Checkpoint, DType, Tensor
 from fpconv.core.errors import InputError
 from fpconv.core.formats import BFLOAT16
 from fpconv.kernels.conversion import Words, carrier_of
 from fpconv.kernels.numpy_convert import widen_words
 from fpconv.kernels.threads import scratch
 
+KEY = "fpconv.shifts"
+VERSION = 1
+
+History = dict[str, list["Shift"]]  # by `Tensor.name`
+
 
 class Shift(NamedTuple):
-    """`offset + w` is multiplied by a power of two. The offset is 1 in a (1 + w) norm.
+    """A power of two for a tensor: `offset + w` is multiplied by it. A (1 + w) norm has offset 1.
 
-    A fused weight, such as a gate and an up projection in one, has an exponent for each band.
-    The bands meet at `edges` along `axis`.
+    A fused weight, such as a gate and an up projection in one, has an exponent for each band. The
+    bands meet at `edges` along `axis`.
     """
 
     exponents: tuple[int, ...]
@@ -34,7 +46,7 @@ class Shift(NamedTuple):
         return self._replace(exponents=tuple(-exponent for exponent in self.exponents))
 
     def simplified(self) -> "Shift":
-        """With no edge between equal exponents."""
+        """Drop the edges between equal exponents."""
         kept = [i for i in range(len(self.edges)) if self.exponents[i] != self.exponents[i + 1]]
         exponents = (self.exponents[0], *(self.exponents[i + 1] for i in kept))
         edges = tuple(self.edges[i] for i in kept)
@@ -44,7 +56,7 @@ class Shift(NamedTuple):
         return not self.edges or (self.axis < len(shape) and self.edges[-1] < shape[self.axis])
 
     def along_axis(self, shape: tuple[int, ...]) -> Words:
-        """The exponents, to be broadcast to `shape`."""
+        """Lay the exponents out so that they broadcast to `shape`."""
         if not self.edges:
             return np.array(self.exponents[0])
         widths = np.diff([0, *self.edges, shape[self.axis]])
@@ -56,8 +68,8 @@ class Shift(NamedTuple):
         return {"exponents": list(self.exponents), **bands, **offset}
 
 
-def shifted(tensor: Tensor, *shifts: Shift) -> Tensor:
-    """The tensor with each shift applied as it is read.
+def shift_tensor(tensor: Tensor, *shifts: Shift) -> Tensor:
+    """Wrap a tensor so that each shift is applied as it is read.
 
     Its type widens where the shifted values would not fit it: float16 becomes float32.
     """
@@ -95,12 +107,103 @@ def shifted(tensor: Tensor, *shifts: Shift) -> Tensor:
     return replace(tensor, read=read, dtype=dtype, element=element)
 
 
-def shifted_all(tensors: list[Tensor], shifts: Mapping[str, Sequence[Shift]]) -> list[Tensor]:
-    """Each tensor with the shifts under its name. Tied tensors stay tied if they shift alike."""
-    result = {id(tensor): shifted(tensor, *shifts.get(tensor.name, ())) for tensor in tensors}
+def shift_tensors(tensors: list[Tensor], shifts: Mapping[str, Sequence[Shift]]) -> list[Tensor]:
+    """Wrap each tensor with the shifts under its name. Ties hold where both sides shift alike."""
+    result = {id(tensor): shift_tensor(tensor, *shifts.get(tensor.name, ())) for tensor in tensors}
     for tensor in tensors:
         if (first := tensor.tied_to) and (first.name in shifts or tensor.name in shifts):
             alike = shifts.get(first.name) == shifts.get(tensor.name)
             tied_to = result.get(id(first)) if alike else None
             result[id(tensor)] = replace(result[id(tensor)], tied_to=tied_to)
     return list(result.values())
+
+
+def apply_shifts(checkpoint: Checkpoint, shifts: Mapping[str, Shift]) -> Checkpoint:
+    """Shift a file's tensors, and add these shifts to its record."""
+    own = {t.name: [shifts[t.name]] for t in checkpoint.tensors if t.name in shifts}
+    if not own:
+        return checkpoint
+    history = read_records([checkpoint])
+    for name, added in own.items():
+        history[name] = history.get(name, []) + added
+    result = replace(checkpoint, tensors=shift_tensors(checkpoint.tensors, own))
+    return _write_record(result, history)
+
+
+def merge_records(merged: Checkpoint, shards: Iterable[Checkpoint]) -> Checkpoint:
+    """Give a file that holds tensors of these shards the record of just those tensors."""
+    metadata = {key: value for key, value in merged.metadata.items() if key != KEY}
+    return _write_record(replace(merged, metadata=metadata), read_records(shards))
+
+
+def _write_record(checkpoint: Checkpoint, history: History) -> Checkpoint:
+    """Give a file this record in place of its own."""
+    listed = {
+        tensor.local_name: [shift.to_dict() for shift in history[tensor.name]]
+        for tensor in checkpoint.tensors
+        if tensor.name in history
+    }
+    if not listed:
+        return checkpoint
+    text = json.dumps({"version": VERSION, "shifts": listed}, separators=(",", ":"))
+    return replace(checkpoint, metadata={**checkpoint.metadata, KEY: text})
+
+
+def read_records(checkpoints: Iterable[Checkpoint]) -> History:
+    """Read the shifts that these files' tensors have had."""
+    history = {}
+    for checkpoint in checkpoints:
+        if KEY in checkpoint.metadata:
+            listed = _parse_record(checkpoint)
+            for tensor in checkpoint.tensors:
+                if tensor.local_name in listed:
+                    history[tensor.name] = listed[tensor.local_name]
+    return history
+
+
+def shifts_between(start: History, end: History) -> History:
+    """Find the shifts that take tensors from one scale to the other."""
+    steps = {}
+    for name in start.keys() | end.keys():
+        undo, redo = start.get(name, []), end.get(name, [])
+        while undo and redo and undo[0] == redo[0]:
+            undo, redo = undo[1:], redo[1:]
+        if undo or redo:
+            steps[name] = [shift.inverse() for shift in reversed(undo)] + redo
+    return steps
+
+
+def _parse_record(checkpoint: Checkpoint) -> dict[str, list[Shift]]:
+    try:
+        record = json.loads(checkpoint.metadata[KEY])
+        if record["version"] > VERSION:
+            raise InputError(
+                f"{checkpoint.path}: a newer fpconv rescaled it; run pip install --upgrade fpconv"
+            )
+        return {name: list(map(_parse_shift, shifts)) for name, shifts in record["shifts"].items()}
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        raise InputError(
+            f"{checkpoint.path}: its {KEY} metadata is damaged; rescale the original again"
+        ) from error
+
+
+def _parse_shift(fields: dict[str, Any]) -> Shift:
+    exponents, edges = tuple(fields["exponents"]), tuple(fields.get("edges", ()))
+    shift = Shift(exponents, edges, fields.get("axis", 0), float(fields.get("offset", 0)))
+    if not (
+        all(type(number) is int for number in (*exponents, *edges, shift.axis))
+        and len(exponents) == len(edges) + 1
+        and max(map(abs, exponents)) < 127
+        and all(left < right for left, right in zip((0, *edges), edges, strict=False))
+        and shift.axis >= 0
+        and isfinite(shift.offset)
+    ):
+        raise ValueError(fields)
+    return shift

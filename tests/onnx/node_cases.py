@@ -57,6 +57,7 @@ def agrees(got, want):
     )
 
 
+@cache
 def _generated():
     from onnx.backend.test.case.node import collect_testcases
 
@@ -66,11 +67,17 @@ def _generated():
 
 
 @cache
-def usable_cases(every=1):
-    """Those with a float32 input that onnxruntime gets right in float32."""
-    cases = []
-    for generated in _generated()[::every]:
+def usable_cases(distinct=False):
+    """List those with a float32 input that onnxruntime gets right in float32.
+
+    With `distinct`, list only the first for each set of operators.
+    """
+    cases, seen = [], set()
+    for generated in _generated():
         model = generated.model
+        operators = frozenset(node.op_type for node in model.graph.node)
+        if distinct and operators in seen:
+            continue
         if all(tensor_type(v.type).elem_type != TensorProto.FLOAT for v in model.graph.input):
             continue
         inputs, outputs = generated.data_sets[0]
@@ -80,6 +87,7 @@ def usable_cases(every=1):
             onnx.checker.check_model(model, full_check=True)
             if agrees(run(model, feed), case.wanted):
                 cases.append(case)
+                seen.add(operators)
         except Exception:  # onnxruntime lacks the operator, the type or the opset
             continue
     return cases

@@ -12,7 +12,7 @@ from fpconv.core.formats import FLOAT16
 from fpconv.core.reasons import Reason
 from fpconv.graph import reasons
 from fpconv.onnx import cast_model
-from fpconv.onnx.check import check_onnx
+from fpconv.onnx.files import check_onnx
 from fpconv.options import Options
 from tests.onnx import oracles
 from tests.onnx.graphs import F16, F32, converted, kept, narrow_ops, normal, parsed, types

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from safetensors.numpy import save_file
 
 import fpconv
 from fpconv.containers.onnx import read
@@ -264,6 +265,18 @@ def test_wrong_samples_are_refused_with_what_the_model_wants(tmp_path, sample, w
         assert str(caught.value).endswith("the model wants x float32[N,4], ids int64[N]")
 
 
+def test_a_sample_in_safetensors(tmp_path):
+    save_file(GOOD, tmp_path / "sample.safetensors")
+    _, report = cast_model(parsed(SAMPLE_MODEL), "fp16", inputs=tmp_path / "sample.safetensors")
+    assert report.graphs[0].input_shapes == [{"x": [2, 4], "ids": [2]}]
+
+
+def test_a_sample_of_strings(tmp_path):
+    text = "g (string[2] s) => (float[2] y) { x = Cast<to=1>(s) y = Tanh(x) }"
+    np.savez(tmp_path / "sample.npz", s=["0.5", "1.25"])
+    assert cast_model(parsed(text), "fp16", inputs=tmp_path / "sample.npz")[1].graphs[0].verified
+
+
 def test_a_sample_that_the_model_rejects(capfd):
     with pytest.raises(fpconv.InputError, match=r"does not run on it .*out of data bounds"):
         cast_model(parsed(SAMPLE_MODEL), "fp16", inputs=GOOD | {"ids": np.array([0, 9])})
@@ -282,7 +295,7 @@ def test_sample_files_that_are_not_plain_arrays(tmp_path):
     np.savez(tmp_path / "pickled.npz", x=np.array(Trap(tmp_path / "ran")), ids=GOOD["ids"])
     np.save(tmp_path / "one.npy", GOOD["x"])
     for name in ("pickled.npz", "one.npy", "absent.npz"):
-        with pytest.raises(fpconv.InputError, match=rf"{name}: .*numpy\.savez"):
+        with pytest.raises(fpconv.InputError, match=f"{name}: "):
             cast_model(parsed(SAMPLE_MODEL), "fp16", inputs=tmp_path / name)
     assert not (tmp_path / "ran").exists()
 

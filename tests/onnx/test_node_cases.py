@@ -7,11 +7,15 @@ from tests.onnx.node_cases import agrees, score, usable_cases
 from tests.onnx.oracles import run
 
 
-def test_static_rules():
-    result = score(lambda model: cast_model(model, "fp16", verify=False)[0], usable_cases())
-    assert result.cases > 1200
+@pytest.mark.parametrize(
+    ("distinct", "count", "share"),
+    [(True, 200, 0.88), pytest.param(False, 1200, 0.895, marks=pytest.mark.exhaustive)],
+)
+def test_static_rules(distinct, count, share):
+    result = score(lambda model: cast_model(model, "fp16", verify=False)[0], usable_cases(distinct))
+    assert result.cases > count
     assert (result.crashed, result.invalid, result.wrong) == ({}, {}, {})
-    assert result.narrow >= 0.895 * result.cases
+    assert result.narrow >= share * result.cases
 
 
 @pytest.mark.exhaustive

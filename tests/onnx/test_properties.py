@@ -104,7 +104,7 @@ def check(seed):
     assert cast_model(result, "fp16", **options)[0] == result
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
+@pytest.mark.parametrize("first", range(0, 60, 30))
 def test_random_graphs(first):
     for seed in range(first, first + 30):
         check(seed)
@@ -112,5 +112,5 @@ def test_random_graphs(first):
 
 @pytest.mark.exhaustive
 def test_many_random_graphs():
-    for seed in range(120, 3000):
+    for seed in range(60, 3000):
         check(seed)

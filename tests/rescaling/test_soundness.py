@@ -10,7 +10,7 @@ from fpconv.inference.torch.samples.built_in import built_in_sample
 from fpconv.inference.torch.samples.sample import given_sample
 from fpconv.rescaling.trace.constrain import TapeReader
 from fpconv.rescaling.trace.search import Repair, Trace
-from fpconv.shifts.degree import Degree
+from fpconv.shifts.constraints import Degree
 from fpconv.shifts.solve import Program, Solution
 from tests.checking import zoo
 from tests.checking.zoo import run

@@ -11,8 +11,15 @@ import pytest
 from fpconv.containers.base import Checkpoint, DType, Tensor
 from fpconv.core.errors import InputError
 from fpconv.core.formats import get_format
-from fpconv.shifts.checkpoints import KEY, apply_shifts, between, recorded
-from fpconv.shifts.tensors import Shift, shifted, shifted_all
+from fpconv.shifts.tensors import (
+    KEY,
+    Shift,
+    apply_shifts,
+    read_records,
+    shift_tensor,
+    shift_tensors,
+    shifts_between,
+)
 
 VALUES = np.random.default_rng(0).normal(0, 0.02, (3, 6, 5))
 
@@ -43,22 +50,22 @@ def file_of(metadata=None):
 def test_a_shift_is_exact_from_every_type(dtype):
     array = VALUES.astype(dtype)
     exact = array.astype(float)
-    assert (values_of(shifted(tensor_of(array), Shift((-20,)))) == exact / 2**20).all()
-    banded = values_of(shifted(tensor_of(array), Shift((0, -3), (2,), axis=1)))
+    assert (values_of(shift_tensor(tensor_of(array), Shift((-20,)))) == exact / 2**20).all()
+    banded = values_of(shift_tensor(tensor_of(array), Shift((0, -3), (2,), axis=1)))
     assert (banded[:, :2] == exact[:, :2]).all()
     assert (banded[:, 2:] == exact[:, 2:] / 8).all()
 
 
 def test_an_offset_weight_scales_with_its_offset():
     array = VALUES.astype(ml_dtypes.bfloat16)
-    result = values_of(shifted(tensor_of(array), Shift((-2,), offset=1.0)))
+    result = values_of(shift_tensor(tensor_of(array), Shift((-2,), offset=1.0)))
     assert (result == ((1 + array.astype(float)) / 4 - 1).astype("f4")).all()
 
 
 def test_tied_tensors_stay_tied_only_if_they_shift_alike():
     first = tensor_of(VALUES, "a")
     tensors = [first, tensor_of(VALUES, "b", tied_to=first), tensor_of(VALUES, "c", tied_to=first)]
-    a, b, c = shifted_all(tensors, {"a": [Shift((1,))], "b": [Shift((1,))]})
+    a, b, c = shift_tensors(tensors, {"a": [Shift((1,))], "b": [Shift((1,))]})
     assert b.tied_to is a
     assert c.tied_to is None
 
@@ -75,7 +82,9 @@ def test_any_two_generations_can_be_put_on_one_scale():
     twice = apply_shifts(once, {"vae/w": Shift((1, 2), (1,))})
     for a in (original, once, twice):
         for b in (original, once, twice):
-            (moved,) = shifted_all(a.tensors, between(recorded([a]), recorded([b])))
+            (moved,) = shift_tensors(
+                a.tensors, shifts_between(read_records([a]), read_records([b]))
+            )
             assert (values_of(moved) == values_of(b.tensors[0])).all()
 
 
@@ -85,12 +94,12 @@ def test_any_two_generations_can_be_put_on_one_scale():
 )
 def test_a_damaged_record_is_refused(shift):
     with pytest.raises(InputError, match=r"m\.safetensors: its fpconv\.shifts metadata is damaged"):
-        recorded([file_of({KEY: json.dumps({"version": 1, "shifts": {"w": [shift]}})})])
+        read_records([file_of({KEY: json.dumps({"version": 1, "shifts": {"w": [shift]}})})])
 
 
 def test_a_newer_record_is_refused():
     with pytest.raises(InputError, match="a newer fpconv"):
-        recorded([file_of({KEY: '{"version": 2}'})])
+        read_records([file_of({KEY: '{"version": 2}'})])
 
 
 def test_bands_outside_the_tensor_are_refused():

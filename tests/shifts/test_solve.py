@@ -4,9 +4,8 @@ import itertools
 import random
 
 from fpconv.core.formats import get_format
-from fpconv.shifts.constraints import Constraints, Site
-from fpconv.shifts.degree import ZERO, Degree, Equations
-from fpconv.shifts.solve import solve
+from fpconv.shifts.constraints import ZERO, Constraints, Degree, Site
+from fpconv.shifts.solve import Equations, solve
 
 FP16 = get_format("fp16")
 HERE = Site("matmul", "here")

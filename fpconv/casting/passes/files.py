@@ -28,7 +28,7 @@ from fpconv.source.loaders import LOADER_NAME
 from fpconv.source.model import WeightSet
 
 _HEADER_BYTES = 100  # for each tensor, besides its name
-_SHIFTS = "fpconv.shifts"  # the metadata that `fpconv.shifts.checkpoints` keeps
+_SHIFTS = "fpconv.shifts"  # the metadata that `fpconv.shifts.tensors` keeps
 
 
 class _Draft(NamedTuple):
@@ -166,7 +166,7 @@ def _merge(
     metadata = {key: text for shard in shards for key, text in shard.metadata.items()}
     source = Checkpoint(shards[0].path, DEFAULT, [step.tensor for step in steps], metadata)
     if _SHIFTS in metadata:
-        from fpconv.shifts.checkpoints import merge_records
+        from fpconv.shifts.tensors import merge_records
 
         source = merge_records(source, shards)
     return _Draft(path, container, steps, source)

@@ -81,7 +81,7 @@ def _size_in(target: Format, weights: WeightSet) -> int:
 def _apply_shifts(weights: WeightSet, measured: Measurements) -> WeightSet:
     if not measured.rescaled:
         return weights
-    from fpconv.shifts.checkpoints import apply_shifts
+    from fpconv.shifts.tensors import apply_shifts
 
     shifts = measured.rescaled.shifts
     return replace(weights, shards=[apply_shifts(shard, shifts) for shard in weights.shards])

@@ -2,8 +2,6 @@
 
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +16,8 @@ from fpconv.containers.onnx import weights_in
 from fpconv.core.errors import InputError, did_you_mean, first_line, some_of
 from fpconv.graph.edit import RELAYING, initializers_of, nodes_in, tensor_type_in
 from fpconv.options import Sample
+from fpconv.source.load import read_arrays
+from fpconv.source.source import open_source
 
 Feed = dict[str, Any]  # the inputs of one run, by name
 
@@ -87,7 +87,7 @@ def read_sample(sample: Sample, model: ModelProto) -> Feed:
         wants = some_of(map(str, required), _LISTED) or "no inputs"
         return InputError(f"{name_of(sample)}: {cause}; the model wants {wants}")
 
-    given = dict(sample) if isinstance(sample, Mapping) else _arrays_in(os.fspath(sample))
+    given = dict(sample) if isinstance(sample, Mapping) else _read_file(os.fspath(sample))
     for name in given:
         if name not in inputs:
             raise refuse(f"there is no input {name!r}{did_you_mean(str(name), inputs)}")
@@ -131,15 +131,9 @@ def _has_type(array: NDArray[Any], wanted: InputSpec) -> bool:
     return stands_in or array.dtype.name == getattr(wanted.dtype, "name", None)
 
 
-def _arrays_in(path: str) -> dict[str, Any]:
-    way_out = "save one array for each input with numpy.savez(file, name=array)"
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:  # noqa: PTH123
-            return dict(archive)
-    except zipfile.BadZipFile as error:
-        raise InputError(f"{path}: not a sound .npz file; {way_out}") from error
-    except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zlib.error) as error:
-        raise InputError(f"{path}: {first_line(error)}; {way_out}") from error
+def _read_file(path: str) -> dict[str, Any]:
+    with open_source(path) as source:
+        return read_arrays(source)
 
 
 class _Guess(NamedTuple):

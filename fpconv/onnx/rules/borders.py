@@ -66,4 +66,5 @@ def find_hops(flow: Flow, kept: Kept, data: set[str]) -> Findings:
     yield list(filter(is_constant, flow.before(read, is_constant))), reasons.BETWEEN
     inner += [unit for unit, why in kept.items() if why == reasons.BETWEEN]
     every = list(kept)
-    yield (fed_by(inner) & feeding(every)) | (fed_by(every) & feeding(inner)), reasons.BETWEEN
+    between = (fed_by(inner) & feeding(every)) | (fed_by(every) & feeding(inner))
+    yield sorted(between, key=flow.position.__getitem__), reasons.BETWEEN

@@ -29,7 +29,7 @@ from fpconv.onnx.rules.operators import (
 )
 from fpconv.onnx.rules.ranges import HEADROOM, Limits, carries_mask, is_mask
 from fpconv.onnx.summary import StandIn
-from fpconv.shifts.checkpoints import KEY
+from fpconv.shifts.tensors import KEY
 
 _LEAST_MASK = 4096.0
 _MOST_HALVINGS = 5  # of a norm's input; more would leave its small squares no digits

@@ -24,8 +24,7 @@ from fpconv.rescaling.trace.tape import (
     uses_of,
 )
 from fpconv.rescaling.trace.weights import Banding, Unknowns, Weights
-from fpconv.shifts.constraints import Constraints, Site
-from fpconv.shifts.degree import ZERO, Degree
+from fpconv.shifts.constraints import ZERO, Constraints, Degree, Site
 
 _PASSING = {"add", "mul", "div", "pow", "_to_copy", "clone", "where", "masked_fill"}
 _SATURATING = {"tanh", "sigmoid", "erf"}

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from fpconv.inference.torch.arithmetic import MASKED
 from fpconv.rescaling.trace.tape import Operation, TracedTensor
-from fpconv.shifts.degree import ZERO, Degree
+from fpconv.shifts.constraints import ZERO, Degree
 
 AnyDegree = Degree | None
 

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from fpconv.inference.torch.lazy import LazyWeight, is_wide_float
 from fpconv.rescaling.trace.tape import Magnitudes
-from fpconv.shifts.constraints import Constraints, Site
-from fpconv.shifts.degree import ZERO, Degree
+from fpconv.shifts.constraints import ZERO, Constraints, Degree, Site
 from fpconv.shifts.tensors import Shift
 
 _UNSTORED = Site("a weight that is not stored by itself", "")
