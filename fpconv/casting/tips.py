@@ -1,6 +1,8 @@
 """What to do next, as commands that work when pasted."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from math import ceil, log10
 
 from fpconv.casting.plan import Plan
 from fpconv.casting.report import Report, Tip
@@ -12,7 +14,6 @@ from fpconv.source.labels import command_line
 from fpconv.stream.report import TensorReport
 
 OVERFLOW = Gate("overflow")
-MUCH_UNDERFLOW = Gate.parse("underflow>1%")  # a few tiny weights vanish in any model
 _NOT_REPEATED = ("force", "html", "resume", "scheduler", "executor", "progress")
 
 
@@ -37,7 +38,7 @@ def _remedies(
     """Other ways to cast, for values out of the target's range."""
     verdicts = zip(options.fail_on, report.gates, strict=False)
     failed = [gate for gate, verdict in verdicts if not verdict.passed]
-    met = [gate for gate in (OVERFLOW, MUCH_UNDERFLOW) if any(gate.is_met(t.stats) for t in cast)]
+    met = [OVERFLOW] * any(t.stats.overflow for t in cast) + _underflow_gate(cast)
     only_graphs = all(weights.is_graph for plan in plans for weights in plan.model.sets)
     if only_graphs and report.graphs and all(graph.verified for graph in report.graphs):
         met = [gate for gate in met if gate is OVERFLOW]  # it was run, and underflow did no harm
@@ -67,6 +68,15 @@ def _remedies(
         keep_on = ",".join(map(str, dict.fromkeys((*options.keep_on, *wanted))))
         text = f"--keep-on leaves the tensors that {wanted[0].event} as they are"
         yield _again(text, report, plans, options, keep_on=keep_on)
+
+
+def _underflow_gate(cast: Sequence[TensorReport]) -> list[Gate]:
+    """Make the gate that each tensor with much underflow meets. Its share is of all the values."""
+    shares = [t.stats.underflow / t.stats.elements for t in cast if t.stats.much_underflow]
+    if not shares:
+        return []
+    percent = min(Fraction(10) ** (ceil(log10(100 * min(shares))) - 1), Fraction(1))
+    return [Gate("underflow", percent, is_share=True)]
 
 
 def _again(

@@ -31,7 +31,7 @@ class TensorStats:
     profile: Profile
     costs: dict[str, Stats]
     sparse: bool = False
-    kept_in: tuple[str, ...] = ()  # the formats to which a plain cast would not narrow it
+    kept_in: dict[str, str] = field(default_factory=dict)  # by target, why a cast would keep it
     sizes: dict[str, int] = field(default_factory=dict)  # in each scheme, with its scales
 
     def spread_error(self, target: str) -> float | None:

@@ -16,6 +16,8 @@ def test_a_few_lost_values_matter_only_among_zeros(run, here, backend, size, fil
     report = fpconv.cast_file("a.npz", to="fp16", dry_run=True, backend=backend)
     stats = report.tensors[0].stats
     assert stats.underflow_share == 5 / np.count_nonzero(values)
-    assert ("sparse" in str(report)) == is_much
+    assert ("sparse" in str(report)) == bool(report.tips) == is_much
+    for tip in report.tips:
+        assert run(*tip.command.split()[1:], "--json").json["totals"]["underflow"] == 0
     advice = fpconv.stats("a.npz", to="fp16", backend=backend).advice
     assert any("underflow" in point for point in advice) == is_much
