@@ -81,19 +81,3 @@ def list_files_not_run(sets: Iterable[WeightSet], models: list[SavedModel]) -> l
 
 def _is_onnx(model: Model) -> bool:
     return all(weights.is_graph for weights in model.sets)
-
-
-# Until casting/ calls checking/casts.py.
-runnable_models, files_not_run = find_models, list_files_not_run
-
-
-def check_output(
-    source: Path, staged: Path, target: Format, options: Options, labels: tuple[str, str]
-) -> CheckReport:
-    from dataclasses import replace
-
-    from fpconv.checking.casts import check_cast
-    from fpconv.containers.base import ReadOptions
-
-    model = Model(labels[0], source, ReadOptions())
-    return check_cast(model, staged, labels[1], replace(options, to=target))
