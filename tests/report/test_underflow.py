@@ -1,5 +1,7 @@
 """Underflow is judged against a tensor's nonzero values, by every report alike."""
 
+import shlex
+
 import numpy as np
 import pytest
 
@@ -18,6 +20,6 @@ def test_a_few_lost_values_matter_only_among_zeros(run, here, backend, size, fil
     assert stats.underflow_share == 5 / np.count_nonzero(values)
     assert ("sparse" in str(report)) == bool(report.tips) == is_much
     for tip in report.tips:
-        assert run(*tip.command.split()[1:], "--json").json["totals"]["underflow"] == 0
+        assert run(*shlex.split(tip.command)[1:], "--json").json["totals"]["underflow"] == 0
     advice = fpconv.stats("a.npz", to="fp16", backend=backend).advice
     assert any("underflow" in point for point in advice) == is_much
