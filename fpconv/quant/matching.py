@@ -26,7 +26,7 @@ from fpconv.core.schemes import (
     grid,
 )
 from fpconv.quant import views
-from fpconv.quant.layouts import Naming, StoredModel, all_layouts, unsupported
+from fpconv.quant.layouts import Naming, Settings, StoredModel, all_layouts, unsupported
 from fpconv.quant.weight import QuantizedWeight, ScaledTensor, decode
 
 FP8_SCHEMES = (FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, MXFP8)
@@ -207,6 +207,15 @@ def match_names(
 def match_all(model: StoredModel, *namings: Naming) -> list[Match]:
     """Match each of the weights that no layout has claimed yet."""
     return [found for each in model.unclaimed if (found := match_names(model, each, namings))]
+
+
+def is_allowed(settings: Settings, weight: QuantizedWeight) -> bool:
+    """Whether the settings have a weight's kind of element, in blocks of its size."""
+    element, shape = weight.element, (1, 1, *weight.codes.shape)[-2:]
+    kind = f"fp{element.bits}" if isinstance(element, Format) else element.name
+    return extents(weight.block, *shape) in [
+        extents(b, *shape) for b in settings.blocks.get(kind, ())
+    ]
 
 
 def scale_shape(block: Block, codes: Tensor) -> tuple[int, ...]:

@@ -7,10 +7,13 @@ from fpconv.containers.base import Checkpoint, Tensor
 from fpconv.core.errors import InputError, some_of
 from fpconv.core.schemes import E8M0
 from fpconv.quant.layouts import (
+    Json,
+    Layout,
     Settings,
     StoredModel,
     all_layouts,
     find_stated,
+    layout_of,
     read_settings,
     unsupported,
 )
@@ -31,6 +34,7 @@ _FOREIGN = {
     "bitsandbytes": (".absmax", ".SCB", ".bitsandbytes__nf4", ".bitsandbytes__fp4"),
     "pre_quant_scale": ("pre_quant_scale",),
 }
+_NONE_SCALED = "the config says that they are quantised, and they are not"
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale")  # of the attention cache
 
 
@@ -41,15 +45,7 @@ def pair_scales(shards: Sequence[Checkpoint], where: Path, backend: str) -> None
     that fpconv does not decode, and for parts that do not fit together.
     """
     model = _open_model(shards, where, backend)
-    for scheme, endings in _FOREIGN.items():
-        if any(name.endswith(endings) for name in model.tensors):
-            raise unsupported(where, scheme)
-    try:
-        weights = [weight for layout in all_layouts() for weight in layout.unpack(model)]
-    except ValueError as error:
-        raise InputError(
-            f"{where}: {error}; check that its files and config belong together"
-        ) from error
+    weights = list(_unpack(model))
     paired = {part for weight in weights for part in weight.parts}
     unpaired = {name: tensor for name, tensor in model.tensors.items() if tensor not in paired}
     _check_unpaired(model, unpaired, bool(weights))
@@ -69,11 +65,54 @@ def pair_scales(shards: Sequence[Checkpoint], where: Path, backend: str) -> None
         shard.tensors = [places.get(t, t) for t in shard.tensors if t in places or t not in paired]
 
 
+def find_disagreement(shards: Sequence[Checkpoint], config: Json) -> str | None:
+    """Say how one set of weights and the config.json that will load it disagree about scales.
+
+    `shards` are as their containers read them, with no scales paired. Return None if they agree.
+    """
+    is_stated, tensors = any(find_stated(config)), [t for shard in shards for t in shard.tensors]
+    if is_stated and not any(_may_be_codes(t) and len(t.shape) > 1 for t in tensors):
+        return _NONE_SCALED
+    try:
+        model = _open_model(shards, shards[0].path.parent, "numpy", config)
+    except InputError:  # codes beside the settings of a scheme that fpconv does not decode
+        return None
+    try:
+        weights = _unpack(model)
+    except InputError as error:
+        return str(error).removeprefix(f"{model.where}: ").partition("; ")[0]
+    if is_stated and not weights:
+        return _NONE_SCALED
+    settings, stated = model.settings, layout_of(model.settings.stated)
+    for weight, layout in weights.items():
+        if not (settings.method or layout.one_file):
+            return f"{weight.name} has scales, but the config does not say so"
+        if stated and not stated.describes(settings, weight, layout):
+            return f"{weight.name} is not stored as the config's quantisation settings say"
+    return None
+
+
+def _unpack(model: StoredModel) -> dict[Tensor, Layout]:
+    """Find each scaled weight, and the layout that read it."""
+    for scheme, endings in _FOREIGN.items():
+        if any(name.endswith(endings) for name in model.tensors):
+            raise unsupported(model.where, scheme)
+    try:
+        return {weight: layout for layout in all_layouts() for weight in layout.unpack(model)}
+    except ValueError as error:
+        raise InputError(
+            f"{model.where}: {error}; check that its files and config belong together"
+        ) from error
+
+
 def _scale_endings() -> tuple[str, ...]:
     return tuple(ending for layout in all_layouts() for ending in layout.scale_endings)
 
 
-def _open_model(shards: Sequence[Checkpoint], where: Path, backend: str) -> StoredModel:
+def _open_model(
+    shards: Sequence[Checkpoint], where: Path, backend: str, config: Json | None = None
+) -> StoredModel:
+    """Gather a set's tensors and settings. `config` stands in for its config.json."""
     tensors = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
     endings, folder = _scale_endings(), where if where.is_dir() else where.parent
     model = StoredModel(
@@ -87,7 +126,8 @@ def _open_model(shards: Sequence[Checkpoint], where: Path, backend: str) -> Stor
         unclaimed=dict.fromkeys(filter(_may_be_codes, tensors.values())),
     )
     try:
-        config = read_json_object(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+        if config is None:
+            config = read_json_object(folder / CONFIG) if (folder / CONFIG).is_file() else {}
         if stated := next(find_stated(config), None):
             model.settings = read_settings(folder / CONFIG, stated, config)
         for layout in all_layouts():

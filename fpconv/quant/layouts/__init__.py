@@ -128,6 +128,10 @@ class Layout:
         """
         raise NotImplementedError
 
+    def describes(self, settings: Settings, weight: Tensor, reader: "Layout") -> bool:
+        """Whether settings that it parsed tell a loader of a weight that `reader` unpacked."""
+        return True
+
     def check_unpaired(self, model: StoredModel, unpaired: Mapping[str, Tensor]) -> None:
         """Refuse or warn if one of the tensors that no layout read looks like this one's."""
 

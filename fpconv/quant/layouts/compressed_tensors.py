@@ -35,6 +35,7 @@ from fpconv.quant.matching import (
     Match,
     check_scale_type,
     find_block,
+    is_allowed,
     match_all,
     misfit,
     scale_shape,
@@ -104,6 +105,12 @@ class CompressedTensors(Layout):
         if weights and is_stated and _splits_experts(model.settings.architecture):
             weights = _stack_llama4_experts(model, weights)
         yield from weights
+
+    def describes(self, settings: Settings, weight: Tensor, reader: Layout) -> bool:
+        module = weight.name.removesuffix(".weight")
+        if reader is not self or module in (settings.stated.get("ignore") or ()):
+            return False
+        return not isinstance(weight, ScaledTensor) or is_allowed(settings, weight.weight)
 
     def scale_format(self, model_format: Format) -> Format:
         return model_format  # as that is the type in which a scale is loaded

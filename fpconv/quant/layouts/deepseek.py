@@ -47,6 +47,11 @@ class DeepSeek(Layout):
                 model.shared_scales.add(scale)
                 yield Match(model, _TABLE, element, piece, scale).claim()
 
+    def describes(self, settings: Settings, weight: Tensor, reader: Layout) -> bool:
+        # transformers also takes Mistral's names, and an embedding with a `weight_scale`.
+        is_foreign = weight.parts[1].name.endswith(_TABLE.scale) and "embed" not in weight.name
+        return not is_foreign
+
     def obstacle(self, shape: tuple[int, ...], scheme: Scheme) -> str | None:
         height = scheme.block[0] or 1  # transformers would misread a partial block
         return f"its height is no multiple of {height}" if shape[0] % height else None
