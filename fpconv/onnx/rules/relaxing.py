@@ -20,13 +20,7 @@ from fpconv.graph.flow import INPUT, LINK, Flow, Unit, outputs_of
 from fpconv.graph.store import Extent
 from fpconv.graph.types import Port
 from fpconv.onnx.rules.norms import scale_of
-from fpconv.onnx.rules.operators import (
-    ATTENTION,
-    HEAVY,
-    MOVING,
-    SENSITIVE_TO_ZERO,
-    is_moving,
-)
+from fpconv.onnx.rules.operators import ATTENTION, HEAVY, MOVING, SENSITIVE_TO_ZERO, is_moving
 from fpconv.onnx.rules.ranges import HEADROOM, Limits, carries_mask, is_mask
 from fpconv.onnx.summary import StandIn
 from fpconv.shifts.tensors import KEY
