@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpconv.containers.registry import CONTAINERS, MEMORY, Container
+from fpconv.containers.registry import Container
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import Format
 from fpconv.core.gates import Unread
@@ -115,7 +115,7 @@ class Checkpoint:
     """The tensors of one file."""
 
     path: Path
-    container: "Container | Any"
+    container: Container
     tensors: list[Tensor]
     metadata: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -126,9 +126,6 @@ class Checkpoint:
     unread: list[Unread] = field(default_factory=list)
     data_files: list[Path] = field(default_factory=list)  # what it reads besides `path`
     dropped: list[str] = field(default_factory=list)  # the names that `ReadOptions.drop` took out
-
-    def __post_init__(self) -> None:
-        self.container = CONTAINERS.get(self.container, MEMORY)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -157,7 +154,6 @@ class Writer(ABC):
 
     holds_sparse = False
     keeps_ties = False
-    holds_metadata = False
     resources: ExitStack  # what `open` opens; its caller provides and closes this
     in_order = False  # entries must be written front to back, by one thread
 

@@ -38,7 +38,7 @@ _DAMAGE = (
 )
 
 
-class _Archive:
+class _NpzFile:
     """A .npz to read. It keeps one member open, so that consecutive reads never start it over."""
 
     def __init__(self, path: Path) -> None:
@@ -117,14 +117,14 @@ class _Archive:
                 raise EOFError("it ends early")
 
 
-class _Origin(NamedTuple):
-    archive: _Archive
+class _NpzOrigin(NamedTuple):
+    archive: _NpzFile
     compressed: bool
     others: list[str]  # members that are not arrays of numbers
 
 
 def read(path: Path, options: ReadOptions) -> Checkpoint:
-    archive, hint = _Archive(path), options.source_format
+    archive, hint = _NpzFile(path), options.source_format
     result = Checkpoint(path, NPZ, [], in_order=True, release=archive.close)
     notices, others = set(), []
     with closing(archive):
@@ -158,7 +158,7 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
             f"{some_of(item.name for item in result.unread)}"
         )
     compressed = any(info.compress_type != zipfile.ZIP_STORED for info in members)
-    result.origin = _Origin(archive, compressed, others)
+    result.origin = _NpzOrigin(archive, compressed, others)
     return result
 
 
@@ -168,7 +168,7 @@ class NpzWriter(Writer):
 
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
-        self._origin = source.origin if isinstance(source.origin, _Origin) else None
+        self._origin = source.origin if isinstance(source.origin, _NpzOrigin) else None
         self._headers = [npy.encode_header(entry, source.path) for entry in entries]
         for entry in entries:
             name = f"{entry.tensor.local_name}.npy"

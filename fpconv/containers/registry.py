@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from pathlib import Path, PurePath
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING
 
 from fpconv.core.errors import InputError, UsageError, did_you_mean, first_line, needs_extra
 
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from fpconv.containers.base import Checkpoint, ReadOptions, Writer
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Container(str):
+@dataclass(frozen=True)
+class Container:
     """A file format that holds tensors.
 
     Its module, which is imported on first use, has `read(path, options) -> Checkpoint` and, if
@@ -44,8 +44,8 @@ class Container(str):
     zip_member: str | None = None  # a regular expression for a name in its zip archive
     extra: str | None = None  # of the package, that it needs
 
-    def __new__(cls, name: str, *args: Any, **kwargs: Any) -> Self:
-        return super().__new__(cls, name)
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __str__(self) -> str:
         return self.name
@@ -114,9 +114,7 @@ ONNX = Container(
 )
 MEMORY = Container("memory", on_disk=False)  # a state dict that a program passed in
 
-CONTAINERS: dict[str, Container] = {
-    each.name: each for each in (SAFETENSORS, TORCH, DCP, NPY, NPZ, RAW, ONNX)
-}
+CONTAINERS = {each.name: each for each in (SAFETENSORS, TORCH, DCP, NPY, NPZ, RAW, ONNX)}
 DEFAULT = SAFETENSORS  # for an output, where the source's own container will not do
 WRITABLE = tuple(name for name, container in CONTAINERS.items() if container.writable)
 _BY_EXTENSION = {suffix: each for each in CONTAINERS.values() for suffix in each.extensions}

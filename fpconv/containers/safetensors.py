@@ -116,8 +116,6 @@ def _type_of(path: Path, name: str, entry: dict[str, Any]) -> tuple[tuple[int, .
 
 
 class SafetensorsWriter(Writer):
-    holds_metadata = True
-
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
         self._metadata = dict(source.metadata)

@@ -197,7 +197,7 @@ def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
     settings = {"leave": False} if files else {"disable": True}
     with ExitStack() as stack:
 
-        class Bar(tqdm):
+        class TransientBar(tqdm):
             """The library would leave its bars on the terminal, and never closes some."""
 
             def __init__(self, *args: Any, **named: Any) -> None:
@@ -209,7 +209,9 @@ def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
             logging.set_verbosity(ERROR)  # or it warns that no file matches
         patterns = list(map(glob.escape, files))
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar)
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, tqdm_class=TransientBar
+            )
         )
 
 

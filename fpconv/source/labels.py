@@ -42,13 +42,6 @@ def command_line(command: str, models: Sequence[Model], flags: Mapping[str, obje
     return shlex.join(["fpconv", command, *sources, *words])
 
 
-def check_command(models: Sequence[Model]) -> str | None:
-    """`fpconv check` of the source in float16, if that can run it."""
-    from fpconv.inference import saved
-
-    return saved.check_command(models)
-
-
 def _words(name: str, value: object) -> Iterator[str]:
     flag = "-o" if name == "dst" else f"--{name.rstrip('_').replace('_', '-')}"
     if isinstance(value, bool):

@@ -38,7 +38,7 @@ class WeightSet:
 
     @property
     def is_graph(self) -> bool:
-        return bool(self.shards[0].container.holds_graph)
+        return self.shards[0].container.holds_graph
 
 
 @dataclass(eq=False)

@@ -34,8 +34,6 @@ from fpconv.source.loaders import (
 from fpconv.source.model import Model, WeightSet
 from fpconv.storage.jsonfile import CONFIG, read_json_object
 
-TREES = ("torch", "dcp")  # the containers whose tensors may lie in a tree
-
 
 def read_weights(model: Model, *, flat: bool | None = None) -> None:
     """Fill in `model.sets`, or read them anew with trees flattened or not."""

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from fpconv.containers.base import Checkpoint, DType, Tensor
+from fpconv.containers.registry import SAFETENSORS
 from fpconv.core.errors import InputError
 from fpconv.core.formats import get_format
 from fpconv.shifts.tensors import (
@@ -41,7 +42,7 @@ def values_of(tensor):
 
 def file_of(metadata=None):
     tensor = tensor_of(VALUES.astype("f4"), "vae/w", local_name="w")
-    return Checkpoint(Path("m.safetensors"), "safetensors", [tensor], metadata or {})
+    return Checkpoint(Path("m.safetensors"), SAFETENSORS, [tensor], metadata or {})
 
 
 @pytest.mark.parametrize(
