@@ -39,8 +39,3 @@ def format_of(dtype: np.dtype[Any]) -> Format | None:
 @lru_cache
 def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
-
-
-def is_other_float(type_name: str) -> bool:
-    """Say whether a type is a float, such as float128, that we can only pass along."""
-    return "float" in type_name and type_name not in BY_NAME

@@ -9,7 +9,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from fpconv.casting.destination import parse_output
+from fpconv.casting.destination import OutputSpec, parse_output
 from fpconv.casting.report import Report
 from fpconv.casting.run import cast_models
 from fpconv.core.errors import UsageError
@@ -19,7 +19,7 @@ from fpconv.core.globs import Glob
 from fpconv.core.schemes import get_target
 from fpconv.kernels.conversion import carrier_of
 from fpconv.options import Options, Use, takes
-from fpconv.source.page import with_page
+from fpconv.source.model import Model
 from fpconv.source.source import STREAM, StrPath, open_source, open_sources, read_options
 from fpconv.storage.transaction import undo_interrupted
 
@@ -55,8 +55,7 @@ def cast_file(
     with open_sources(src, reading, side_files=not spec.is_file) as models:
         if restored:
             models[0].notices.append(f"a stopped cast had moved files of {dst}; they were put back")
-        job = partial(cast_models, models, options, spec)
-        return with_page(options.html, options.force, job, models, dst)
+        return _cast(models, options, spec)
 
 
 @takes(Use.CAST)
@@ -100,8 +99,7 @@ def save(
         for tensor in shard.tensors if to is None else ():
             if not any(rule.matches(tensor.name) for rule in rules):
                 tensor.fixed = "saved as it is"
-        job = partial(cast_models, [model], options, spec)
-        return with_page(options.html, options.force, job, [model], path)
+        return _cast([model], options, spec)
 
 
 @takes(Use.CAST_MODEL)
@@ -142,3 +140,12 @@ def _parse(dst: StrPath | None, to: object, flags: Mapping[str, Any]) -> Options
 
         check_layout(options)
     return options
+
+
+def _cast(models: Sequence[Model], options: Options, spec: OutputSpec) -> Report:
+    job = partial(cast_models, models, options, spec)
+    if options.html is None:
+        return job()
+    from fpconv.source.page import with_page
+
+    return with_page(options.html, options.force, job, models, options.output)

@@ -27,7 +27,6 @@ from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.numpy_convert import widen_words
 from fpconv.options import Options
 from fpconv.storage.jsonfile import write_json
-from fpconv.stream.other_floats import scan
 from fpconv.stream.report import TensorReport
 from fpconv.stream.runner import Advance, Job, Runner
 
@@ -133,8 +132,11 @@ def _conversions(
 
 def _report_step(step: Step, measured: Sequence[Stats]) -> TensorReport:
     tensor, action, stats = step.tensor, step.action, measured[-1] if measured else Stats()
-    if not measured and (found := scan(tensor)):
-        stats.elements, stats.nan, stats.inf = found.elements, found.nan, found.inf
+    if not measured and tensor.dtype.may_hide_floats:
+        from fpconv.stream.other_floats import scan
+
+        if found := scan(tensor):
+            stats.elements, stats.nan, stats.inf = found.elements, found.nan, found.inf
     if isinstance(action, Keep):
         stats.subnormal = 0  # nothing became one
         target, reason = tensor.dtype.name, action.reason

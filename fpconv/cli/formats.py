@@ -8,7 +8,7 @@ import click
 from fpconv.cli.options import completing, json_option
 from fpconv.core.formats import BY_NAME, CATALOGUE, FLOAT32, Format, get_format
 from fpconv.core.schemes import SCHEMES, Scheme
-from fpconv.report.json import print_json
+from fpconv.report.text import print_json
 from fpconv.scalar.digits import all_digits, to_digits
 from fpconv.scalar.limits import decimal_digits, exact_integers, format_to_dict, named_values
 

@@ -13,8 +13,7 @@ from fpconv.core.errors import Error, UsageError
 from fpconv.core.formats import get_format
 from fpconv.core.rounding import Rounding
 from fpconv.core.schemes import SCHEMES
-from fpconv.report.json import print_json
-from fpconv.report.text import printable
+from fpconv.report.text import print_json, printable
 from fpconv.scalar.describe import MODES, Inspector, Result, deterministic_rounding
 from fpconv.scalar.dumps import Packing, find_bytes, get_packing
 from fpconv.scalar.hints import Hint, other_readings, refusal

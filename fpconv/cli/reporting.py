@@ -11,10 +11,9 @@ from typing import Any
 import click
 
 from fpconv.core.errors import GateError
-from fpconv.report.json import print_json
 from fpconv.report.progress import progress_bar
 from fpconv.report.terminal import terminal_text
-from fpconv.report.text import printable
+from fpconv.report.text import print_json, printable
 
 
 def run_and_report(

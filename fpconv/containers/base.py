@@ -42,6 +42,11 @@ class DType:
         size = -(-self.bits // 8)
         return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
+    @property
+    def may_hide_floats(self) -> bool:
+        """Whether floats of no format of ours may lie in it, as in complex numbers or records."""
+        return self.numpy is not None or self.name.startswith("complex")
+
     def size_of(self, count: int) -> int:
         return -(-count * self.bits // 8)
 

@@ -1,6 +1,8 @@
 """Words and numbers for people. Whatever came from a file goes through `printable`."""
 
+import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -82,3 +84,10 @@ def share(part: float, whole: float) -> str:
     if 0 < percent < 0.1:
         return "<0.1%"
     return ">99.9%" if 99.9 < percent < 100 else f"{percent:.3g}%"
+
+
+def print_json(document: object) -> None:
+    """Print strict JSON on standard output."""
+    # Indenting turns off the C encoder, so it is for eyes only.
+    indent = 2 if sys.stdout.isatty() else None
+    print(json.dumps(document, allow_nan=False, indent=indent))

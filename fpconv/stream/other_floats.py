@@ -17,7 +17,7 @@ _CHUNK_BYTES = 8 * CHUNK
 
 
 def scan(tensor: Tensor) -> Profile | None:
-    """Its NaNs and infinities, which are all that `elements` counts. None if it has no floats."""
+    """Count its NaNs and infinities, which alone are `elements`. None if it has no floats."""
     dtype = _numpy_type(tensor.dtype)
     if dtype is None or not tensor.count or next(_floats_in(np.empty(0, dtype)), None) is None:
         return None

@@ -1,19 +1,23 @@
 """The one pass over the data: read a chunk, run kernels on it, and perhaps write the result."""
 
+from __future__ import annotations
+
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fpconv.containers.base import Tensor, Write
 from fpconv.core.formats import Format
 from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Conversion, Noise, Words
 from fpconv.kernels.kernel import CHUNK, Kernel
-from fpconv.kernels.profile import Profile, Profiler
 from fpconv.kernels.threads import map_on_threads, scratch
+
+if TYPE_CHECKING:
+    from fpconv.kernels.profile import Profile, Profiler
 
 Advance = Callable[[int], None]  # source bytes just finished; called from any thread
 
@@ -23,6 +27,8 @@ _BATCH = 1 << 15
 
 
 class Job(NamedTuple):
+    """The work on one tensor."""
+
     tensor: Tensor
     conversions: tuple[Conversion, ...]
     write: Write | None = None
@@ -36,6 +42,8 @@ class Job(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """A range of the values of one job, which is given by its index."""
+
     job: int
     start: int
     size: int
@@ -48,7 +56,7 @@ class Measured(NamedTuple):
 
 @dataclass
 class Runner:
-    """Holds the kernels of a whole task, which may run its jobs in several lots."""
+    """Holds the kernels of a whole task, which may call `run` once for each file."""
 
     backend: str = "auto"
     threads: int | None = None
@@ -72,12 +80,16 @@ class Runner:
                     self._kernels[conversion].expect(0)
                 else:
                     self._kernels[conversion] = Kernel(conversion, self.backend, elements)
-        for source, elements in sources.items() if self.profile else ():
+        if not self.profile:
+            return
+        from fpconv.kernels.profile import Profiler
+
+        for source, elements in sources.items():
             if source and source not in self._profilers:
                 self._profilers[source] = Profiler(source, self.backend, elements)
 
     def take_exponents(self) -> Counter[int]:
-        """Those of all that was profiled since the last call."""
+        """Count the exponents of all that was profiled since the last call."""
         return sum((Counter(p.take_exponents()) for p in self._profilers.values()), Counter())
 
     def run(self, jobs: Sequence[Job], *, in_order: bool = False) -> list[Measured]:
@@ -93,16 +105,13 @@ class Runner:
         return [self._total(job, parts[index]) for index, job in enumerate(jobs)]
 
     def _total(self, job: Job, parts: list[Measured]) -> Measured:
-        """Always in the same order, so that threads do not change the last digit."""
+        """Add up a job's parts, always in one order, so that threads do not change a digit."""
         if len(parts) == 1:
             return parts[0]
         columns = len(job.conversions) + bool(job.encode)
         stats = (Stats.total(part.stats[n] for part in parts) for n in range(columns))
-        profiled = self.profile and columns
-        profile = (
-            Profile.total(part.profile for part in parts if part.profile) if profiled else None
-        )
-        return Measured(tuple(stats), profile)
+        profiles = [part.profile for part in parts if part.profile]
+        return Measured(tuple(stats), profiles[0].total(profiles) if profiles else None)
 
     def _task(self, jobs: Sequence[Job], pieces: list[Piece]) -> list[Measured]:
         if len(pieces) > 1:
@@ -110,7 +119,7 @@ class Runner:
         elif self._is_plain_cast(job := jobs[pieces[0].job]):
             kernel = self._kernels[job.conversions[0]]
             results = [
-                Measured((kernel.convert_chunks(self._moved(job, pieces[0], kernel)),), None)
+                Measured((kernel.convert_chunks(self._move_chunks(job, pieces[0], kernel)),), None)
             ]
         else:
             index, first, size = pieces[0]
@@ -125,7 +134,7 @@ class Runner:
     def _is_plain_cast(self, job: Job) -> bool:
         return len(job.conversions) == 1 and not (job.copy or job.encode or self.profile)
 
-    def _moved(
+    def _move_chunks(
         self, job: Job, piece: Piece, kernel: Kernel
     ) -> Iterator[tuple[Words, Words, Noise | None]]:
         """Read each chunk, lend it to the kernel, and write the result.
@@ -144,7 +153,7 @@ class Runner:
                 job.write(start, out)
 
     def _chunk(self, jobs: Sequence[Job], pieces: list[Piece]) -> list[Measured]:
-        """One piece, or several whose jobs have the same type and conversions."""
+        """Run one piece, or several whose jobs have the same type and conversions."""
         members = [jobs[piece.job] for piece in pieces]
         *starts, size = accumulate((piece.size for piece in pieces), initial=0)
         words = scratch("in", members[0].tensor.dtype.word, size)
@@ -193,13 +202,13 @@ class Runner:
 
 
 def _bytes_of(tensor: Tensor, piece: Piece) -> int:
-    """Rounded so that a tensor's pieces add up to its size."""
+    """Return a piece's size on disk, rounded so that a tensor's pieces add up to its own."""
     size, count = tensor.size, tensor.count
     return size * (piece.start + piece.size) // count - size * piece.start // count
 
 
 def _tasks(jobs: Sequence[Job], in_order: bool) -> Iterator[list[Piece]]:
-    """Spans of large tensors, and batches of small ones."""
+    """Cut the jobs into threads' tasks: spans of large tensors, and batches of small ones."""
     batches: dict[object, list[Piece]] = {}
     filled: Counter[object] = Counter()
     for index, job in enumerate(jobs):

@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from fpconv.arrays.dtypes import is_other_float
 from fpconv.casting.plan import Convert, GraphFile, Keep, Measurements, Plan, Step
 from fpconv.containers.base import DType, Tensor
 from fpconv.core.errors import InputError, UsageError, some_of
@@ -144,7 +143,7 @@ def _why_uncastable(tensor: Tensor) -> Reason | None:
         return Reason(Kind.NOT_FLOAT, "a meta tensor, with no values")
     if tensor.dtype.format:
         return None
-    if is_other_float(tensor.dtype.name):
+    if "float" in tensor.dtype.name:  # such as float128
         return Reason(Kind.FIXED, f"{tensor.dtype.name} is not a format of fpconv's")
     return NOT_FLOAT
 

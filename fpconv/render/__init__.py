@@ -1,1 +1,0 @@
-"""Reports as terminal text, JSON and HTML."""
