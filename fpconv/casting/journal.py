@@ -18,8 +18,7 @@ from fpconv.casting.write import FileResult
 from fpconv.core.errors import Error, GateError, OutputError
 from fpconv.core.reasons import Kind, Reason
 from fpconv.core.stats import Norm, Stats
-from fpconv.storage.staging import remove
-from fpconv.storage.transaction import Output
+from fpconv.storage.transaction import Output, remove
 from fpconv.stream.report import TensorReport
 
 VERSION = 3

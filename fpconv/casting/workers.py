@@ -22,7 +22,7 @@ from fpconv.core.errors import Error, first_line, needs_extra
 from fpconv.options import Options
 from fpconv.source.model import Model
 from fpconv.source.reading import read_weights
-from fpconv.storage.staging import flush, remove
+from fpconv.storage.transaction import flush, remove
 from fpconv.stream.runner import Advance
 
 if TYPE_CHECKING:

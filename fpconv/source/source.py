@@ -18,7 +18,7 @@ from fpconv.options import Options
 from fpconv.source.loaders import is_index
 from fpconv.source.model import Model
 from fpconv.source.reading import read_weights
-from fpconv.storage.staging import check_not_interrupted
+from fpconv.storage.transaction import check_not_interrupted
 
 StrPath = str | os.PathLike[str]
 Source = Any  # a path, or arrays and tensors in memory
