@@ -198,6 +198,7 @@ class InPlaceConverter:
         after[places] = 0
         stats = self._measure(before, after, before.max(keepdims=True))
         stats.elements -= places.size
+        stats.zeros -= places.size
         return stats + patched
 
     def _round(

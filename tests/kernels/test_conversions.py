@@ -40,6 +40,8 @@ def check(values, target, backend, mode="nearest-even", saturate=None, flush=Fal
     wanted, wanted_stats = expected(values, target, mode, saturate, flush)
     assert_same_values(result, wanted)
     assert stats.to_dict() == wanted_stats
+    if TARGETS[target].bias not in (127, 1023):
+        assert stats.zeros == np.count_nonzero(doubles(values) == 0)
     return result
 
 
