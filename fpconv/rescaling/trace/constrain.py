@@ -16,9 +16,9 @@ from fpconv.rescaling.trace.rules import (
 )
 from fpconv.rescaling.trace.tape import (
     MAX_EPSILON,
+    Buffer,
     Magnitudes,
-    Operation,
-    Storage,
+    TracedOp,
     TracedTensor,
     Uses,
     uses_of,
@@ -39,16 +39,16 @@ class TapeReader:
     """
 
     def __init__(
-        self, steps: list[Operation], weights: Weights, epsilons: Mapping[tuple[str, float], str]
+        self, steps: list[TracedOp], weights: Weights, epsilons: Mapping[tuple[str, float], str]
     ) -> None:
         self.constraints = Constraints()
         self.unknowns = Unknowns(weights, self.constraints)
         self._epsilons, self._uses = epsilons, uses_of(steps)
-        self._degrees: dict[Storage, AnyDegree] = {}
-        self._bands: dict[Storage, tuple[int, tuple[int, ...], list[AnyDegree]]] = {}
-        self._row_edges: dict[Storage, tuple[int, ...]] = {}
-        self._makers: dict[Storage, tuple[str, ...]] = {}
-        self._fixed_by: dict[Storage, Site] = {}  # the operator that gave a value its fixed scale
+        self._degrees: dict[Buffer, AnyDegree] = {}
+        self._bands: dict[Buffer, tuple[int, tuple[int, ...], list[AnyDegree]]] = {}
+        self._row_edges: dict[Buffer, tuple[int, ...]] = {}
+        self._makers: dict[Buffer, tuple[str, ...]] = {}
+        self._fixed_by: dict[Buffer, Site] = {}  # the operator that gave a value its fixed scale
         self._patched = {step.patched for step in steps}
         self._harmless = _find_harmless(steps, self._uses)
         for self._step in steps:
@@ -69,30 +69,30 @@ class TapeReader:
             return degrees[bisect_right(edges, bands.columns(operand, width).start)]
         return self._degrees.get(node, ZERO)
 
-    def tie(self, step: Operation, *degrees: AnyDegree) -> AnyDegree:
+    def tie(self, step: TracedOp, *degrees: AnyDegree) -> AnyDegree:
         known = [degree for degree in degrees if degree is not None]
         site = step.site
         if step.operator == "add" and (cause := self._fixed_operand(step)):
             site = Site(f"its sum with the output of {cause.operator}", cause.place)
         return self.constraints.tie(site, *known) if known else None
 
-    def _fixed_operand(self, step: Operation) -> Site | None:
+    def _fixed_operand(self, step: TracedOp) -> Site | None:
         return next(filter(None, (self._fixed_by.get(view.node) for view in step.operands)), None)
 
-    def pin(self, step: Operation) -> Degree:
+    def pin(self, step: TracedOp) -> Degree:
         self.tie(step, ZERO, *map(self.degree, step.operands))
         return ZERO
 
-    def norm(self, step: Operation, variance: AnyDegree, power: float = 0.5) -> None:
+    def norm(self, step: TracedOp, variance: AnyDegree, power: float = 0.5) -> None:
         if variance is not None and step.epsilon:
             name = self._epsilons.get((step.site.place, step.epsilon))
             epsilon = self.constraints.unknown(name) if name else ZERO
             self.constraints.norm(step.site, variance, step.share * 2 * power, epsilon)
 
-    def has_epsilon(self, step: Operation) -> bool:
+    def has_epsilon(self, step: TracedOp) -> bool:
         return 0 < step.epsilon <= MAX_EPSILON or (step.site.place, step.epsilon) in self._epsilons
 
-    def divides_by(self, step: Operation) -> float:
+    def divides_by(self, step: TracedOp) -> float:
         powers = set()
         for user, view in self._uses.get(step.results[0].node, ()):
             if user.operator == "div" and view is user.args["other"]:
@@ -105,7 +105,7 @@ class TapeReader:
                 powers.add(exponent and exponent * self.divides_by(user))
         return max(powers) if powers and all(powers) else 0
 
-    def with_offset(self, step: Operation, weight: str, offset: float) -> Degree:
+    def with_offset(self, step: TracedOp, weight: str, offset: float) -> Degree:
         return self.unknowns.degrees(step.site, weight, Banding(offset=float(offset)))[0]
 
     def _weight_degree(self, view: TracedTensor) -> Degree:
@@ -118,7 +118,7 @@ class TapeReader:
         band = bisect_right(edges, bands.first_row(view, weight)) if edges else 0
         return self.unknowns.degrees(site, name, Banding(edges))[band]
 
-    def _read(self, step: Operation) -> None:
+    def _read(self, step: TracedOp) -> None:
         makers = self._makers_of(step)
         self._makers.update((view.node, makers) for view in step.results)
         if step.operator in bands.FUSING and self._read_fused(step):
@@ -141,7 +141,7 @@ class TapeReader:
         if degree is not None and first.magnitudes and first not in self._harmless:
             self._observe(step, degree, first.magnitudes)
 
-    def _read_fused(self, step: Operation) -> bool:
+    def _read_fused(self, step: TracedOp) -> bool:
         """Give each band of a product's columns its own degree, if its users allow that."""
         left, right, added = PRODUCTS[step.operator]
         result, bias = step.results[0], None if added is None else step.arg(added)
@@ -171,13 +171,13 @@ class TapeReader:
                 self._observe(step, degree, view.magnitudes)
         return True
 
-    def _observe(self, step: Operation, degree: Degree, size: Magnitudes) -> None:
+    def _observe(self, step: TracedOp, degree: Degree, size: Magnitudes) -> None:
         node = step.results[0].node
         takers = (v.node.weight for user, _ in self._uses.get(node, ()) for v in user.operands)
         weights = (*self._makers[node], *filter(None, takers))
         self.constraints.activation(degree, step.site, size.peak, size.typical, weights)
 
-    def _makers_of(self, step: Operation) -> tuple[str, ...]:
+    def _makers_of(self, step: TracedOp) -> tuple[str, ...]:
         """The step's own weights, or else those that made its largest operand."""
         nodes = [view.node for view in step.operands]
         own = tuple(node.weight for node in nodes if node.weight)
@@ -188,13 +188,13 @@ class TapeReader:
         return self._makers[largest][:2] + own
 
 
-def _find_harmless(steps: list[Operation], uses: Uses) -> set[Storage]:
+def _find_harmless(steps: list[TracedOp], uses: Uses) -> set[Buffer]:
     """Find the values whose overflow changes nothing, as they only reach operators that take an
     infinity well: the cube inside a tanh GELU, or a mask of -1e9."""
-    any_sign: set[Storage] = set()
-    negative: set[Storage] = set()
+    any_sign: set[Buffer] = set()
+    negative: set[Buffer] = set()
 
-    def absorbs(user: Operation, view: TracedTensor, nodes: set[Storage]) -> bool:
+    def absorbs(user: TracedOp, view: TracedTensor, nodes: set[Buffer]) -> bool:
         masks = user.operator in _MASKING or view is user.args.get("attn_mask")
         passes = user.operator in _PASSING and user.results[0].node in nodes
         return user.operator in _SATURATING or passes or (masks and nodes is negative)

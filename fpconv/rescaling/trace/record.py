@@ -21,7 +21,7 @@ from fpconv.inference.torch.evaluator import follow_modules, in_format, is_no_ou
 from fpconv.inference.torch.lazy import LazyWeight, is_wide_float, read_all
 from fpconv.inference.torch.samples.sample import Sample
 from fpconv.rescaling.trace.experts import Routing
-from fpconv.rescaling.trace.tape import MAX_EPSILON, Magnitudes, Operation, Storage, TracedTensor
+from fpconv.rescaling.trace.tape import MAX_EPSILON, Buffer, Magnitudes, TracedOp, TracedTensor
 from fpconv.rescaling.trace.weights import named_tensors
 from fpconv.shifts.constraints import Site
 
@@ -35,7 +35,7 @@ _ENTRY_POINTS = ("encode", "decode")
 
 def record(
     module: nn.Module, sample: Sample, weights: Mapping[str, str], routing: Routing
-) -> list[Operation]:
+) -> list[TracedOp]:
     """Record one forward pass. `weights` maps each name of a weight to its first name."""
     recorder = _Recorder(routing)
     originals = named_tensors(module)
@@ -56,14 +56,14 @@ def record(
 class _Recorder(TorchDispatchMode):
     def __init__(self, routing: Routing) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[Operation] = []
+        self.steps: list[TracedOp] = []
         self._routing = routing
         self._nodes: Any = WeakIdKeyDictionary()  # by storage
-        self._originals: dict[int, Storage] = {}
+        self._originals: dict[int, Buffer] = {}
         self._places = [""]
 
     def add_weight(self, name: str, swapped: Tensor, original: Tensor) -> None:
-        node = self._nodes[_storage(swapped)] = Storage(swapped.numel(), True, name)
+        node = self._nodes[_storage(swapped)] = Buffer(swapped.numel(), True, name)
         self._originals[id(original)] = node  # the model may hold it in a list of its own too
 
     def enter(self, name: str, *_: Any) -> None:
@@ -75,7 +75,7 @@ class _Recorder(TorchDispatchMode):
     def pin(self, reason: str, tree: Any) -> None:
         """Record a step that no rule knows."""
         views = [self._view(tensor) for tensor in _reachable(tree, set())]
-        self.steps.append(Operation(Site(reason, self._places[-1]), {}, views))
+        self.steps.append(TracedOp(Site(reason, self._places[-1]), {}, views))
 
     def pin_calls(self, reason: str, method: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a method so that what it takes and returns keeps its scale."""
@@ -104,7 +104,7 @@ class _Recorder(TorchDispatchMode):
         seen = {name: tree_map_only(Tensor, self._view, value) for name, value in named.items()}
         seen = {name: value for name, value in seen.items() if name != "out"}
         operands = [leaf for leaf in tree_leaves(seen) if isinstance(leaf, TracedTensor)]
-        step = Operation(Site(operator, self._places[-1]), seen, operands)
+        step = TracedOp(Site(operator, self._places[-1]), seen, operands)
         _measure_added_epsilon(step, named)
 
         result = self._routing.steer(step.site, named, func(*args, **kwargs))
@@ -132,7 +132,7 @@ class _Recorder(TorchDispatchMode):
                 self._nodes[_storage(tensor)] = self._view(source).node
         return result
 
-    def _overwrite(self, step: Operation, tensor: Tensor) -> None:
+    def _overwrite(self, step: TracedOp, tensor: Tensor) -> None:
         old = self._view(tensor)
         if old.node.weight or (step.results and not old.is_whole):
             self.pin(f"{step.operator} in place", tensor)
@@ -194,11 +194,11 @@ def _storage(tensor: Tensor) -> object:
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
-def _node(tensor: Tensor) -> Storage:
+def _node(tensor: Tensor) -> Buffer:
     storage = _storage(tensor)
     is_plain = isinstance(storage, torch.UntypedStorage)
     count = tensor.untyped_storage().nbytes() // tensor.itemsize if is_plain else tensor.numel()
-    return Storage(count, is_wide_float(tensor.dtype) or tensor.is_complex())
+    return Buffer(count, is_wide_float(tensor.dtype) or tensor.is_complex())
 
 
 def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
@@ -214,7 +214,7 @@ def _aliases(result: Any, args: tuple[Any, ...]) -> bool:
     return _storage(first) is _storage(args[0])
 
 
-def _measure_added_epsilon(step: Operation, args: dict[str, Any]) -> None:
+def _measure_added_epsilon(step: TracedOp, args: dict[str, Any]) -> None:
     name = {"add": "other", "clamp_min": "min", "clamp": "min"}.get(step.operator, "")
     epsilon = args.get(name)
     if not (isinstance(epsilon, float) and 0 < epsilon < MASKED and args.get("max") is None):
@@ -225,7 +225,7 @@ def _measure_added_epsilon(step: Operation, args: dict[str, Any]) -> None:
         step.epsilon, step.share = epsilon, _typical_share(shares)
 
 
-def _measure_fused_epsilon(step: Operation, args: dict[str, Any], result: Any) -> None:
+def _measure_fused_epsilon(step: TracedOp, args: dict[str, Any], result: Any) -> None:
     if "norm" in step.operator and (epsilon := args.get("eps")) and isinstance(result, tuple):
         if args.get("running_var") is not None and not args.get("training"):
             shares = epsilon / (read_all(args["running_var"]).float() + epsilon)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from fpconv.inference.torch.arithmetic import MASKED
-from fpconv.rescaling.trace.tape import Operation, TracedTensor
+from fpconv.rescaling.trace.tape import TracedOp, TracedTensor
 from fpconv.shifts.constraints import ZERO, Degree
 
 AnyDegree = Degree | None
@@ -20,21 +20,21 @@ class Context(Protocol):
     def degree(self, operand: Any) -> AnyDegree:
         """Give the degree of a tensor, or of a number that is added to or compared with one."""
 
-    def tie(self, step: Operation, *degrees: AnyDegree) -> AnyDegree: ...
+    def tie(self, step: TracedOp, *degrees: AnyDegree) -> AnyDegree: ...
 
-    def pin(self, step: Operation) -> Degree: ...
+    def pin(self, step: TracedOp) -> Degree: ...
 
-    def norm(self, step: Operation, variance: AnyDegree, power: float = 0.5) -> None: ...
+    def norm(self, step: TracedOp, variance: AnyDegree, power: float = 0.5) -> None: ...
 
-    def has_epsilon(self, step: Operation) -> bool: ...
+    def has_epsilon(self, step: TracedOp) -> bool: ...
 
-    def divides_by(self, step: Operation) -> float:
+    def divides_by(self, step: TracedOp) -> float:
         """The power of the step's result by which something is divided, if that is its only use."""
 
-    def with_offset(self, step: Operation, weight: str, offset: float) -> Degree: ...
+    def with_offset(self, step: TracedOp, weight: str, offset: float) -> Degree: ...
 
 
-Rule = Callable[[Context, Operation], AnyDegree]
+Rule = Callable[[Context, TracedOp], AnyDegree]
 RULES: dict[str, Rule] = {}
 
 # The operands that are multiplied, and the one that is added.
@@ -86,46 +86,46 @@ def _factor(context: Context, operand: Any) -> AnyDegree:
     upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa _fft_r2c _fft_c2c _fft_c2r
 """)
-def _same(context: Context, step: Operation) -> AnyDegree:
+def _same(context: Context, step: TracedOp) -> AnyDegree:
     return context.degree(step.arg(0))
 
 
 @rule("zeros zeros_like new_zeros zero empty empty_like empty_strided new_empty new_empty_strided")
-def _zeros(context: Context, step: Operation) -> AnyDegree:
+def _zeros(context: Context, step: TracedOp) -> AnyDegree:
     return None
 
 
 @rule("full full_like new_full scalar_tensor fill")
-def _filled(context: Context, step: Operation) -> AnyDegree:
+def _filled(context: Context, step: TracedOp) -> AnyDegree:
     return context.degree(
         next(step.args[n] for n in ("fill_value", "value", "s") if n in step.args)
     )
 
 
 @rule("ones_like new_ones rand_like randn_like")
-def _shaped_like(context: Context, step: Operation) -> AnyDegree:
+def _shaped_like(context: Context, step: TracedOp) -> AnyDegree:
     return ZERO
 
 
 @rule("argmax argmin sign signbit isnan isinf isposinf isneginf any all nonzero count_nonzero")
-def _unaffected(context: Context, step: Operation) -> AnyDegree:
+def _unaffected(context: Context, step: TracedOp) -> AnyDegree:
     context.degree(step.arg(0))  # any one factor will do, but neither bands nor an offset
     return ZERO
 
 
 @rule("copy")
-def _copy(context: Context, step: Operation) -> AnyDegree:
+def _copy(context: Context, step: TracedOp) -> AnyDegree:
     return context.degree(step.args["src"])
 
 
 @rule("eq ne lt le gt ge")
-def _comparison(context: Context, step: Operation) -> AnyDegree:
+def _comparison(context: Context, step: TracedOp) -> AnyDegree:
     context.tie(step, context.degree(step.arg(0)), context.degree(step.arg(1)))
     return ZERO
 
 
 @rule("cat stack")
-def _joined(context: Context, step: Operation) -> AnyDegree:
+def _joined(context: Context, step: TracedOp) -> AnyDegree:
     filled = [view for view in step.operands if view.node.count] or step.operands
     return context.tie(step, *map(context.degree, filled))
 
@@ -135,7 +135,7 @@ def _joined(context: Context, step: Operation) -> AnyDegree:
     scatter scatter_add slice_scatter select_scatter constant_pad_nd
     max min maximum minimum hardtanh threshold
 """)
-def _mixed(context: Context, step: Operation) -> AnyDegree:
+def _mixed(context: Context, step: TracedOp) -> AnyDegree:
     if step.args.get("reduce") == "multiply":
         return context.pin(step)
     names = "self other value values src source min max min_val max_val threshold"
@@ -144,7 +144,7 @@ def _mixed(context: Context, step: Operation) -> AnyDegree:
 
 
 @rule("add sub rsub clamp clamp_min clamp_max")
-def _sum(context: Context, step: Operation) -> AnyDegree:
+def _sum(context: Context, step: TracedOp) -> AnyDegree:
     first, other = step.args["self"], step.args.get("other")
     if context.has_epsilon(step) and (power := context.divides_by(step)):
         context.norm(step, context.degree(first), power)
@@ -161,7 +161,7 @@ def _sum(context: Context, step: Operation) -> AnyDegree:
 
 
 @rule(" ".join(PRODUCTS))
-def _product(context: Context, step: Operation) -> AnyDegree:
+def _product(context: Context, step: TracedOp) -> AnyDegree:
     left, right, added = PRODUCTS[step.operator]
     degree = times(_factor(context, step.arg(left)), _factor(context, step.arg(right)))
     if added is None or step.arg(added) is None or step.args.get("beta") == 0:
@@ -170,19 +170,19 @@ def _product(context: Context, step: Operation) -> AnyDegree:
 
 
 @rule("div")
-def _quotient(context: Context, step: Operation) -> AnyDegree:
+def _quotient(context: Context, step: TracedOp) -> AnyDegree:
     if step.args.get("rounding_mode"):
         return context.pin(step)
     return times(_factor(context, step.arg(0)), _power(_factor(context, step.arg(1)), -1))
 
 
 @rule("pow sqrt rsqrt reciprocal var")
-def _raised(context: Context, step: Operation) -> AnyDegree:
+def _raised(context: Context, step: TracedOp) -> AnyDegree:
     exponent = exponent_of(step)
     return _power(context.degree(step.arg(0)), exponent) if exponent else context.pin(step)
 
 
-def exponent_of(step: Operation) -> float:
+def exponent_of(step: TracedOp) -> float:
     """The power to which the step raises its operand, or 0 if it is no such step."""
     fixed = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var": 2}
     exponent = step.args["exponent"] if step.operator == "pow" else fixed.get(step.operator)
@@ -190,19 +190,19 @@ def exponent_of(step: Operation) -> float:
 
 
 @rule("linalg_vector_norm norm")
-def _length(context: Context, step: Operation) -> AnyDegree:
+def _length(context: Context, step: TracedOp) -> AnyDegree:
     counts = step.args.get("ord", step.args.get("p")) == 0
     return (_unaffected if counts else _same)(context, step)
 
 
 @rule("_prelu_kernel grid_sampler_2d grid_sampler_3d")
-def _same_given_second(context: Context, step: Operation) -> AnyDegree:
+def _same_given_second(context: Context, step: TracedOp) -> AnyDegree:
     context.tie(step, ZERO, context.degree(step.arg(1)))
     return context.degree(step.arg(0))
 
 
 @rule("_weight_norm_interface")
-def _weight_norm(context: Context, step: Operation) -> AnyDegree:
+def _weight_norm(context: Context, step: TracedOp) -> AnyDegree:
     context.degree(step.args["v"])  # it is used, though its scale makes no difference
     return context.degree(step.args["g"])
 
@@ -211,7 +211,7 @@ def _weight_norm(context: Context, step: Operation) -> AnyDegree:
     native_layer_norm native_group_norm _fused_rms_norm
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
 """)
-def _norm(context: Context, step: Operation) -> AnyDegree:
+def _norm(context: Context, step: TracedOp) -> AnyDegree:
     args = step.args
     values = context.degree(args["input"])
     if args.get("running_var") is not None:
@@ -223,7 +223,7 @@ def _norm(context: Context, step: Operation) -> AnyDegree:
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(context: Context, step: Operation) -> AnyDegree:
+def _attention(context: Context, step: TracedOp) -> AnyDegree:
     query, key, value = (context.degree(step.args[name]) for name in ("query", "key", "value"))
     context.tie(step, ZERO, times(query, key), context.degree(step.args["attn_mask"] or 0))
     return value

@@ -51,7 +51,7 @@ def blocks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 @dataclass(eq=False, slots=True)
-class Storage:
+class Buffer:
     """The contents of one storage, until it is next written to. Its views share it."""
 
     count: int
@@ -64,7 +64,7 @@ class Storage:
 class TracedTensor:
     """A tensor as an operator saw it."""
 
-    node: Storage
+    node: Buffer
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -77,14 +77,14 @@ class TracedTensor:
 
 
 @dataclass(eq=False, slots=True)
-class Operation:
+class TracedOp:
     """One operator. An in-place form has the name of its plain form."""
 
     site: Site
     args: dict[str, Any]  # by the names in its schema, with a TracedTensor for each tensor
     operands: list[TracedTensor]  # all of those views
     results: list[TracedTensor] = field(default_factory=list)
-    patched: Storage | None = None  # what it wrote over a part of
+    patched: Buffer | None = None  # what it wrote over a part of
     epsilon: float = 0.0  # a constant in it, which may be a norm's
     share: float = 0.0  # epsilon / (variance + epsilon), over the rows that are not zero
 
@@ -96,10 +96,10 @@ class Operation:
         return list(self.args.values())[position]
 
 
-Uses = dict[Storage, list[tuple[Operation, TracedTensor]]]
+Uses = dict[Buffer, list[tuple[TracedOp, TracedTensor]]]
 
 
-def uses_of(steps: list[Operation]) -> Uses:
+def uses_of(steps: list[TracedOp]) -> Uses:
     uses: Uses = {}
     for step in steps:
         for view in step.operands:
