@@ -10,6 +10,7 @@ from torch import nn
 from fpconv.checking.judge import compare_outputs, measure_difference
 from fpconv.inference.saved import find_models
 from fpconv.inference.torch import arithmetic
+from fpconv.inference.torch.deferred import Deferred
 from fpconv.inference.torch.evaluator import tensors_in
 from fpconv.inference.torch.lazy import LazyWeight, lazy
 from fpconv.inference.torch.loading import load, tensor_names
@@ -74,7 +75,7 @@ def test_loading_in_float32_copies_no_weight(tmp_path, name):
         assert isinstance(value, LazyWeight)
         held = value.stored.values
         assert (value.dtype, held.dtype) == (torch.float32, torch.float16)
-        assert hasattr(held, "experts") or not held.untyped_storage().resizable()
+        assert isinstance(held, Deferred) or not held.untyped_storage().resizable()
 
 
 def test_a_lazy_weight_rounds_at_each_cast_and_never_writes_to_its_source():

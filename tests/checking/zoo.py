@@ -94,6 +94,41 @@ def build(name, **changes):
     return model_class(model_class.config_class(**TRANSFORMERS[name] | changes)).eval()
 
 
+# Whichever of these a family's config has, it gets.
+SMALL = TEXT | {
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "rotary_dim": 4},
+    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "sliding_window": 8},
+    **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "ffn_dim"), 48),
+    **{"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    **{"attn_layer_period": 2, "attn_layer_offset": 1, "word_embed_proj_dim": 16},
+    **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim", "qk_nope_head_dim"), 8),
+    **{"qk_rope_head_dim": 8, "intermediate_size_mlp": 48, "use_mamba_kernels": False},
+    **{"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8, "attn_layer_indices": [1]},
+}
+SPECIAL = {
+    "deepseek_v3": {"num_key_value_heads": 4},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "qwen3_next": {"num_hidden_layers": 4},
+    "lfm2": {"full_attn_idxs": [1]},
+    "gemma3n_text": {
+        **{"num_hidden_layers": 10, "num_kv_shared_layers": 5, "laurel_rank": 4},
+        **{"vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 8},
+    },
+}
+
+
+def language_model(family, **changes):
+    import transformers
+
+    torch.manual_seed(0)
+    kind = transformers.CONFIG_MAPPING[family]
+    known = vars(kind()).keys() | kind.attribute_map.keys()
+    sizes = {key: value for key, value in SMALL.items() if key in known}
+    config = kind(**sizes | SPECIAL.get(family, {}) | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
 @cache
 def tokenizer():
     from tokenizers import ByteLevelBPETokenizer

@@ -6,6 +6,7 @@ from rounded operands, and rounded after.
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fpconv.inference.torch.lazy import LazyWeight, aten, read_all
+from fpconv.inference.torch.deferred import aten
+from fpconv.inference.torch.lazy import LazyWeight, read_all
 
 HALVES = (torch.float16, torch.bfloat16)
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution}
@@ -40,9 +42,38 @@ class Arithmetic(TorchDispatchMode):
     ) -> Any:
         if func.is_view:
             return func(*args, **kwargs or {})
-        if self._hook:
-            return self._hook(func, args, lambda: _compute(func, args, kwargs or {}))
-        return _compute(func, args, kwargs or {})
+        kind = func.overloadpacket
+        if kind is aten._grouped_mm and len(args) == 3 and (args[0].ndim, args[1].ndim) == (2, 3):
+            return self._multiply_by_expert(*args)
+        if func is aten.bmm.default and isinstance(args[1], LazyWeight) and args[0].numel():
+            return self._multiply_batches(*args)
+        return self._apply(func, args, kwargs or {})
+
+    def _apply(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        compute = partial(_compute, func, args, kwargs)
+        return self._hook(func, args, compute) if self._hook else compute()
+
+    def _multiply_batches(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Multiply by one expert at a time, or just once by a matrix that was only repeated."""
+        if weights.stride(0):
+            pairs = zip(rows, weights, strict=True)
+            return torch.stack([self._apply(aten.mm.default, pair, {}) for pair in pairs])
+        product: Tensor = self._apply(aten.mm.default, (rows.flatten(0, 1), weights[0]), {})
+        return product.view(*rows.shape[:2], -1)
+
+    def _multiply_by_expert(self, tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        result = tokens.new_zeros(tokens.shape[0], weights.shape[2])
+        for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+            if start < end:
+                operands = (tokens[start:end], weights[expert])
+                result[start:end] = self._apply(aten.mm.default, operands, {})
+        return result
+
+
+def lazy_matrix_of(func: Any, args: tuple[Any, ...]) -> LazyWeight | None:
+    """Return the weight by which an operator multiplies the rows in `args[-2]`, if it does."""
+    is_product = func in (aten.mm.default, aten.addmm.default)
+    return args[-1] if is_product and isinstance(args[-1], LazyWeight) else None
 
 
 def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,10 +86,8 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if len(types) != 1 or func._schema.is_mutable:  # torch refuses mixed products, as on a GPU
         return func(*args, **kwargs)
     (dtype,) = types
-    if func in (aten.mm.default, aten.addmm.default) and isinstance(args[-1], LazyWeight):
+    if lazy_matrix_of(func, args) is not None:
         return _multiply_in_blocks(func, args, kwargs)
-    if kind is aten._grouped_mm and len(args) == 3 and (args[0].ndim, args[1].ndim) == (2, 3):
-        return _multiply_by_expert(*args)
     if dtype not in HALVES:
         return func(*args, **kwargs)
     if kind is _ATTENTION:
@@ -79,21 +108,21 @@ def _widen(tree: Any) -> Any:
 
 def _multiply_in_blocks(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Multiply by a few columns at a time: a vocabulary's matrix alone can take gigabytes."""
-    *bias, left = _widen(args[:-1])
     weight = args[-1]
-    result = torch.empty(left.shape[0], weight.shape[1], dtype=weight.dtype)
+    ready = read_all if _is_native(weight.dtype) else _widen
+    *bias, left = ready(args[:-1])
     step = max(_BLOCK // max(weight.shape[0], 1), 1)
+    if weight.shape[1] <= step or weight.stride(0) != 1:  # then no column lies in one piece
+        whole: Tensor = func(*bias, left, ready(weight), **kwargs)
+        return whole.to(weight.dtype)
+    result = torch.empty(left.shape[0], weight.shape[1], dtype=weight.dtype)
     for start in range(0, weight.shape[1], step):
         columns = slice(start, start + step)
         added = [term.expand(result.shape)[:, columns] for term in bias]
-        result[:, columns] = func(*added, left, _widen(weight[:, columns]), **kwargs)
+        result[:, columns] = func(*added, left, ready(weight[:, columns]), **kwargs)
     return result
 
 
-def _multiply_by_expert(tokens: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    result = tokens.new_zeros(tokens.shape[0], weights.shape[2])
-    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
-        if start < end:
-            operands = (tokens[start:end], weights[expert])
-            result[start:end] = _multiply_in_blocks(aten.mm.default, operands, {})
-    return result
+def _is_native(dtype: torch.dtype) -> bool:
+    """Say whether the CPU multiplies in this type with sums in float32, and so at full speed."""
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fpconv.inference.torch.experts import Stacked
+from fpconv.inference.torch.deferred import Deferred, aten
 
-aten = torch.ops.aten
 _JOINS = (aten.cat.default, aten.stack.default)
 _GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
 
@@ -34,17 +33,31 @@ class LazyWeight(Tensor):
 
     stored: _Stored
     view_of: Callable[[Tensor], Tensor]
+    _viewed: tuple[Tensor, Tensor]  # the stored values, and its view of them
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, stored: _Stored, view_of: Callable[[Tensor], Tensor] = _whole) -> "LazyWeight":
-        like = view_of(stored.values)
+    def __new__(
+        cls,
+        stored: _Stored,
+        view_of: Callable[[Tensor], Tensor] = _whole,
+        like: Tensor | None = None,
+    ) -> "LazyWeight":
+        """`like` is `view_of(stored.values)`, if the caller has made that already."""
+        like = view_of(stored.values) if like is None else like
         self = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=stored.casts[-1]
         )
-        self.stored, self.view_of = stored, view_of
+        self.stored, self.view_of, self._viewed = stored, view_of, (stored.values, like)
         return self
+
+    @property
+    def uncast(self) -> Tensor:
+        """Its values in their stored type."""
+        if self._viewed[0] is not self.stored.values:  # it has been written to since
+            self._viewed = self.stored.values, self.view_of(self.stored.values)
+        return self._viewed[1]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({tuple(self.shape)}, {self.dtype})"
@@ -57,8 +70,8 @@ class LazyWeight(Tensor):
 
     def read(self, part: Callable[[Tensor], Tensor] = _whole) -> Tensor:
         self.stored.on_use()
-        values = part(self.view_of(self.stored.values)).cpu()
-        values = values.whole() if isinstance(values, Stacked) else values
+        values = part(self.uncast)
+        values = values.whole() if isinstance(values, Deferred) else values.cpu()
         for dtype in self.stored.casts:
             values = values.to(dtype)
         return values
@@ -81,9 +94,9 @@ class LazyWeight(Tensor):
                 return lazy(first, kwargs["dtype"])
             if func in _GATHERS and first.stored.values.is_cpu:
                 return first.read(lambda values: func(values, *rest, **kwargs))
-            if func is aten.clone.default:
+            if func in (aten.clone.default, aten._unsafe_view.default):
                 first.stored.on_use()
-                return _holding(func(first.view_of(first.stored.values), **kwargs), first)
+                return _holding(func(first.uncast, *rest, **kwargs), first)
             if func._schema.is_mutable:
                 first._detach_from_source()
         if func in _JOINS and (joined := _join(func, first, rest)) is not None:
@@ -98,7 +111,9 @@ def lazy(weight: Tensor, dtype: torch.dtype, on_use: Callable[[], None] | None =
         # A cast to the stored type, or to float32 from a narrower one, changes no value.
         exact = (old.values.dtype, torch.promote_types(old.values.dtype, torch.float32))
         casts = (*(cast for cast in old.casts if cast not in exact), dtype)
-        return LazyWeight(_Stored(old.values, casts, on_use or old.on_use), weight.view_of)
+        return LazyWeight(
+            _Stored(old.values, casts, on_use or old.on_use), weight.view_of, weight.uncast
+        )
     return LazyWeight(_Stored(weight.detach(), (dtype,), on_use or (lambda: None)))
 
 
@@ -117,30 +132,27 @@ def is_wide_float(dtype: torch.dtype | None) -> bool:
 
 def _view(weight: LazyWeight, step: Callable[[Tensor], Any]) -> Any:
     stored, before = weight.stored, weight.view_of
-    values = before(stored.values)
-    result = step(values)
-    if isinstance(values, Stacked) and not isinstance(result, Stacked):  # made once, not per view
-        return tree_map_only(Tensor, lambda made: _holding(made, weight), result)
+    result = step(weight.uncast)
     if isinstance(result, Tensor):
-        return LazyWeight(stored, lambda whole: step(before(whole)))
+        return LazyWeight(stored, lambda whole: step(before(whole)), result)
 
     def piece(index: int) -> LazyWeight:
-        return LazyWeight(stored, lambda whole: step(before(whole))[index])
+        return LazyWeight(stored, lambda whole: step(before(whole))[index], result[index])
 
     return [piece(index) for index in range(len(result))]
 
 
 def _join(func: Any, parts: list[Tensor], rest: tuple[Any, ...]) -> Tensor | None:
-    """Fuse weights for a loader, in their stored type, which is the smaller."""
+    """Fuse weights for a loader, with no copy of them made until they are used."""
     weights = [part for part in parts if isinstance(part, LazyWeight)]
-    kinds = {(weight.stored.values.dtype, weight.stored.casts) for weight in weights}
-    if len(weights) < len(parts) or len(kinds) > 1:
+    if len(weights) < len(parts) or len({weight.stored.casts for weight in weights}) > 1:
         return None
     for weight in weights:
         weight.stored.on_use()
-    values = [weight.view_of(weight.stored.values) for weight in weights]
-    is_experts = func is aten.stack.default and not any(rest) and values[0].is_cpu
-    return _holding(Stacked.of(values) if is_experts else func(values, *rest), weights[0])
+    values = [weight.uncast for weight in weights]
+    if all(value.is_cpu for value in values):
+        values = [Deferred.of(value) for value in values]
+    return _holding(func(values, *rest), weights[0])
 
 
 def _holding(values: Tensor, like: LazyWeight) -> LazyWeight:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from importlib import import_module
+from inspect import signature
 from io import StringIO
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -16,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpconv.core.errors import Error, InputError, first_line, needs_extra, some_of
 from fpconv.inference.saved import PYTHON_CALL, OwnCodeError, SavedModel
-from fpconv.inference.torch.lazy import LazyWeight, aten, is_wide_float, lazy, stored_type
+from fpconv.inference.torch.deferred import aten
+from fpconv.inference.torch.lazy import LazyWeight, is_wide_float, lazy, stored_type
 
 LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _WEIGHT_FILES = ("model", "pytorch_model", "diffusion_pytorch_model")
@@ -34,13 +36,19 @@ class Loaded(NamedTuple):
     unloaded: list[str]  # the tensors in the files that the loader had no place for
 
 
-def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> Loaded:
+def load(
+    saved: SavedModel,
+    dtype: torch.dtype | None = torch.float32,
+    state: dict[str, torch.Tensor] | None = None,
+) -> Loaded:
     """Load the model as its loader gives it for `dtype`, or for the saved type if that is None.
 
     Weights stay mapped from their files, and a cast that the loader asks for is put off until
-    they are used. Raises InputError if it does not load, or needs code of its own.
+    they are used. For transformers, `state` may stand in for the files, with no weight scaled.
+    Raises InputError if it does not load, or needs code of its own.
     """
-    if saved.quantisation and (saved.quantisation not in _DECODING or saved.library == "diffusers"):
+    decodes = saved.quantisation in _DECODING and saved.library == "transformers"
+    if saved.quantisation and not (decodes or state):
         raise InputError(
             f"{saved.label}: {saved.library} needs other kernels than torch's to run weights "
             f"quantised by {saved.quantisation}; compare the weights with `fpconv diff`"
@@ -48,8 +56,10 @@ def load(saved: SavedModel, dtype: torch.dtype | None = torch.float32) -> Loaded
     library = library_of(saved)
     try:
         with quietly(library), _put_off_casts(saved):
-            loader = _from_transformers if saved.library == "transformers" else _from_diffusers
-            module, found = loader(library, saved, dtype)
+            if saved.library == "transformers":
+                module, found = _from_transformers(library, saved, dtype, state)
+            else:
+                module, found = _from_diffusers(library, saved, dtype)
     except (Error, MemoryError):
         raise
     except Exception as error:  # a loader raises whatever its model's code does
@@ -126,7 +136,17 @@ def quietly(library: Any) -> Iterator[None]:
         yield
 
 
-def _from_transformers(library: Any, saved: SavedModel, dtype: torch.dtype | None) -> Any:
+def is_language_model(saved: SavedModel) -> bool:
+    """Say whether a model predicts each token of a text from those before it."""
+    if saved.library != "transformers" or saved.config.get("is_encoder_decoder"):
+        return False
+    found = _transformers_class(library_of(saved), saved)
+    if not hasattr(found, "can_generate"):  # the choice is left to the model's type
+        return saved.class_name.endswith("LMHeadModel")
+    return bool(found.can_generate()) and "input_ids" in signature(found.forward).parameters
+
+
+def _transformers_class(library: Any, saved: SavedModel) -> Any:
     model_class = _model_class(library, saved, library.PreTrainedModel)
     if model_class is None:
         # A class that has been renamed since, or none, leaves the choice to the model's type.
@@ -139,13 +159,24 @@ def _from_transformers(library: Any, saved: SavedModel, dtype: torch.dtype | Non
         model_class = with_head if is_older else library.AutoModel
     if saved.config.get("model_type") not in library.CONFIG_MAPPING:
         raise _needs_own_code(saved)
+    return model_class
+
+
+def _from_transformers(
+    library: Any, saved: SavedModel, dtype: torch.dtype | None, state: Any
+) -> Any:
+    model_class = _transformers_class(library, saved)
     config = library.AutoConfig.from_pretrained(saved.folder, **LOCAL)
     # A config may ask for a GPU's kernels, or for ones to be fetched from the hub and run.
     config._attn_implementation = config._experts_implementation = None
-    if saved.quantisation:
+    if state:
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+    elif saved.quantisation:
         config.quantization_config |= _DECODING[saved.quantisation]
     module, found = model_class.from_pretrained(
-        saved.folder,
+        None if state else saved.folder,
+        state_dict=state,
         config=config,
         dtype=dtype or "auto",
         variant=_variant(saved),
@@ -154,7 +185,9 @@ def _from_transformers(library: Any, saved: SavedModel, dtype: torch.dtype | Non
         output_loading_info=True,
         **LOCAL,
     )
-    if saved.quantisation:  # compressed-tensors decodes in a hook, which must not be undone
+    if (
+        saved.quantisation and not state
+    ):  # compressed-tensors decodes in a hook, which must not be undone
         for hook in list(module._forward_pre_hooks.values()):
             hook(module, ())
     return module, found
