@@ -1,4 +1,4 @@
-"""`fpconv.cast` beside torch's `.to()`, one thread each, on this CPU and on its AVX2 part alone.
+"""`fpconv.cast` beside torch and NumKong, one thread each, on this CPU and on its AVX2 part alone.
 
 Name parts to run only those: sizes, modes, avx2.
 """
@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import partial
 
+import numkong
 import numpy as np
 import torch
 from harness import race_calls
@@ -46,13 +47,15 @@ def sizes():
     """`auto` finds the loop loaded, as it does in a process that has been casting for a while."""
     columns = ("numba", "tensor", "stats", "auto", "numpy")
     print("\nSpeed against torch. `tensor` casts one, and `stats` is cast_with_stats, with Numba.")
-    print(f"{'values':>12}{'to':>10}{'torch':>13}", *(f"{name:>7}" for name in columns))
+    print("The last column is Numba's speed against NumKong's `astype`.")
+    print(f"{'values':>12}{'to':>10}{'torch':>13}", *(f"{name:>7}" for name in columns), "NumKong")
     for size in (100, 150_000, 4_800_000, 64_000_000):
         x = weights(size)
         tensor = torch.from_numpy(x)
         for name in ("float16", "bfloat16"):
             calls = {
                 "torch": partial(tensor.to, getattr(torch, name)),
+                "numkong": partial(numkong.astype, x, name),
                 "numba": cast(x, name, "numba"),
                 "tensor": cast(tensor, name, "numba"),
                 "stats": cast(x, name, "numba", fpconv.cast_with_stats),
@@ -60,7 +63,8 @@ def sizes():
                 "numpy": cast(x, name, "numpy"),
             }
             times = race_calls(calls, 2)
-            ratios = (f"{times['torch'] / times[column]:6.2f}x" for column in columns)
+            pairs = [*(("torch", column) for column in columns), ("numkong", "numba")]
+            ratios = (f"{times[peer] / times[ours]:6.2f}x" for peer, ours in pairs)
             print(f"{size:12,}{name:>10}{times['torch'] * 1e6:10.1f} µs", *ratios, flush=True)
 
 
@@ -90,6 +94,10 @@ if __name__ == "__main__":
     parts = [part for part in (sizes, modes) if part.__name__ in wanted]
     torch.set_num_threads(1)
     capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX2":
+        for family, enabled in numkong.get_capabilities().items():
+            if enabled and family not in ("serial", "haswell"):
+                numkong.disable_capability(family)
     print(f"\n== {capability} ==")
     for part in parts:
         part()

@@ -185,6 +185,13 @@ def cast_data(
         caster = _new_caster(*settings)
     if threads is not None:
         thread_count(threads)
+    # The commonest call goes straight to its loop, as each layer between costs a small cast 10%.
+    if type(x) is np.ndarray and out is None and (route := caster.routes.get(x.dtype)):
+        (kernel, dtype), count = route, x.size
+        if (loop := kernel.plain_loop) and count <= _SPAN and is_plain(x):
+            result = np.empty(x.shape, dtype)
+            loop(address_of(x), address_of(result), count, None)
+            return result, None
     if is_array(x) or is_array(x := as_arrays(x)):
         return _cast_array(caster, x, out, seed, "", threads)
     if out is not None:

@@ -25,6 +25,7 @@ from fpconv.options import check_backend
 
 CompiledLoop = Callable[..., None]  # takes addresses and integers, and releases the GIL
 ENTRY = "fpconv_loop"  # a loop's symbol in its object file
+_pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class LoopSpec(NamedTuple):
@@ -71,10 +72,10 @@ def compiled_loop(spec: LoopSpec, backend: str, saving: float) -> CompiledLoop |
 
 
 def address_of(words: Words) -> int:
-    """Return the address of a contiguous array's values, to pass to a loop."""
-    assert isinstance(words, np.ndarray) and words.flags.c_contiguous
+    """Return the address of an array's values, for a loop. The caller checks their layout."""
+    assert isinstance(words, np.ndarray)
     # It is an array's first field in NumPy's C ABI. `words.ctypes.data` is four times slower.
-    return ctypes.c_size_t.from_address(id(words) + object.__basicsize__).value
+    return _pointer_at(id(words) + _OBJECT_HEADER).value
 
 
 class Cpu(NamedTuple):

@@ -51,6 +51,7 @@ class Kernel:
         )
         self._spec = LoopSpec("numba_convert.conversion_loop", (conversion, measure))
         self.loop: CompiledLoop | None = None
+        self.plain_loop: CompiledLoop | None = None  # the same, if it needs no figures
         self.expect(elements)
 
     def expect(self, elements: int) -> None:
@@ -59,11 +60,13 @@ class Kernel:
             saving = _CALL_SECONDS + elements * (1e-9 if self._in_place else 1e-8)
             saving *= 2 if self.measure else 1
             self.loop = compiled_loop(self._spec, self._backend, saving)
+            self.plain_loop = None if self.measure or self.stochastic else self.loop
 
     def convert(self, words: Words, out: Words, noise: Noise | None = None) -> Stats:
         """Convert `words` into `out`. Both are contiguous, aligned, not empty, and apart."""
         noise = (noise or Noise()) if self.stochastic else None
         if self.loop:
+            assert words.flags.c_contiguous and out.flags.c_contiguous
             return self.convert_at(address_of(words), address_of(out), words.size, noise) or Stats()
         # The last digits of the statistics must not depend on the threads.
         block = BLOCK if self.measure or threading.active_count() > 1 else CACHED_BLOCK

@@ -70,13 +70,18 @@ class _LoopBuilder:
             else:
                 result = formulas.convert(words, draws, self.conversion)
             self.out[loop.index] = result.bits
-            peak = loop.max(result.magnitude)
+            watched, limit = result.magnitude, formulas.largest_code(self.conversion)
+            if result.bits.itemsize == 2 and not self.measure and function.cpu.vector_bytes < 64:
+                # The CPU made these float16s, so they show a NaN or an overflow too, in half as
+                # many vectors.
+                watched, limit = result.bits & FLOAT16.code_mask, FLOAT16.max_code
+            peak = loop.max(watched)
             if self.measure:
                 least = loop.min(result.magnitude - 1)  # zero wraps around and drops out
                 totals = self._totals(
                     loop, result, peak if quick else loop.max(result.before), quick
                 )
-        unusual = peak.max() > formulas.largest_code(self.conversion)
+        unusual = peak.max() > limit
         if self.measure:
             if self.tiny_is_rare:
                 unusual = unusual | (least.min() < carrier.min_normal_code - 1)

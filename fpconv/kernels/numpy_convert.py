@@ -153,6 +153,12 @@ class InPlaceConverter:
         self.rebias = formulas.rebias(target, carrier)
         self.first_normal = self.rebias + carrier.min_normal_code
         self.largest = formulas.largest_code(conversion)
+        self.adds = (
+            self.mode is Mode.NEAREST_EVEN
+            and bool(self.rebias)
+            and not (self.exact or self.stores_carrier)
+            and target.max_exponent + self.dropped <= carrier.max_exponent
+        )
 
     @staticmethod
     def suits(conversion: Conversion) -> bool:
@@ -214,6 +220,8 @@ class InPlaceConverter:
         if self.exact:
             out[:] = wide if self.conversion.stored == self.carrier else words
             return before
+        if self.adds:
+            return self._by_addition(wide, before, out, measure)
         if self.rebias:
             return self._by_scaling(wide, before, draws, out, measure)
         return self._by_carry(wide, draws, out, measure)
@@ -244,6 +252,31 @@ class InPlaceConverter:
         if measure:
             after &= kept_bits
         return after
+
+    def _by_addition(self, wide: Words, before: Words, out: Words, measure: bool) -> Words:
+        """Round to nearest even by adding a number whose last place is the target's step.
+
+        The addend's low bits hold the code at which the value's binade starts, so the sum's low
+        bits are the result's code, normal or subnormal.
+        """
+        target, carrier, word = self.target, self.carrier, wide.dtype.type
+        addend, total = scratch("a", wide.dtype, wide.size), scratch("b", wide.dtype, wide.size)
+        lowest = self.first_normal >> carrier.mantissa_bits
+        np.right_shift(before, carrier.mantissa_bits, out=addend)
+        addend.clip(word(lowest), word(carrier.code_mask), addend)
+        addend *= carrier.min_normal_code + target.min_normal_code
+        addend += (self.dropped << carrier.mantissa_bits) - (lowest << target.mantissa_bits)
+        np.add(as_float(before), as_float(addend), out=as_float(total))
+        codes = scratch("result codes", out.dtype, out.size)
+        codes[:] = total
+        if measure:
+            np.subtract(as_float(total), as_float(addend), out=as_float(total))
+        out[:] = np.greater_equal(wide, carrier.sign_mask, out=scratch("flags", _FLAGS, out.size))
+        out *= target.sign_mask
+        out |= codes
+        if not target.has_negative_zero:
+            out *= out != target.sign_mask
+        return total
 
     def _by_scaling(
         self, wide: Words, before: Words, draws: Words | None, out: Words, measure: bool
@@ -304,9 +337,13 @@ class InPlaceConverter:
     def _measure(self, before: Words, after: Words, peak: Words) -> Stats:
         flags, max_abs = scratch("flags", _FLAGS, before.size), float(as_float(peak)[0])
         stats = Stats(before.size, max_abs=max_abs, value_norm=norm_of(as_float(before), max_abs))
-        if after.min() < self.first_normal:
-            tiny = np.count_nonzero(np.less(after, self.first_normal, out=flags))
-            zeros = np.count_nonzero(np.equal(after, 0, out=flags))
+        codes, first_normal = after, self.first_normal
+        if self.adds:  # it left the target's own codes, which are narrower and so quicker
+            codes = scratch("result codes", word_type(self.target), before.size)
+            first_normal = self.target.min_normal_code
+        if (least := codes.min()) < first_normal:
+            tiny = np.count_nonzero(np.less(codes, first_normal, out=flags))
+            zeros = 0 if least else np.count_nonzero(np.equal(codes, 0, out=flags))
             stats.subnormal = int(tiny - zeros)
             if zeros:
                 stats.zeros = int(np.count_nonzero(np.equal(before, 0, out=flags)))

@@ -16,7 +16,6 @@ from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32
 from fpconv.kernels import compiled
 from fpconv.kernels.compiled import Cpu, LoopSpec, address_of
 from fpconv.kernels.conversion import Conversion
-from fpconv.kernels.kernel import Kernel
 
 CAST = """
 import sys, numpy as np, fpconv
@@ -75,12 +74,18 @@ def test_numba_is_optional(cache):
 
 
 def test_a_stream_of_small_casts_ends_up_on_the_compiled_loop(cache, monkeypatch):
-    x, calls, convert_at = np.linspace(0, 9, 100_000), [], Kernel.convert_at
-    monkeypatch.setattr(Kernel, "convert_at", lambda *args: calls.append(1) or convert_at(*args))
+    x, calls, link = np.linspace(0, 9, 100_000), [], compiled._link
+
+    def link_counting(*code):
+        loop = link(*code)
+        return lambda *arguments: calls.append(1) or loop(*arguments)
+
+    monkeypatch.setattr(compiled, "_link", link_counting)
     first = fpconv.cast(x, "e7m6")
     assert not calls
     last = next(y for y in (fpconv.cast(x, "e7m6") for _ in range(5000)) if calls)
-    assert last.tobytes() == first.tobytes()
+    assert last.tobytes() == fpconv.cast(x, "e7m6").tobytes() == first.tobytes()
+    assert len(calls) == 2
 
 
 def test_a_broken_compiler_stops_only_those_who_asked_for_it(cache, monkeypatch):
