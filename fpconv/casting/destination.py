@@ -80,6 +80,12 @@ def find_destination(
     graphs = [weights.is_graph for weights in model.sets]
     if (options.schemes or (options.rescale and not any(graphs))) and not spec.container:
         spec = spec._replace(container=DEFAULT)  # which holds scales, and the record of shifts
+    writes_graph = all(graphs) and (not spec.container or spec.container.holds_graph)
+    if options.max_shard_size and writes_graph and not model.folder:
+        raise UsageError(
+            f"{model.label}: an ONNX model has no shards; leave out --max-shard-size, or add "
+            f"--container {DEFAULT} for its weights without the graph"
+        )
     if options.max_shard_size or (model.folder and not spec.is_file):
         destination = _name_folder(model, options, spec, alone)
     else:

@@ -9,15 +9,16 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fpconv.casting.plan import Plan
 from fpconv.core.errors import OutputError, UsageError
 from fpconv.options import Options
 from fpconv.source.folder import may_hold_numbers
 from fpconv.source.loaders import safetensors_twin, weights_of
-from fpconv.storage.transaction import Output, Place, transaction, writing
+from fpconv.storage.transaction import Input, Output, Place, transaction, writing
 
 
 class Stage(NamedTuple):
@@ -53,8 +54,9 @@ def stage_outputs(plans: Sequence[Plan], options: Options) -> Iterator[list[Stag
             own = [places[number] for number in numbers]
             has_folders = any(place.is_folder for place in own)
             resume = options.resume and has_folders
+            readers: list[Input] = [*models, *_find_bystanders(own)]
             output = stack.enter_context(
-                transaction(own, models, force=options.force, resume=resume)
+                transaction(own, readers, force=options.force, resume=resume)
             )
             if has_folders:
                 from fpconv.casting.journal import resumable
@@ -68,6 +70,33 @@ def stage_outputs(plans: Sequence[Plan], options: Options) -> Iterator[list[Stag
                 for file in () if place.is_folder else place.files:
                     output.staged(place).with_name(file.name).unlink(missing_ok=True)
         yield stages
+
+
+@dataclass
+class Bystander:
+    """An ONNX model that is no part of the cast, and whose data files no output may replace."""
+
+    label: str
+    files: dict[Path, Any]
+
+    def check_unchanged(self) -> None:
+        """Do nothing, as the cast does not depend on its values."""
+
+
+def _find_bystanders(places: Sequence[Place]) -> Iterator[Bystander]:
+    """Find the ONNX models that stay, beside or one folder above a file that is to be replaced."""
+    paths = [path for place in places for path in (*(place.files or [place.path]), *place.stale)]
+    paths += [Path(f"{path}.data") for path in paths if path.suffix == ".onnx"]  # if it grows
+    existing = list(filter(os.path.lexists, paths))
+    real = {folder: folder.resolve() for folder in {path.parent for path in existing}}
+    replaced = {real[path.parent] / path.name for path in existing}
+    for folder in sorted({*real.values(), *(folder.parent for folder in real.values())}):
+        for path in sorted(filter(os.path.isfile, folder.glob("*.onnx"))):
+            if replaced.isdisjoint((path, path.resolve())):
+                with suppress(ImportError):  # without the extra, no model can be read
+                    from fpconv.containers.onnx_model import find_data_files
+
+                    yield Bystander(str(path), dict.fromkeys(find_data_files(path)))
 
 
 @contextmanager

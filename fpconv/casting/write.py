@@ -183,7 +183,7 @@ def write_graph(plan: Plan, graph: GraphFile, stage: Stage | None, options: Opti
         path.parent.mkdir(parents=True, exist_ok=True)
         for earlier in (path, path.with_name(f"{path.name}.data")):  # a resumed cast redoes graphs
             earlier.unlink(missing_ok=True)
-    converted = convert_file(source, path, options, prefix)
+    converted = convert_file(source, path, options, prefix, piped=not plan.destination.path)
     converted.graph.file = prefix.rstrip("/") or plan.model.label
     return converted
 

@@ -304,3 +304,15 @@ def _data_file(path: Path, location: str) -> Path:
     raise InputError(
         f"{path}: its external data {location[:200]!r} is missing; put it beside the model"
     )
+
+
+def find_data_files(path: Path) -> set[Path]:
+    """List the files that a model names as its data, whether or not the model is sound."""
+    try:
+        with path.open("rb") as file:
+            locations = set(map(location_of, tensors_in(parse_without_data(file))))
+    except (OSError, DecodeError):
+        return set()
+    named = (name for name in locations - {"", IN_MODEL_FILE} if isinstance(name, str))
+    folders = (path.parent, path.resolve().parent)
+    return {folder / name for name in named if "\0" not in name for folder in folders}

@@ -72,6 +72,7 @@ class Measurement(NamedTuple):
 
     peaks: dict[str, float]  # each float32 activation's largest magnitude
     branches: dict[str, bool]  # whether each body of a control-flow node ran
+    unit_lengths: Collection[str] = ()  # the free lengths that were never over 1
 
     def join(self, other: "Measurement") -> "Measurement":
         return Measurement(

@@ -7,7 +7,7 @@ https://onnx.ai/onnx/operators/ for the schemas.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnx import (
     GraphProto,
@@ -22,7 +22,7 @@ from onnx import (
 )
 
 from fpconv.containers.onnx_model import damaged, scopes_in, subgraphs_of
-from fpconv.core.errors import first_line, needs_extra
+from fpconv.core.errors import first_line
 from fpconv.graph.edit import (
     TYPE_ATTRIBUTES,
     copied,
@@ -31,6 +31,7 @@ from fpconv.graph.edit import (
     labels_of,
     opsets_of,
 )
+from fpconv.graph.runtime import read_runtime_schemas
 
 _WRAPPERS = {"sequence_type": "seq", "optional_type": "optional"}
 _ELEMENTS = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
@@ -72,37 +73,20 @@ def signature_of(domain: str, operator: str, opset: int) -> Signature | None:
     try:
         schema = defs.get_schema(operator, min(opset, 1 << 30), domain)
     except (defs.SchemaError, TypeError):
-        every = _runtime_schemas().get((domain, operator), ())
-        if not (candidates := [s for s in every if s.since_version <= opset]):
+        versions = read_runtime_schemas().get((domain, operator), {})
+        if not (version := max((v for v in versions if v <= opset), default=0)):
             return None
-        schema = max(candidates, key=lambda s: s.since_version)
-    is_standard = isinstance(schema, defs.OpSchema)
-
-    def parameters(formals: Any) -> tuple[Parameter, ...]:
-        listed = []
-        for formal in formals:
-            variable = formal.type_str if is_standard else formal.typeStr
-            uniform = formal.is_homogeneous if is_standard else formal.isHomogeneous
-            listed.append(Parameter(formal.name, variable * uniform, frozenset(formal.types)))
-        return tuple(listed)
-
-    return Signature(
-        parameters(schema.inputs),
-        parameters(schema.outputs),
-        frozenset(schema.attributes),
-        is_standard,
+        inputs, outputs, attributes = versions[version]
+        return Signature(_parameters(inputs), _parameters(outputs), frozenset(attributes), False)
+    inputs, outputs = (
+        _parameters((f.name, f.type_str * f.is_homogeneous, f.types) for f in formals)
+        for formals in (schema.inputs, schema.outputs)
     )
+    return Signature(inputs, outputs, frozenset(schema.attributes), True)
 
 
-@cache
-def _runtime_schemas() -> dict[tuple[str, str], list[Any]]:
-    with needs_extra("onnx", "an operator from outside the standard"):
-        from onnxruntime.capi import _pybind_state
-
-    schemas: dict[tuple[str, str], list[Any]] = {}
-    for schema in _pybind_state.get_all_operator_schema():
-        schemas.setdefault((schema.domain, schema.name), []).append(schema)
-    return schemas
+def _parameters(formals: Iterable[tuple[str, str, Iterable[str]]]) -> tuple[Parameter, ...]:
+    return tuple(Parameter(name, variable, frozenset(types)) for name, variable, types in formals)
 
 
 class Port(NamedTuple):

@@ -43,12 +43,12 @@ def _describe_verification(graph: GraphReport) -> Iterator[Block]:
         errors = _describe_errors(graph)
         yield Fact("Verified", errors) if graph.verified else Banner("Failed", errors, "failed")
         yield Fact("Covered", _describe_coverage(graph), alarm=not all(graph.branches.values()))
-    elif not graph.engine:
-        yield Banner("Unverified", [graph.unverified], "warning")
-    elif graph.unverified not in (EXACT, NOTHING_CHANGED):
-        why = "leave out --no-verify" if graph.unverified == NOT_ASKED else "see the warning"
-        advice = f"Large activations may overflow. To check that, {why}."
+    elif graph.unverified == NOT_ASKED:
+        advice = "Large activations may overflow. To check that, leave out --no-verify."
         yield Banner("Unverified", [advice], "warning")
+    elif graph.unverified not in (EXACT, NOTHING_CHANGED):
+        is_refused = graph.engine and graph.nodes_converted
+        yield Banner("Unverified", [graph.unverified], "failed" if is_refused else "warning")
 
 
 def _describe_conversion(graph: GraphReport) -> list[str]:

@@ -2,12 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from heapq import nlargest
-from importlib.util import find_spec
 from math import inf
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from onnx import ModelProto, TensorProto, checker, shape_inference
@@ -15,7 +12,7 @@ from onnx import ModelProto, TensorProto, checker, shape_inference
 from fpconv.containers.base import DType, Tensor
 from fpconv.containers.onnx import SMALL_CONSTANT, weights_in
 from fpconv.containers.onnx_model import FORMATS, Skeleton
-from fpconv.core.errors import UsageError, first_line, needs_extra, some_of
+from fpconv.core.errors import UsageError, first_line, some_of
 from fpconv.core.formats import FLOAT64
 from fpconv.core.gates import TOLERANCE, Verdict
 from fpconv.core.reasons import Kind, Reason
@@ -51,18 +48,6 @@ class Fate(NamedTuple):
     stats: Stats | None = None  # unless our kernels are to give them
 
 
-def open_runtime(
-    source: Skeleton, options: Options, scratch: Path | None = None
-) -> AbstractContextManager[OnnxRuntime | None]:
-    """Start onnxruntime, unless the options forbid running. Its files go under `scratch`."""
-    if not options.verify:
-        return nullcontext()
-    with needs_extra("onnx", f"{source.label}: verifying it"):
-        if not find_spec("onnxruntime"):  # which only the children import
-            raise ImportError("No module named 'onnxruntime'")
-    return OnnxRuntime(source.size, scratch, options.threads)
-
-
 class Engine:
     """One conversion. `prefix` goes before the names of tensors, in the report and in patterns."""
 
@@ -84,6 +69,7 @@ class Engine:
         self.requests = Requests(self.flat, self.typed.types, options, prefix)
         self.weights = weights_in(self.flat.model)
         self.fates: dict[str, Fate] = {}  # by name in the flat model
+        self._unverifiable: Unverifiable | None = None
         self.warnings = list(self.requests.warnings())
         tolerance = TOLERANCE if options.tolerance is None else options.tolerance
         self.graph = GraphReport(
@@ -102,20 +88,24 @@ class Engine:
             judge.run_source()
         except Unverifiable as error:
             self.graph.runs = judge.runs
-            self._leave_unverified(str(error))
+            self.leave_unverified(error)
             return None
         return judge
 
-    def _leave_unverified(self, cause: str) -> None:
-        self.graph.unverified = cause
-        self.warnings.append(f"the result is not verified: {cause}")
+    def leave_unverified(self, why: Unverifiable) -> None:
+        self._unverifiable = why
+        self.graph.unverified = "; ".join(filter(None, (str(why), why.way_out)))
 
     def measure(self, judge: GraphJudge, reduction: str = "ReduceMax") -> Measurement | None:
         """Measure the source's float32 activations, and which of its branches ran."""
         try:
             return judge.measure(reduction)
         except RunError as error:
-            self.warnings.append(f"activations and branches were not measured: {error}")
+            cause = f"its activations and branches cannot be measured ({error})"
+            if self.target == TensorProto.FLOAT16 and self.graph.engine:
+                self.leave_unverified(Unverifiable(cause))  # nothing would have its headroom
+            else:
+                self.warnings.append(cause)
             return None
 
     def record(self, judge: GraphJudge, measured: Measurement | None, errors: Errors) -> None:
@@ -135,14 +125,12 @@ class Engine:
 
         # A detector that finds nothing agrees with any conversion of it.
         blank = [name for name, error in errors.items() if error is None]
-        cause = (
-            f"on these inputs the source gives nothing, or only 0, inf or NaN, for {some_of(blank)}"
-            "; give --inputs for which it gives more"
-        )
+        cause = f"on these inputs it gives nothing, or only 0, inf or NaN, for {some_of(blank)}"
+        way_out = "give --inputs for which it gives more"
         if blank and len(blank) == len(errors):
-            self._leave_unverified(cause)
+            self.leave_unverified(Unverifiable(cause, way_out))
         elif blank:
-            self.warnings.append(f"not every output is verified: {cause}")
+            self.warnings.append(f"not every output is verified: {cause}; {way_out}")
 
     def compare(self, other: WeightStore, typed: TypedModel) -> RunError | None:
         """Judge a model that we did not make. Return what keeps onnxruntime from using it."""
@@ -168,7 +156,16 @@ class Engine:
         """Give the verdicts that forbid writing the result."""
         graph, error = self.graph, worst(self.graph.errors)
         if error <= graph.tolerance:
-            return []
+            # Only narrow arithmetic needs a run. Weights alone are as safe as a checkpoint's.
+            if not (self._unverifiable and graph.nodes_converted):
+                return []
+            ways = (
+                self._unverifiable.way_out,
+                "use --weights-only, which needs no run" * (graph.engine == "fpconv"),
+                "add --no-verify and test it yourself",
+            )
+            cause = f"{graph.file} cannot be verified: {self._unverifiable}"
+            return [Verdict("--verify", [], cause, ", or ".join(filter(None, ways)))]
         name = next(name for name, each in graph.errors.items() if each == error)
         remedy = "leave out --engine" if graph.engine != "fpconv" else "raise --tolerance"
         if not self.samples:
@@ -194,11 +191,19 @@ class Engine:
                 stats.inexact or stats.nan or stats.inf or is_notable
             ):
                 continue
+            if fate.kept == reasons.EXTREME and tensor.count > 1 and not tensor.fixed:
+                # As for a checkpoint, count what a cast would have destroyed. Masks and epsilons
+                # are the graph's own, and are out of range in nearly every model.
+                (averted,) = self.store.stats([Payload(tensor, DType.of(self.options.target))])
+                if averted.overflow or averted.relative_error > 0.5:
+                    stats = replace(stats, overflow=averted.overflow, underflow=averted.underflow)
             if fate.kept:  # a mask of -3e38 would make the error of all the rest look like zero
                 stats = replace(stats, value_norm=Norm(), subnormal=0)
             name, types = self.prefix + tensor.name, (tensor.dtype.name, fate.dtype.name)
             tensors.append(TensorReport(name, tensor.shape, *types, fate.kept, stats))
         warnings = [*self._warn_of_size(rows, bytes_out), *self.warnings]
+        if self._unverifiable and self.graph.weights_converted and not self.graph.nodes_converted:
+            warnings.append(f"the result is not verified: {self.graph.unverified}")
         sizes, exponents = (self.source.size, bytes_out), self.store.exponents()
         return GraphCast(self.graph, tensors, warnings, *sizes, exponents, self.find_failures())
 

@@ -1,5 +1,6 @@
 """The jobs on an ONNX model: converting it, from a file or from memory, and only checking it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,18 +23,20 @@ with needs_extra("onnx", "an ONNX model"):
         write_one_file,
     )
     from fpconv.graph.types import infer_types
+    from fpconv.inference.onnxruntime.evaluator import OnnxRuntime
     from fpconv.inference.onnxruntime.samples import describe_inputs
-    from fpconv.onnx.engine import Engine, open_runtime
+    from fpconv.onnx.engine import Engine
     from fpconv.onnx.own_engine import OwnEngine
     from fpconv.onnx.peer_engine import PeerEngine
 
 
 def convert_file(
-    source: Path, output: Path | None, options: Options, prefix: str = ""
+    source: Path, output: Path | None, options: Options, prefix: str = "", *, piped: bool = False
 ) -> GraphCast:
     """Convert a saved model, and write it to `output` unless that is None or a verdict fails.
 
     The weights go to `output.name + ".data"` if the source's were external, or if they must.
+    A `piped` output has no place for such a file, and so holds them itself.
     `prefix` goes before the names of tensors, in the report and optionally in patterns.
     """
     skeleton = read_skeleton(source)
@@ -44,7 +47,9 @@ def convert_file(
         return engine.summarize(0)
     engine.store.start_output(options.html is not None, options.progress)
     size = size_in_one_file(model, store)
-    if skeleton.data_files or size > PROTOBUF_LIMIT:
+    if piped and size > PROTOBUF_LIMIT:
+        raise UsageError(f"{source}: a model over 2 GB is two files, so name its output with -o")
+    if (skeleton.data_files and not piped) or size > PROTOBUF_LIMIT:
         data, path = DataFile(store), Path(f"{output or source}.data")
         wire = data.refer_to_data(model, path.name).SerializeToString()
         size = len(wire) + data.size
@@ -69,10 +74,16 @@ def convert_model(
     return load_weights(result, store), engine.summarize(size_in_one_file(result, store))
 
 
+def _open_runtime(
+    source: Skeleton, options: Options, scratch: Path | None = None
+) -> AbstractContextManager[OnnxRuntime | None]:
+    return OnnxRuntime(source.size, scratch, options.threads) if options.verify else nullcontext()
+
+
 def _convert(
     source: Skeleton, options: Options, scratch: Path | None = None, prefix: str = ""
 ) -> tuple[Engine, ModelProto, WeightStore]:
-    with open_runtime(source, options, scratch) as runtime:
+    with _open_runtime(source, options, scratch) as runtime:
         kind = OwnEngine if options.engine == "fpconv" else PeerEngine
         engine = kind(source, options, runtime, prefix)
         return engine, *engine.convert()
@@ -100,11 +111,12 @@ def _compare(source: Skeleton, other: Skeleton, options: Options) -> GraphReport
     typed = infer_types(flatten(other.model, other.label).model, other.label)
     narrow = (TensorProto.BFLOAT16, TensorProto.FLOAT16)
     element = next(filter(typed.has, narrow), TensorProto.FLOAT)
-    with open_runtime(source, options) as runtime:
+    with _open_runtime(source, options) as runtime:
         engine = Engine(source, replace(options, to=FORMATS[element]), runtime)
+        engine.graph.engine = None
         failure = engine.compare(WeightStore(other, options), typed)
     graph = engine.graph
-    graph.file, graph.engine = other.label, None
+    graph.file = other.label
     if failure and element != TensorProto.BFLOAT16:  # for which a CPU has few kernels
         graph.unverified = f"onnxruntime cannot run it ({failure})"
     return graph

@@ -21,9 +21,15 @@ from fpconv.inference.onnxruntime.evaluator import (
     OnnxRuntime,
     TooSlowError,
 )
-from fpconv.inference.onnxruntime.samples import Feed, invent_feeds, make_next_step, vary_feed
+from fpconv.inference.onnxruntime.samples import (
+    Feed,
+    describe_inputs,
+    invent_feeds,
+    make_next_step,
+    vary_feed,
+)
 from fpconv.onnx.probe import Probe
-from fpconv.onnx.twin import make_twin, twin_feed, typed_feed
+from fpconv.onnx.twin import is_random, make_twin, twin_feed, typed_feed
 
 _NEAR_ZERO = 0.1  # for the largest of an output's probabilities
 
@@ -31,7 +37,11 @@ Errors = dict[str, float | None]  # by output; None where there is nothing to co
 
 
 class Unverifiable(Exception):
-    """The source cannot be run. The message says why, and what to do about it."""
+    """No run can show whether a conversion works. The message says why."""
+
+    def __init__(self, cause: str, way_out: str | None = None) -> None:
+        super().__init__(cause)
+        self.way_out = way_out  # how the user can make it verifiable
 
 
 class GraphJudge:
@@ -48,12 +58,15 @@ class GraphJudge:
         watched: Collection[str],
         samples: Sequence[tuple[str, Feed]],
     ) -> None:
-        self._runtime, self._source, self._store = runtime, source.model, store
+        self.runtime, self._source, self._store = runtime, source.model, store
         self._samples, self.made_up = samples, not samples
         self.feeds = [feed for _, feed in samples]
         self._fed = {name for feed in self.feeds for name in feed}
         self._outputs = [label.name for label in source.model.graph.output]
         self._twin = make_twin(source.model, source.types, store, self._fed)
+        self._is_random = any(
+            is_random(node, source.opsets) for node in nodes_in(source.model.graph)
+        )
         self._probe = Probe(self._twin, watched, "ReduceMax")
         self._expected: list[Outputs] = []  # for each feed, perhaps with the probe's figures
         self._time_limit: float | None = None
@@ -66,10 +79,7 @@ class GraphJudge:
         try:
             self._expected = self._run_invented() if self.made_up else self._run_probed(self.feeds)
         except LoadError as error:
-            raise Unverifiable(
-                f"onnxruntime cannot load the source ({error}); "
-                "compare the two models in the runtime that you use"
-            ) from error
+            raise Unverifiable(f"onnxruntime cannot load the source ({error})") from error
         except RunError as error:
             names = " or ".join(dict.fromkeys(name for name, _ in self._samples))
             slow = isinstance(error, TooSlowError)
@@ -88,7 +98,7 @@ class GraphJudge:
     def _evaluate(
         self, twin: ModelProto, store: WeightStore, feeds: Sequence[Feed]
     ) -> list[Outputs]:
-        evaluator = GraphEvaluator(self._runtime, twin, store, True, self._time_limit)
+        evaluator = GraphEvaluator(self.runtime, twin, store, True, self._time_limit)
         self.runs, self.parts = self.runs + 1, len(evaluator.parts)
         return evaluator.run(feeds)
 
@@ -123,7 +133,7 @@ class GraphJudge:
         cause = "no inputs can be made up for it"
         if causes:
             cause = f"it does not run on made-up inputs ({causes[0]})"
-        raise Unverifiable(f"{cause}; to verify it, give real ones with --inputs sample.npz")
+        raise Unverifiable(cause, "give real inputs with --inputs sample.npz")
 
     def _has_numbers(self, outputs: Outputs) -> bool:
         """Whether some output is not wholly NaN."""
@@ -177,7 +187,7 @@ class GraphJudge:
                 found = more
                 self.feeds.append(feed)
                 self._expected += self._run(self._bare_logits(self._twin), [feed])
-        return found
+        return found._replace(unit_lengths=self._find_unit_lengths())
 
     def compare(self, model: ModelProto, types: Mapping[str, str], store: WeightStore) -> Errors:
         """Give each output's worst error over the feeds. A model that fails is infinitely off."""
@@ -187,6 +197,35 @@ class GraphJudge:
         except RunError:
             return dict.fromkeys(self._outputs, inf)
         return worst_errors([{n: run[n] for n in self._outputs} for run in self._expected], found)
+
+    def compare_deployed(self, found: Sequence[Outputs]) -> Errors:
+        """Give the errors of a model's own run on the feeds, where they can be told.
+
+        Random nodes have no seed there. Whole numbers and lengths are left to the twin, as any
+        other order of rounding may tip one.
+        """
+        if self._is_random or len(found) != len(self.feeds):
+            return {}
+
+        def is_comparable(name: str) -> bool:
+            pairs = ((a[name], b[name]) for a, b in zip(self._expected, found, strict=True))
+            return name not in self.as_logits and all(
+                isinstance(a, np.ndarray) and a.dtype.kind == "f" and a.shape == np.shape(b)
+                for a, b in pairs
+            )
+
+        names = list(filter(is_comparable, self._outputs))
+        return worst_errors([{n: run[n] for n in names} for run in self._expected], found)
+
+    def _find_unit_lengths(self) -> set[str]:
+        """Name the free lengths that no sample makes longer than 1. An unnamed one is ""."""
+        longest: dict[tuple[str, int], int] = {}
+        shapes = {each.name: each.shape or () for each in describe_inputs(self._source)}
+        for name, value in (item for feed in self.feeds for item in feed.items()):
+            for axis, size in enumerate(getattr(value, "shape", ())[: len(shapes[name])]):
+                longest[name, axis] = max(size, longest.get((name, axis), 0))
+        free = (shapes[name][axis] for (name, axis), size in longest.items() if size <= 1)
+        return {length.strip("?") for length in free if isinstance(length, str)}
 
     def feeds_for(self, model: ModelProto) -> list[Feed]:
         return [typed for feed in self.feeds if (typed := typed_feed(model, feed)) is not None]

@@ -6,6 +6,7 @@ narrowed to the target, unless it is the target.
 
 from dataclasses import replace
 from functools import lru_cache, partial
+from math import inf
 
 from onnx import ModelProto, TensorProto, TypeProto
 
@@ -20,7 +21,7 @@ from fpconv.graph.flatten import restore_functions
 from fpconv.graph.flow import INPUT, OUTPUT, Flow, Kept, Measurement
 from fpconv.graph.store import WeightStore
 from fpconv.graph.types import infer_types
-from fpconv.inference.onnxruntime.evaluator import GraphEvaluator, OnnxRuntime, SessionError
+from fpconv.inference.onnxruntime.evaluator import GraphEvaluator, SessionError
 from fpconv.inference.onnxruntime.samples import Feed
 from fpconv.onnx.engine import Engine, Fate
 from fpconv.onnx.judge import Errors, GraphJudge, worst
@@ -33,6 +34,11 @@ from fpconv.onnx.twin import NARROW
 
 _WIDE = TensorProto.FLOAT
 _MOST_REPAIRS = 5
+_DEPLOYED_SLACK = 2  # times the tolerance: onnxruntime rounds at other places than the twin
+
+
+class WrongOutputError(SessionError):
+    """onnxruntime ran a model, and its outputs are not the source's."""
 
 
 class OwnEngine(Engine):
@@ -101,53 +107,64 @@ class OwnEngine(Engine):
         is_widened = self._model is not self.flat.model
         if not (planner.has_choices or is_widened or planner.plan().does_anything):
             return planner.plan()
-        judge = self.make_judge(planner.flow)
-        if not self.runtime or not (judge or self.target == TensorProto.FLOAT16):
+        if not (judge := self.make_judge(planner.flow)):
             return planner.plan()
-        measured = self.measure(judge) if judge else None
-        if judge and measured and not self.options.weights_only:
+        measured = self.measure(judge)
+        if measured and not self.options.weights_only:
             peaks = bound_infinite_peaks(planner.flow, measured.peaks, planner.extents)
             measured = measured._replace(peaks=peaks)
             if self.options.rescale and self.target == TensorProto.FLOAT16:
                 planner, measured = self._rescale(planner, judge, measured)
             planner = planner.calibrate(measured)
-        plan, errors = self._tune(planner, judge, self.runtime)
-        if judge:
-            self.record(judge, measured, errors)
+        plan, errors = self._tune(planner, judge)
+        self.record(judge, measured, errors)
         return plan
 
-    def _tune(
-        self, planner: GraphPlanner, judge: GraphJudge | None, runtime: OnnxRuntime
-    ) -> tuple[GraphPlan, Errors]:
-        """Find a plan that meets the tolerance, and that onnxruntime runs if it runs the source."""
+    def _tune(self, planner: GraphPlanner, judge: GraphJudge) -> tuple[GraphPlan, Errors]:
+        """Find a plan that meets the tolerance, and works in onnxruntime if the source does."""
+        tolerance = self.graph.tolerance
+        limit = _DEPLOYED_SLACK * tolerance
+        needs_kernels = self.target == TensorProto.BFLOAT16 and not self.options.weights_only
 
         def compare(plan: GraphPlan) -> Errors:
             result = self._rewrite(plan)
-            return judge.compare(result.model, result.types, self.store) if judge else {}
+            return judge.compare(result.model, result.types, self.store)
 
         @lru_cache(1)
         def deploy(plan: GraphPlan | None) -> tuple[GraphEvaluator, list[Feed]]:
             """Set up a plan's result, or with None the source, as its users will run it."""
             model = self._restore(self._rewrite(plan).model) if plan else self.source.model
-            feeds = judge.feeds_for(model) if judge else []
-            return GraphEvaluator(runtime, model, self.store), feeds
+            return GraphEvaluator(judge.runtime, model, self.store), judge.feeds_for(model)
 
         def attempt(plan: GraphPlan | None) -> SessionError | None:
-            return GraphEvaluator.find_failure(*deploy(plan))
+            try:
+                error = worst(judge.compare_deployed(GraphEvaluator.run(*deploy(plan))))
+            except SessionError as failure:
+                return failure
+            return (
+                WrongOutputError(f"its outputs are off by {error:.3g}") if error > limit else None
+            )
 
-        tuner, kept = Tuner(planner, compare, self.graph.tolerance), Kept()
+        tuner, kept = Tuner(planner, compare, tolerance), Kept()
         for _ in range(_MOST_REPAIRS):
             plan, errors = tuner.tune(kept, lambda plan: GraphEvaluator.start(*deploy(plan)))
             failure = attempt(plan)
-            self.graph.loads_on_cpu = failure is None
-            is_refused = worst(errors) > self.graph.tolerance
-            if not failure or is_refused or self.target != TensorProto.FLOAT16:
-                return plan, errors  # a CPU is not expected to run bfloat16
-            if not kept and attempt(None):
-                if judge:
-                    self.warnings.append(f"onnxruntime runs neither source nor result: {failure}")
+            self.graph.loads_on_cpu = failure is None or isinstance(failure, WrongOutputError)
+            if not failure or worst(errors) > tolerance:
                 return plan, errors
-            kept |= keep_what_will_not_run(tuner.planner, plan, failure, attempt)
+            if needs_kernels and not self.graph.loads_on_cpu:  # which a CPU is known to lack
+                return plan, errors
+            inherited = None if kept else attempt(None)
+            if isinstance(inherited, WrongOutputError):  # as when integer operators are fused
+                limit = inf
+                if self.graph.loads_on_cpu:
+                    return plan, errors
+            elif inherited:
+                self.warnings.append(f"onnxruntime runs neither source nor result: {failure}")
+                return plan, errors
+            if not (more := keep_what_will_not_run(tuner.planner, plan, failure, attempt)):
+                break
+            kept |= more
         raise InputError(
             f"{self.label}: onnxruntime cannot run the result ({failure}); "
             "keep that operator with --keep-op, or try --weights-only"
@@ -176,8 +193,14 @@ class OwnEngine(Engine):
         if self.runtime:
             failure = GraphEvaluator(self.runtime, result, self.store).find_failure()
             self.graph.loads_on_cpu = failure is None
+            source = GraphEvaluator(self.runtime, self.source.model, self.store)
+            if failure and not source.find_failure():
+                raise InputError(
+                    f"{self.label}: onnxruntime loads it, but not the result ({failure}); "
+                    "keep that operator with --keep-op"
+                )
             if failure:
-                self.warnings.append(f"onnxruntime cannot load the result on a CPU: {failure}")
+                self.warnings.append(f"onnxruntime loads neither source nor result: {failure}")
 
     def _apply(self, plan: GraphPlan) -> None:
         rewritten = self._rewrite(plan)

@@ -108,7 +108,7 @@ class GraphPlanner:
         found = relaxing.Relaxation(
             self.flow, self.extents, self._measured.peaks, self._limits, untouchable
         )
-        found.relax(self._extreme, self._norms)
+        found.relax(self._extreme, self._norms, self._measured.unit_lengths)
         other = self.calibrate(self._measured._replace(peaks=found.peaks))
         other._extreme = {n: extent for n, extent in self._extreme.items() if n not in found.freed}
         other._norms, other._small = found.norms, found.small
@@ -142,6 +142,7 @@ class GraphPlanner:
             )
             if self._limits.is_narrow:
                 self._keep(kept, ranges.find_unmeasured(flow, self._measured.branches))
+                self._keep(kept, ranges.find_blank(flow, self._measured.peaks, self.data))
         return kept
 
     def _find_by_rule(self) -> Findings:
@@ -160,6 +161,7 @@ class GraphPlanner:
         yield from counting.find(flow, self.weights, self.data, self._small)
         yield from sums.find(flow, self.weights, self.data, self._store, self._limits, self._small)
         yield from borders.find_fusions(flow, self.weights)
+        yield from borders.find_scatters(flow)
 
     def _scan_weights(self) -> dict[Weight, Extent]:
         cast = {self.weights[name] for name in self.flow.cast_from.values() if name in self.weights}

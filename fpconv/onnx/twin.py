@@ -59,7 +59,7 @@ def make_twin(
                 name, tensor.name = tensor.name, names.fresh(tensor.name)
                 nodes.append(cast_node(tensor.name, name, _WIDE))
         for node in graph.node:
-            _seed(node, opsets.get(domain_of(node), 1))
+            _seed(node, opsets)
             if _only_widens(node, types):
                 node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
             nodes += [node, *_round_outputs(node, narrow, names)]
@@ -70,11 +70,16 @@ def make_twin(
     return model
 
 
-def _seed(node: NodeProto, opset: int) -> None:
+def is_random(node: NodeProto, opsets: Mapping[str, int]) -> bool:
+    if node.op_type == "Dropout" and len(node.input) < 3:  # it is not told to train
+        return False
+    signature = signature_of(domain_of(node), node.op_type, opsets.get(domain_of(node), 1))
+    return signature is not None and signature.is_standard and "seed" in signature.attributes
+
+
+def _seed(node: NodeProto, opsets: Mapping[str, int]) -> None:
     """Seed a random node by its name, so that every run draws the same numbers."""
-    signature = signature_of(domain_of(node), node.op_type, opset)
-    is_random = signature and signature.is_standard and "seed" in signature.attributes
-    if is_random and all(attribute.name != "seed" for attribute in node.attribute):
+    if is_random(node, opsets) and all(attribute.name != "seed" for attribute in node.attribute):
         seed = crc32(node.name.encode()) % (1 << 24)
         value = seed if node.op_type == "Dropout" else float(seed)
         node.attribute.append(helper.make_attribute("seed", value))

@@ -4,8 +4,10 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import pytest
 from onnx import TensorProto, helper, numpy_helper, parser
 
+from fpconv import GateError
 from fpconv.onnx import cast_model
 from tests.onnx import oracles
 
@@ -59,6 +61,13 @@ def kept(report):
 
 def weight(model, name):
     return next(numpy_helper.to_array(t) for t in model.graph.initializer if t.name == name)
+
+
+def refusal(model, to="fp16", **options):
+    """Return the error of a cast that must fail its gate."""
+    with pytest.raises(GateError) as caught:
+        cast_model(model, to, **options)
+    return caught.value
 
 
 def assert_casts_are_tidy(model):

@@ -1,8 +1,12 @@
 """ONNX models through the command."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import load_file
 
 import fpconv
 from tests.onnx import oracles
@@ -99,12 +103,18 @@ def test_bad_input_is_one_line_and_writes_nothing(run, folder, fault):
     assert files(folder) == before
 
 
-def test_an_unverifiable_model_gives_one_warning_and_no_runtime_noise(spawn):
-    text = "g (float[N] x) => (float[7,11] y) { r = Relu(x) y = Reshape(r, shape) }"
-    onnx.save(parsed(text, shape=np.array([7, 11])), "odd.onnx")
+def test_an_unverifiable_model_is_refused_and_each_way_out_works(run, spawn, folder):
+    text = "g (float[N] x) => (float[7,11] y) { r = Reshape(x, shape) y = MatMul(r, w) }"
+    onnx.save(parsed(text, shape=np.array([7, 11]), w=normal(11, 11)), "odd.onnx")
     done = spawn("cast", "odd.onnx", "--to", "fp16")
-    assert (done.code, done.err.count("\n")) == (0, 1)
-    assert "--inputs sample.npz" in done.err and "Unverified" in done.out
+    assert (done.code, done.err.count("\n")) == (3, 1)  # with none of onnxruntime's own noise
+    assert "Unverified" in done.out and files(folder) == ["model.onnx", "odd.onnx"]
+    np.savez("sample.npz", x=normal(77))
+    for way_out in ("--inputs sample.npz", "--weights-only", "--no-verify"):
+        assert way_out in done.err
+        assert run("cast", "odd.onnx", "--to", "fp16", "--force", *way_out.split()).code == 0
+        result = onnx.load("odd.fp16.onnx")
+        assert oracles.true_error(onnx.load("odd.onnx"), result, {"x": normal(77)}) < 0.01
 
 
 def test_names_from_the_model_stay_text(run):
@@ -122,6 +132,94 @@ def test_external_data_in_place(run, folder):
     assert run("cast", "model.onnx", "--to", "fp16", "-o", "model.onnx", "--force").code == 0
     assert files(folder) == ["model.onnx", "model.onnx.data"]
     assert oracles.true_error(perceptron(), onnx.load("model.onnx"), X) < 0.01
+
+
+def save_sharing(folder, first, second, location):
+    """Save a model with external data, and a second model that reads the same file."""
+    (folder / first).parent.mkdir(exist_ok=True)
+    onnx.save(perceptron(), folder / first, save_as_external_data=True, location=location)
+    model = onnx.load(folder / first, load_external_data=False)
+    data = (folder / first).with_name(location).relative_to((folder / second).parent)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        entry.value = data.as_posix() if entry.key == "location" else entry.value
+    (folder / second).write_bytes(model.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "location", "command"),
+    [
+        ("a.onnx", "b.onnx", "a.onnx.data", "a.onnx -o a.onnx"),
+        ("a.onnx", "b.onnx", "a.onnx.data", "b.onnx -o a.onnx"),
+        ("a.onnx", "b.onnx", "a.onnx.data", "other/c.onnx -o a.onnx"),
+        ("a.onnx", "b.onnx", "a.onnx.data", "other/c.onnx -o a.onnx.data"),
+        ("a.onnx", "b.onnx", "w.bin", "model.onnx -o w.bin"),
+        ("m/a.onnx", "b.onnx", "a.onnx.data", "m/a.onnx -o m/a.onnx"),
+        ("m/a.onnx", "b.onnx", "a.onnx.data", "m -o m"),
+        ("m/c.onnx", "m/b.onnx", "c.onnx.data", "other -o m"),
+    ],
+)
+def test_data_that_another_model_reads_is_not_replaced(
+    run, folder, first, second, location, command
+):
+    save_sharing(folder, first, second, location)
+    (folder / "other").mkdir()
+    onnx.save(perceptron(16), "other/c.onnx", save_as_external_data=True, location="data")
+    before = files(folder)
+    done = run("cast", *command.split(), "--to", "fp16", "--force", "--no-verify")
+    done.refused("reads this file", "another name")
+    assert files(folder) == before
+    assert np.array_equal(oracles.run(second, X)[0], oracles.run(perceptron(), X)[0])
+
+
+@pytest.mark.parametrize(
+    ("location", "command"), [("a.onnx.data", "m -o m"), ("weights", "m/a.onnx -o m/a.onnx")]
+)
+def test_models_that_share_data_are_cast_in_place_where_both_survive(
+    run, folder, location, command
+):
+    save_sharing(folder, "m/a.onnx", "m/b.onnx", location)
+    (folder / "broken.onnx").write_bytes(b"no model")
+    assert run("cast", *command.split(), "--to", "fp16", "--force", "--no-verify").code == 0
+    assert narrow_ops(onnx.load("m/a.onnx"))
+    for name in ("m/a.onnx", "m/b.onnx"):
+        assert oracles.true_error(perceptron(), onnx.load(name), X) < 0.01
+
+
+def test_a_link_to_the_model_does_not_stop_a_cast_in_place(run, folder):
+    onnx.save(perceptron(), "model.onnx", save_as_external_data=True, location="model.onnx.data")
+    (folder / "latest.onnx").symlink_to("model.onnx")
+    assert run("cast", "model.onnx", "--to", "fp16", "-o", "model.onnx", "--force").code == 0
+    assert narrow_ops(onnx.load("latest.onnx"))
+
+
+def test_a_piped_model_takes_its_external_data_along(run, monkeypatch):
+    onnx.save(perceptron(), "model.onnx", save_as_external_data=True, location="weights")
+    command = [
+        "cast",
+        "model.onnx",
+        "--to",
+        "fp16",
+        "--container",
+        "onnx",
+        "-o",
+        "-",
+        "--no-verify",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "fpconv", *command], capture_output=True, check=True
+    )
+    assert oracles.true_error(perceptron(), onnx.load_from_string(done.stdout), X) < 0.01
+    monkeypatch.setattr("fpconv.onnx.files.PROTOBUF_LIMIT", 1000)
+    run(*command).refused("name its output", code=2)
+
+
+def test_a_graph_is_not_lost_to_sharding(run, folder):
+    command = ["cast", "model.onnx", "--to", "fp16", "--max-shard-size", "1GB"]
+    for flags in ([], ["-o", "out/"], ["--container", "onnx"]):
+        run(*command, *flags).refused("model.onnx", "has no shards", code=2)
+    assert files(folder) == ["model.onnx"]
+    assert run(*command, "--container", "safetensors", "-o", "out/").code == 0
+    assert set(load_file("out/model.safetensors")) == {"w1", "b1", "w2"}
 
 
 def test_a_folder_cast_converts_its_models(run, folder):

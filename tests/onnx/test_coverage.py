@@ -15,7 +15,7 @@ from fpconv.onnx import cast_model
 from fpconv.onnx.files import check_onnx
 from fpconv.options import Options
 from tests.onnx import oracles
-from tests.onnx.graphs import F16, F32, converted, kept, narrow_ops, normal, parsed, types
+from tests.onnx.graphs import F16, F32, converted, kept, narrow_ops, normal, parsed, refusal, types
 
 
 def branching(condition, extra=""):
@@ -136,6 +136,27 @@ def test_only_a_division_by_the_length_ends_a_sums_growth(divisor, is_mean):
 
 
 @pytest.mark.parametrize(
+    ("body", "sample_length"),
+    [
+        ("m = ReduceMean(a, zeros)  n = Gather(size, zero)  f = Cast<to=1>(n)  s = Mul(m, f)", 9),
+        ("t = ReduceSum(a, zeros)  n = Gather(size, one)  f = Cast<to=1>(n)  s = Div(t, f)", 9),
+        ("c = Greater(a, low)  m = Cast<to=1>(c)  t = Transpose(m)  s = MatMul(t, a)", 1),
+    ],
+    ids=["a mean times its length", "a sum over another length", "a sample of one row"],
+)
+def test_a_sum_in_disguise_is_safe_at_any_length(body, sample_length):
+    model = parsed(
+        f"g (float[N,M] x) => (float[A,B] y) {{ size = Shape(x) a = Abs(x) {body} y = Neg(s) }}",
+        zeros=np.array([0]),
+        zero=np.array(0),
+        one=np.array(1),
+        low=-1,
+    )
+    sample = {"x": normal(sample_length, 2, scale=9)}
+    converted(model, {"x": normal(32_768, 2, scale=9)}, error=0.002, verify=True, inputs=sample)
+
+
+@pytest.mark.parametrize(
     ("body", "wide"),
     [
         ("y = ReduceSum(x, one)", 0),
@@ -167,7 +188,7 @@ def test_a_detector_that_finds_nothing_in_noise_is_compared_before_its_sigmoid()
         "s = Sub(x, five)  k = Relu(s)",
     ],
 )
-def test_an_output_that_the_sample_leaves_empty_or_zero_is_not_called_verified(found, others):
+def test_an_output_that_the_sample_leaves_empty_or_zero_is_kept_or_refused(found, others):
     model = parsed(
         f"""g (float[N,32] x) => (float[M,32] y{others}) {{
             {found}  h = MatMul(k, w)  y = Mul(h, h)  size = Shape(x) }}""",
@@ -176,13 +197,30 @@ def test_an_output_that_the_sample_leaves_empty_or_zero_is_not_called_verified(f
         five=5,
     )
     feed = {"x": normal(4, 32, scale=4)}
-    result, report = cast_model(model, "fp16")
-    assert np.isinf(oracles.run_truly(result, feed)[0]).any()
-    graph = report.graphs[0]
-    assert (graph.verified, graph.errors["y"]) == (bool(others), None)
-    assert len(report.warnings) == 1 and "for y; give --inputs" in report.warnings[0]
+    assert np.isinf(oracles.run_truly(cast_model(model, "fp16", verify=False)[0], feed)[0]).any()
+    if others:
+        _, report = converted(model, feed, verify=True)
+        assert report.graphs[0].errors["y"] is None
+        assert len(report.warnings) == 1 and "for y; give --inputs" in report.warnings[0]
+    else:
+        assert "for y; nothing was written; give --inputs" in str(refusal(model))
     result, report = cast_model(model, "fp16", inputs=feed)
     assert not report.warnings and oracles.true_error(model, result, feed) < 0.01
+
+
+def test_an_expert_that_no_sample_reaches_is_kept_with_what_follows():
+    model = parsed(
+        """g (float[4,32] x) => (float[4,32] y) {
+            [shared] t = MatMul(x, v)  s = Sub(x, five)  k = Relu(s)
+            [expert] e = Gemm(k, w, b)  [join] y = Add(t, e) }""",
+        v=normal(32, 32),
+        w=np.full((32, 32), 5000, np.float32),
+        b=normal(32),
+        five=5,
+    )
+    result, report = converted(model, {"x": normal(4, 32, scale=9)}, verify=True)
+    assert kept(report) == dict.fromkeys(["expert", "join"], reasons.BLANK.detail)
+    assert narrow_ops(result)["MatMul"] == 1
 
 
 def durations(decoder):

@@ -5,7 +5,18 @@ import pytest
 
 from fpconv.onnx import cast_model
 from tests.onnx import oracles
-from tests.onnx.graphs import F16, F32, converted, kept, narrow_ops, normal, parsed, types, weight
+from tests.onnx.graphs import (
+    F16,
+    F32,
+    converted,
+    kept,
+    narrow_ops,
+    normal,
+    parsed,
+    refusal,
+    types,
+    weight,
+)
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -174,16 +185,35 @@ def test_clipping_at_the_float32_limit_does_not_spread():
     assert narrow_ops(result) == {"Neg": 1}
 
 
-def test_a_large_weight_with_one_huge_value_stays_and_is_reported():
-    w = normal(64, 64)
-    w[5, 5] = 1e5
-    model = parsed("g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", w=w)
-    result, report = converted(model, {"x": normal(2, 64)})
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"verify": True},
+        {"weights_only": True},
+        {"all": True},
+        {"rescale": True, "verify": True},
+    ],
+)
+@pytest.mark.parametrize("event", ["overflow", "underflow"])
+def test_a_weight_that_the_target_would_destroy_stays_and_is_counted(event, options):
+    w = normal(64, 64, scale=1 if event == "overflow" else 1e-10)
+    w[5, 5] *= 1e5 / w[5, 5] if event == "overflow" else 1
+    model = parsed("g (float[2,64] x) => (float[2,64] y) { r = Abs(x) y = MatMul(r, w) }", w=w)
+    result, report = converted(model, {"x": normal(2, 64)}, **options)
     assert np.array_equal(weight(result, "w"), w)
-    assert (report.tensors[0].kept, report.tensors[0].stats.max_abs) == (
-        "constant out of range",
-        1e5,
-    )
+    (row,) = report.tensors
+    assert (row.kept, row.stats.max_abs) == ("constant out of range", np.abs(w).max())
+    assert getattr(row.stats, event) == (1 if event == "overflow" else w.size)
+    assert f"--fail-on {event} failed" in str(refusal(model, fail_on=event, **options))
+
+
+def test_a_bfloat16_weight_past_the_range_of_float16_survives():
+    w = normal(64, 64)
+    w[5, 5] = 2.0**17
+    model = parsed("g (float[2,64] x) => (float[2,64] y) { r = Abs(x) y = MatMul(r, w) }", w=w)
+    result, _ = converted(cast_model(model, "bf16", verify=False)[0])
+    assert weight(result, "w")[5, 5] == 2.0**17
 
 
 def test_stray_tiny_values_in_a_matrix_are_counted():
@@ -231,6 +261,13 @@ def test_convert_io_leaves_a_mask_input_wide_and_says_so():
     result, report = converted(model, convert_io=True)
     assert [v.type.tensor_type.elem_type for v in result.graph.input] == [F16, F32]
     assert "bias (may mask a softmax)" in report.warnings[0]
+
+
+@pytest.mark.parametrize(("reduction", "narrow"), [("none", 1), ("add", 0), ("max", 0)])
+def test_a_scatter_that_reduces_is_kept_for_older_runtimes(reduction, narrow):
+    text = f'g (float[4] x) => (float[4] y) {{ y = ScatterND<reduction="{reduction}">(x, at, v) }}'
+    result, _ = converted(parsed(text, at=np.array([[1], [2]]), v=[1, 2]), {"x": normal(4)})
+    assert narrow_ops(result)["ScatterND"] == narrow
 
 
 def test_an_attribute_out_of_range_keeps_its_node():

@@ -13,7 +13,7 @@ import pytest
 import fpconv
 from fpconv.inference.onnxruntime import evaluator
 from fpconv.onnx import cast_model
-from tests.onnx.graphs import kept, narrow_ops, normal, parsed, perceptron
+from tests.onnx.graphs import kept, narrow_ops, normal, parsed, perceptron, refusal
 from tests.onnx.test_properties import Grower
 from tests.onnx.test_verify import cancelling
 
@@ -59,37 +59,83 @@ def test_a_batch_first_transpose_does_not_crash_the_optimiser(tmp_path):
     assert_all_load(tmp_path, results)
 
 
-@pytest.mark.parametrize("runs", [True, False])
-def test_a_crash_that_no_rule_foresees_is_found_and_avoided(tmp_path, monkeypatch, runs):
-    if not runs:
-        monkeypatch.setattr("fpconv.onnx.judge.invent_feeds", lambda model: ())
+def test_a_crash_that_no_rule_foresees_is_found_and_avoided(tmp_path, monkeypatch):
     monkeypatch.setattr("fpconv.onnx.rules.borders.find_fusions", lambda *_: iter(()))
     result, report = cast_model(batch_first(), "fp16")
-    assert report.graphs[0].verified == runs and report.graphs[0].nodes_converted
+    assert report.graphs[0].verified and report.graphs[0].nodes_converted
     assert_all_load(tmp_path, [result])
 
 
-def test_an_operator_with_no_kernel_is_kept(monkeypatch):
-    def lacking_relu(self, feeds):
-        message = "Could not find an implementation for Relu(14) node with name 'relu'"
-        return evaluator.LoadError(message) if "Relu" in narrow_ops(self.model) else None
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
+def test_an_operator_with_a_bad_kernel_is_kept(monkeypatch, fault):
+    real = evaluator.GraphEvaluator.run
 
-    monkeypatch.setattr(evaluator.GraphEvaluator, "find_failure", lacking_relu)
-    assert kept(cast_model(perceptron(), "fp16")[1]) == {
-        "relu": "onnxruntime cannot run it converted"
-    }
+    def run_with_bad_relu(self, feeds):
+        if self.as_written or "Relu" not in narrow_ops(self.model):
+            return real(self, feeds)
+        if fault == "missing":
+            raise evaluator.LoadError("Could not find an implementation for Relu(14) node")
+        return [{"y": outputs["y"] * 1.1} for outputs in real(self, feeds)]
+
+    monkeypatch.setattr(evaluator.GraphEvaluator, "run", run_with_bad_relu)
+    _, report = cast_model(perceptron(8), "fp16")
+    assert kept(report) == {"relu": "onnxruntime cannot run it converted"}
+
+
+@pytest.mark.parametrize("to", ["fp32", "bf16"])
+def test_a_result_that_computes_in_float32_must_load_if_its_source_does(monkeypatch, to):
+    source = perceptron(8) if to == "bf16" else cast_model(perceptron(8), "fp16")[0]
+    real = evaluator.GraphEvaluator.run
+
+    def run_only_the_source(self, feeds):
+        if self.as_written or self.model == source:
+            return real(self, feeds)
+        raise evaluator.LoadError("no such kernel")
+
+    monkeypatch.setattr(evaluator.GraphEvaluator, "run", run_only_the_source)
+    with pytest.raises(fpconv.InputError, match="no such kernel"):
+        cast_model(source, to, weights_only=to == "bf16")
+
+
+def test_onnxruntime_starts_only_in_children_with_its_telemetry_off(tmp_path):
+    """Each process notes how it finds the variable as it imports onnxruntime, then sets it."""
+    (tmp_path / "sitecustomize.py").write_text(
+        """
+import os, sys
+def note(event, details):
+    if event == "import" and details[0] == "onnxruntime":
+        with open("imports", "a") as log:
+            print(sys.argv[0] == "cast.py", os.environ.get("ORT_DISABLE_TELEMETRY"), file=log)
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.addaudithook(note)"""
+    )
+    (tmp_path / "cast.py").write_text(
+        """
+import fpconv
+fpconv.cast_file("fused.onnx", to="fp16")
+fpconv.cast_file("plain.onnx", to="fp16", engine="onnxconverter-common")"""
+    )
+    text = "g (float[4] x) => (float[4] y) { y = com.microsoft.Gelu(x) }"
+    onnx.save(parsed(text, imports=', "com.microsoft": 1'), tmp_path / "fused.onnx")
+    onnx.save(perceptron(), tmp_path / "plain.onnx")
+    (home := tmp_path / "home").mkdir()
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("ORT_", "XDG_", "CI"))}
+    env |= dict.fromkeys(["HOME", "TMPDIR"], str(home))
+    env["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
+    subprocess.run([sys.executable, "cast.py"], cwd=tmp_path, env=env, check=True)
+    assert (tmp_path / "imports").read_text().splitlines() == ["False 1"] * 2
+    assert not list(home.iterdir())
 
 
 def test_a_loop_that_never_ends_is_stopped(monkeypatch):
     model = parsed(ENDLESS, on=np.array(True))
     real = evaluator.Child.receive
-    calls = iter(
-        [60, 0.2, 60, 60, 60, 0.2]
-    )  # to load and to run: the source, the result, the source
-    monkeypatch.setattr(
-        evaluator.Child, "receive", lambda self, _, **stage: real(self, next(calls), **stage)
-    )
-    assert "ran for over 0.2 s" in cast_model(model, "fp16")[1].graphs[0].unverified
+
+    def receive(self, limit, *, loading):
+        return real(self, limit if loading else 0.2, loading=loading)
+
+    monkeypatch.setattr(evaluator.Child, "receive", receive)
+    assert "ran for over 0.2 s" in str(refusal(model))
     with pytest.raises(fpconv.InputError, match=r"ran for over 0\.2 s"):
         cast_model(model, "fp16", inputs={"x": normal(4)})
 
@@ -103,9 +149,9 @@ def test_a_child_that_dies_is_a_finding_and_leaves_nothing(tmp_path, monkeypatch
 
     onnx.save(perceptron(), tmp_path / "model.onnx")
     monkeypatch.setattr(evaluator.Child, "send", send_and_kill)
-    report = fpconv.cast_file(tmp_path / "model.onnx", to="fp16")
-    assert "onnxruntime crashed" in report.graphs[0].unverified
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.fp16.onnx", "model.onnx"]
+    with pytest.raises(fpconv.GateError, match="onnxruntime crashed"):
+        fpconv.cast_file(tmp_path / "model.onnx", to="fp16")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd_open")

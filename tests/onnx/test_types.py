@@ -17,6 +17,7 @@ from tests.onnx.graphs import (
     normal,
     parsed,
     perceptron,
+    refusal,
     types,
     weight,
 )
@@ -127,12 +128,13 @@ def test_layer_normalization_keeps_its_statistics_in_float32():
     assert types(result)["inverse"] == F32
 
 
-@pytest.mark.parametrize(("opset", "narrow"), [(18, 0), (28, 1)])
-def test_the_schema_at_the_models_opset_decides(opset, narrow):
+@pytest.mark.parametrize("opset", [18, onnx.defs.onnx_opset_version()])
+def test_the_schema_at_the_models_opset_decides(opset):
+    narrow = opset >= 28
     model = parsed("g (float[4] x) => (float[4] y) { [celu] y = Celu(x) }", opset=opset)
     result, report = cast_model(model, "fp16", verify=False)
     assert narrow_ops(result)["Celu"] == narrow
-    assert kept(report) == ({} if narrow else {"celu": "no float16 at opset 18"})
+    assert kept(report) == ({} if narrow else {"celu": f"no float16 at opset {opset}"})
 
 
 def test_an_unknown_operator_stays_float32_with_its_weights():
@@ -143,12 +145,14 @@ def test_an_unknown_operator_stays_float32_with_its_weights():
         table=normal(32, 32),
         bias=normal(8),
     )
-    result, report = cast_model(model, "fp16")
+    result, report = cast_model(model, "fp16", verify=False)
     onnx.checker.check_model(result, full_check=True)
     odd = next(node for node in result.graph.node if node.name == "odd")
     assert [types(result)[name] for name in odd.input] == [F32, F32]
     assert kept(report) == {"odd": "unknown operator"}
-    assert "cannot load the source" in report.graphs[0].unverified
+    assert "cannot load the source" in str(refusal(model))
+    _, report = cast_model(model, "fp16", weights_only=True)
+    assert report.graphs[0].nodes_converted == 0
 
 
 def test_onnxruntimes_operators_follow_its_schemas():

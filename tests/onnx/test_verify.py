@@ -11,7 +11,17 @@ from fpconv.inference.evaluator import output_error
 from fpconv.inference.onnxruntime.samples import invent_feeds
 from fpconv.onnx import cast_model, tune
 from tests.onnx import oracles
-from tests.onnx.graphs import F16, converted, kept, narrow_ops, normal, parsed, perceptron, types
+from tests.onnx.graphs import (
+    F16,
+    converted,
+    kept,
+    narrow_ops,
+    normal,
+    parsed,
+    perceptron,
+    refusal,
+    types,
+)
 
 NEAR = "activations near the limit"
 SQUARE = "[square] s = Mul({x}, {x})  [divide] q = Div(s, {x})  [after] {y} = Tanh(q)"
@@ -35,18 +45,20 @@ def test_a_cpu_hides_the_overflow_that_calibration_finds():
     assert narrow_ops(result) == {"Tanh": 1}
 
 
-@pytest.mark.parametrize("probe_runs", [True, False])
-def test_one_run_of_the_source_gives_its_outputs_and_peaks(monkeypatch, probe_runs):
-    if not probe_runs:
-        monkeypatch.setattr("fpconv.onnx.probe.Probe._constant", lambda *_: "missing")
-    model, feed = perceptron(), {"x": normal(4, 32)}
-    result, report = cast_model(model, "fp16", inputs=feed)
-    graph = report.graphs[0]
-    assert graph.errors["y"] == pytest.approx(oracles.true_error(model, result, feed), rel=1e-3)
-    if probe_runs:
-        assert (graph.runs, graph.peaks["y"]) == (2, np.abs(oracles.run(model, feed, False)).max())
-    else:
-        assert not graph.peaks and "were not measured" in report.warnings[0]
+def test_one_run_of_the_source_gives_its_outputs_and_peaks():
+    feed = {"x": normal(4, 32)}
+    graph = cast_model(perceptron(), "fp16", inputs=feed)[1].graphs[0]
+    assert (graph.runs, graph.peaks["y"]) == (
+        2,
+        np.abs(oracles.run(perceptron(), feed, False)).max(),
+    )
+
+
+def test_only_float16_needs_its_activations_measured(monkeypatch):
+    monkeypatch.setattr("fpconv.onnx.probe.Probe._constant", lambda *_: "missing")
+    assert "cannot be measured" in str(refusal(perceptron()))
+    _, report = cast_model(perceptron(), "bf16")
+    assert report.graphs[0].verified and "cannot be measured" in report.warnings[0]
 
 
 def test_there_is_headroom_for_larger_inputs():
@@ -222,12 +234,14 @@ def test_random_outputs_are_compared_under_one_seed(noise):
     assert all(a.name != "seed" for node in result.graph.node for a in node.attribute)
 
 
-def test_a_model_that_will_not_run_on_made_up_inputs_is_converted_and_says_so(capfd):
+@pytest.mark.parametrize(
+    "options", [{}, {"to": "bf16"}, {"engine": "onnxconverter-common"}, {"convert_io": True}]
+)
+def test_a_model_that_will_not_run_on_made_up_inputs_is_refused(capfd, options):
     text = "g (float[N] x) => (float[7,11] y) { r = Relu(x) y = Reshape(r, shape) }"
-    result, report = cast_model(parsed(text, shape=np.array([7, 11])), "fp16")
-    assert narrow_ops(result)["Relu"] == 1
-    assert not report.graphs[0].verified
-    assert "not verified" in report.warnings[0] and "--inputs sample.npz" in report.warnings[0]
+    error = refusal(parsed(text, shape=np.array([7, 11])), **options)
+    assert "cannot be verified" in str(error) and "--inputs sample.npz" in str(error)
+    assert not error.report.graphs[0].verified
     assert capfd.readouterr() == ("", "")
 
 

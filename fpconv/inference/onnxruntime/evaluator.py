@@ -6,8 +6,6 @@ import os
 import pickle
 import re
 import signal
-import subprocess
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,6 +20,7 @@ from typing import Any, Self
 from onnx import ModelProto
 
 from fpconv.core.errors import first_line
+from fpconv.graph.runtime import start_python
 from fpconv.graph.store import DataFile, WeightStore, refer_to_source
 from fpconv.inference.evaluator import Evaluator, Outputs, RunError
 from fpconv.inference.onnxruntime.parts import split_graph
@@ -63,13 +62,7 @@ class Child:
 
     def _start(self) -> None:
         self.task: GraphEvaluator | None = None  # whose answer it still owes
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("worker.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        )
+        self._process = start_python("verifying a model", Path(__file__).with_name("worker.py"))
 
     def send(self, task: "GraphEvaluator", request: Any) -> None:
         if self.task or self._process.poll() is not None:
@@ -139,13 +132,13 @@ class OnnxRuntime:
         self._numbers = count()
 
     def __enter__(self) -> Self:
-        self._folder = TemporaryDirectory(prefix="fpconv-", dir=self._scratch)
         self.children = []
         for _ in range(count_children(self._size, self._threads)):
             try:
                 self.children.append(_idle[os.getpid()].pop())
             except IndexError:
                 self.children.append(Child())
+        self._folder = TemporaryDirectory(prefix="fpconv-", dir=self._scratch)
         return self
 
     def __exit__(self, *error: object) -> None:

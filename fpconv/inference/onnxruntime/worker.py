@@ -60,8 +60,9 @@ def _serve(
 def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not land among the answers
-    import onnxruntime  # noqa: F401 (while the parent is still planning)
+    import onnxruntime  # while the parent is still planning
 
+    onnxruntime.disable_telemetry_events()  # for Windows' own tracing, which reads no variable
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     while True:

@@ -5,9 +5,12 @@
 - onnxruntime crashes as it loads a MatMul that reads, through a cast, a Transpose which moves the
   first axis behind the other batch axes, unless both operands are known to have one rank. It adds
   such casts itself on a CPU, so both nodes are kept.
+- Older releases of onnxruntime, such as 1.22, load a float16 scatter that reduces, and then fail.
 """
 
 from collections.abc import Mapping
+
+from onnx import TensorProto
 
 from fpconv.containers.onnx import Weight
 from fpconv.graph import reasons
@@ -43,6 +46,13 @@ def find_fusions(flow: Flow, weights: Mapping[str, Weight]) -> Findings:
             for later in flow.after(unit.outputs, is_dropped):
                 if later.op == "MatMul" and set(map(rank_of, later.inputs)) != {len(order)}:
                     yield [unit, later], reasons.FUSION
+
+
+def find_scatters(flow: Flow) -> Findings:
+    for unit in flow.units if flow.target == TensorProto.FLOAT16 else ():
+        is_scatter = unit.op in ("ScatterND", "ScatterElements")
+        if unit.node and is_scatter and any(a.s not in (b"", b"none") for a in unit.node.attribute):
+            yield [unit], reasons.RUNTIME
 
 
 def find_hops(flow: Flow, kept: Kept, data: set[str]) -> Findings:

@@ -214,6 +214,23 @@ def find_unmeasured(flow: Flow, branches: Mapping[str, bool]) -> Findings:
     yield flow.after(results, is_unbounded), reasons.AFTER_NOT_RUN
 
 
+def find_blank(flow: Flow, peaks: Mapping[str, float], data: set[str]) -> Findings:
+    """Keep the arithmetic on data that was always empty or zero, until something bounds it.
+
+    An expert that got no token shows no more of its range than a branch that never ran.
+    """
+    blank = {name for name, peak in peaks.items() if peak <= 0} & data
+
+    def is_idle(unit: Unit) -> bool:
+        if unit.op in HEAVY:  # a bias hides it in the result
+            return not blank.isdisjoint([unit.operand(0), unit.operand(1)])
+        grows = unit.computes and unit.op not in _NEVER_GROWING and is_unbounded(unit)
+        return grows and bool(unit.outputs) and blank.issuperset(unit.outputs)
+
+    idle = [unit for unit in flow.after(blank) if is_idle(unit)]
+    yield idle + flow.after(outputs_of(filter(is_unbounded, idle)), is_unbounded), reasons.BLANK
+
+
 def _find_streams(
     flow: Flow, large: list[str], activations: Container[str], kept: Container[Unit]
 ) -> list[Unit]:

@@ -11,7 +11,7 @@
 - A count need not be exact if it only switches a mask, or if only its root is taken.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import ceil, inf, log2
 from typing import NamedTuple
 
@@ -65,7 +65,9 @@ class Relaxation:
         self.stand_ins: dict[str, StandIn] = {}
         self.prescaled: list[Prescale] = []
 
-    def relax(self, extreme: Mapping[str, Extent], norms: list[list[Unit]]) -> None:
+    def relax(
+        self, extreme: Mapping[str, Extent], norms: list[list[Unit]], unit_lengths: Collection[str]
+    ) -> None:
         flow, limits = self._flow, self._limits
         masks = {name: e for name, e in extreme.items() if is_mask(flow, name, e, limits)}
         self._soften(masks)
@@ -78,7 +80,9 @@ class Relaxation:
                 self.freed.add(name)
             if extent.peak <= limits.large and name not in self._scalars and self._is_bias(name):
                 self.freed.add(name)
-        for unit in flow.units:
+        # Over a length of 1, a sum of rows looks like a pick of one.
+        shows_growth = all("batch" in length.lower() for length in unit_lengths)
+        for unit in flow.units if shows_growth else ():
             if unit.op == "MatMul" and 1 in (sizes := list(map(self._size, unit.inputs))):
                 self.small |= {name for name in unit.outputs if self._size(name) <= max(sizes)}
         for name in flow.cast_from:

@@ -1,7 +1,8 @@
 """Sums that grow with a free length stay float32, as no sample says how long it will be.
 
 - Such a sum is a reduction or a running sum over a free axis, a product of two activations over
-  one (attention's own aside), or a total that a loop of free length carries.
+  one (attention's own aside), a total that a loop of free length carries, or a mean times its
+  length.
 - What is made of it grows too, until something bounds it or divides it by the like.
 - In bfloat16 it cannot overflow. Only those that are rounded at each term are kept.
 """
@@ -54,6 +55,7 @@ class _SumFinder:
         inputs = [v.name for v in flow.typed.model.graph.input if v.name not in weights]
         self.has_free_inputs = any(map(self._sets_a_length, inputs))
         self.free_lengths = {length for name in inputs for length in self._symbols(name)} - {""}
+        self._summed: set[str] = set()  # the free lengths that something is summed over
 
     def _sets_a_length(self, name: str) -> bool:
         """Whether an input is of free shape, or may itself be a count or a shape."""
@@ -68,13 +70,16 @@ class _SumFinder:
         return [dim.dim_param for dim in label.type.tensor_type.shape.dim] if label else []
 
     def find_sums(self) -> list[Unit]:
-        found = []
+        found: list[Unit] = []
+        means: list[Unit] = []
         for unit in self.flow.units:
             if unit.op == LINK:
                 found += self._carried_total(unit)
-            elif self.has_free_inputs and self._sums_a_free_axis(unit):
-                found.append(unit)
-        return found
+            elif self.has_free_inputs and (lengths := self._find_summed_lengths(unit)):
+                self._summed |= lengths
+                (means if unit.op == "ReduceMean" else found).append(unit)
+        scaled = self.flow.after(outputs_of(means), is_moving)
+        return found + [u for u in scaled if u.op == "Mul" and any(map(self.is_length, u.inputs))]
 
     def is_length(self, name: str) -> bool:
         """Whether a float may grow as a free length does: not as its root, nor as a width."""
@@ -88,7 +93,7 @@ class _SumFinder:
         return any(map(counts, self.flow.before([name], lambda unit: unit.op in _KEEPING_SIZE)))
 
     def _is_width(self, name: str) -> bool:
-        """Whether an integer is picked from a shape, where that is fixed."""
+        """Whether an integer is picked from a shape, where that is fixed or not summed over."""
         pick = self.flow.maker.get(name)
         if not (pick and pick.op_type == "Gather" and pick.input[1] in self.weights):
             return False
@@ -96,40 +101,42 @@ class _SumFinder:
         if not shape or shape.op_type != "Shape" or shape.attribute:
             return False
         axes = self.store.array(self.weights[pick.input[1]]).tolist()
-        return not self._is_free(shape.input[0], axes)
+        lengths = self._find_free(shape.input[0], axes)
+        are_named = lengths | self._summed <= self.free_lengths
+        return not lengths or (are_named and lengths.isdisjoint(self._summed))
 
-    def _is_free(self, name: str, axes: Sequence[int] | None) -> bool:
-        """Whether any of these axes, or of all, is not known to be fixed."""
+    def _find_free(self, name: str, axes: Sequence[int] | None) -> set[str]:
+        """Name the lengths of these axes, or of all, that are not known to be fixed."""
         shape = self.flow.typed.shape(name)
         if name in self.weights or shape is None:
-            return name not in self.weights
-        return any(
-            n is None for at, n in enumerate(shape) if not axes or {at, at - len(shape)} & {*axes}
-        )
+            return set() if name in self.weights else {""}
+        picked = (at for at in range(len(shape)) if not axes or {at, at - len(shape)} & {*axes})
+        return {self._symbols(name)[at] for at in picked if shape[at] is None}
 
-    def _sums_a_free_axis(self, unit: Unit) -> bool:
+    def _find_summed_lengths(self, unit: Unit) -> set[str]:
         node = unit.node
         if node is None or not node.input:
-            return False
-        if unit.op in _REDUCTIONS or unit.op in _RUNNING:
+            return set()
+        if unit.op in (*_REDUCTIONS, *_RUNNING, "ReduceMean"):
             axes = [axis for a in node.attribute if a.name == "axes" for axis in a.ints]
             if given := self.weights.get("".join(node.input[1:2])):
                 axes = self.store.array(given).tolist()
             is_idle = not (axes or node.input[1:]) and int_attribute(node, "noop_with_empty_axes")
-            return not is_idle and self._is_free(node.input[0], axes)
+            return set() if is_idle else self._find_free(node.input[0], axes)
         if unit.op == "DFT":
             axes = [int_attribute(node, "axis", 1 if self.flow.typed.opsets[""] < 20 else -2)]
             if axis := "".join(node.input[2:]):
                 axes = self.store.array(self.weights[axis]).tolist() if axis in self.weights else []
-            return self._is_free(node.input[0], axes)
+            return self._find_free(node.input[0], axes)
         if unit.op == "GlobalLpPool":
-            return self._is_free(node.input[0], range(2, 8))
+            return self._find_free(node.input[0], range(2, 8))
         if unit.op in ("ScatterND", "ScatterElements"):
             adds = any(attribute.s in (b"add", b"mul") for attribute in node.attribute)
-            return adds and self._is_free(node.input[-1], None)
+            return self._find_free(node.input[-1], None) if adds else set()
         summed = self._summed_axes(unit)
-        is_free = any(all(self._is_free(name, [axis]) for name, axis in each) for each in summed)
-        return is_free and not self._is_attention(unit, summed)
+        each = ([self._find_free(name, [axis]) for name, axis in places] for places in summed)
+        free = {length for found in each if all(found) for lengths in found for length in lengths}
+        return set() if free and self._is_attention(unit, summed) else free
 
     def _summed_axes(self, unit: Unit) -> list[list[tuple[str, int]]]:
         """For each length that a product sums over, find where its operands have it."""
