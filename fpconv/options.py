@@ -1,14 +1,14 @@
 """Every option, declared once.
 
-A field of `Options` is all that an option needs. Its command-line flag, its keyword in the public
-functions, the warning that it did nothing and its part in the stamp of `--resume` all follow.
+From a field of `Options` follow its command-line flag, its keyword in the public functions, its
+part in the stamp of `--resume` and, if it has `needs`, the warning that it did nothing.
 """
 
 import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, Flag, StrEnum, auto
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from fpconv.core.errors import UsageError, check_choice, check_tolerance
 from fpconv.core.formats import BFLOAT16, Format, get_format
 from fpconv.core.gates import Gate
-from fpconv.core.rounding import Mode, Rounding, get_mode
+from fpconv.core.rounding import Mode, Rounding, draw_seed, get_mode
 from fpconv.core.schemes import Scheme, Target, get_target
-from fpconv.core.stats import EVENTS
+from fpconv.core.stats import EVENTS, Stats
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -82,10 +82,10 @@ class Option(NamedTuple):
     uses: Use
     help: str | Mapping[Use, str] | None = None  # None if only Python has it
     group: Group = Group.COMMON
-    metavar: str | None = None  # None for a switch
-    parse: Callable[[Any], Any] | None = None
+    metavar: str | None = None  # None for a switch; N is read as an int, and X as a float
+    parse: Callable[[Any], Any] | None = None  # from what was given to the field; it may refuse
     keyword: str = ""  # if it is not the field's name
-    needs: tuple[Need, ...] = ()
+    needs: tuple[Need, ...] = ()  # without one of these, a warning says that it did nothing
     changes_bytes: bool = True  # so a cast cannot be resumed with another value
 
     @property
@@ -255,7 +255,8 @@ class Options:
     all: bool = option(
         False,
         _CASTS,
-        "Also narrow the fragile tensors that are kept by default, such as RoPE's.",
+        "Cast even what is kept by default: fragile tensors, "
+        "and those that would overflow or vanish.",
         Group.TENSORS,
     )
 
@@ -418,8 +419,13 @@ class Options:
     flush_subnormals: bool = option(
         False, _CASTS, "Turn subnormal results into zeros.", Group.ROUNDING
     )
-    seed: int = option(
-        0, _CASTS, "For stochastic rounding.", Group.ROUNDING, "N", needs=(Need.STOCHASTIC,)
+    seed: int | None = option(
+        None,
+        _CASTS,
+        "For stochastic rounding. By default a new one is drawn, and reported.",
+        Group.ROUNDING,
+        "N",
+        needs=(Need.STOCHASTIC,),
     )
 
     html: str | os.PathLike[str] | None = option(
@@ -538,6 +544,10 @@ class Options:
         """Whether fragile tensors are cast too, as a rescaled model needs none of them wide."""
         return self.all or self.rescale
 
+    def ruins(self, stats: Stats) -> bool:
+        """Whether a cast that costs `stats` destroys values that the user has not given up."""
+        return not self.all and (stats.vanishes if self.saturate else stats.is_ruined)
+
     @property
     def runs_model(self) -> bool:
         return self.check or self.rescale
@@ -547,6 +557,12 @@ class Options:
         """Spell out the options that decide what a cast writes."""
         deciding = (name for name, each in options_of(Use.CAST).items() if each.changes_bytes)
         return repr({name: getattr(self, name) for name in ("to", *deciding)})
+
+    def seeded(self) -> "Options":
+        """Return these options with a fresh seed, if rounding needs one and none was given."""
+        if self.seed is None and self.mode is Mode.STOCHASTIC:
+            return replace(self, seed=draw_seed())
+        return self
 
     def idle_flags(self, missing: Collection[Need]) -> Iterator[str]:
         """Warn of each option that was given, and has no effect for want of something.

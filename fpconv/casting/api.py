@@ -116,11 +116,15 @@ def cast_model(model: ModelProto | StrPath, to: object, **flags: Any) -> tuple[M
     """
     from fpconv.onnx.files import convert_model
 
-    options, start = Options.parse(Use.CAST_MODEL, flags, to=get_target(to)), perf_counter()
+    options, start = (
+        Options.parse(Use.CAST_MODEL, flags, to=get_target(to)).seeded(),
+        perf_counter(),
+    )
     source = Path(model) if isinstance(model, str | os.PathLike) else model
     converted, cast = convert_model(source, options)
     report = Report(cast.graph.file, None, cast.graph.target, seconds=perf_counter() - start)
     report.add_graph(cast)
+    report.note_seed(options)
     enforce(cast.verdicts, report, writes=True)
     report.gates = list(map(report.judge, options.fail_on))
     enforce(report.gates, report, report.source, writes=True)

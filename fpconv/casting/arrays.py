@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fpconv.arrays.casting import cast_data
+from fpconv.core.rounding import draw_seed
 from fpconv.core.stats import Stats
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def cast(
     keep_on: Strings = (),
     fail_on: Strings = (),
     rounding: str = "nearest-even",
-    seed: int = 0,
+    seed: int | None = None,
     saturate: bool | None = None,
     flush_subnormals: bool = False,
     backend: str = "auto",
@@ -35,7 +36,7 @@ def cast(
         out: Receives the result of a single array or tensor, as by `out.copy_()`.
         rule, keep, keep_on, fail_on: As for files. Nested arrays go by their dotted names, and one
             that is kept is returned itself.
-        rounding: The mode. `seed` fixes the draws of the stochastic one.
+        rounding: The mode. The stochastic one draws fresh noise each call, unless given a `seed`.
         saturate: Clamp overflow. It is on by default where `to` has no infinity.
         flush_subnormals: Make subnormal results zero.
         backend: "auto", "numpy" or "numba". Like `threads`, it never changes the result.
@@ -49,7 +50,7 @@ def cast(
     if rule or keep or keep_on or fail_on:
         return _with_rules(locals())[0]
     settings = (to, rounding, saturate, flush_subnormals, backend, False)
-    return cast_data(x, out, seed, threads, settings)[0]
+    return cast_data(x, out, _choose_seed(seed, rounding), threads, settings)[0]
 
 
 def cast_with_stats(
@@ -62,7 +63,7 @@ def cast_with_stats(
     keep_on: Strings = (),
     fail_on: Strings = (),
     rounding: str = "nearest-even",
-    seed: int = 0,
+    seed: int | None = None,
     saturate: bool | None = None,
     flush_subnormals: bool = False,
     backend: str = "auto",
@@ -72,8 +73,14 @@ def cast_with_stats(
     if rule or keep or keep_on or fail_on:
         return _with_rules(locals())
     settings = (to, rounding, saturate, flush_subnormals, backend, True)
-    result, stats = cast_data(x, out, seed, threads, settings)
+    result, stats = cast_data(x, out, _choose_seed(seed, rounding), threads, settings)
     return result, stats or Stats()
+
+
+def _choose_seed(seed: int | None, rounding: str) -> int:
+    if seed is None:
+        return 0 if rounding == "nearest-even" else draw_seed()
+    return seed
 
 
 def _with_rules(given: dict[str, Any]) -> tuple[Any, Stats]:
@@ -82,5 +89,5 @@ def _with_rules(given: dict[str, Any]) -> tuple[Any, Stats]:
     from fpconv.options import Options, Use
 
     flags = {name: given[name] for name in given.keys() - {"x", "to", "out"}}
-    options = Options.parse(Use.CAST, flags, to=get_target(given["to"]), all=True)
+    options = Options.parse(Use.CAST, flags, to=get_target(given["to"]), all=True).seeded()
     return cast_in_memory(given["x"], given["out"], options)

@@ -73,7 +73,7 @@ def _cast_leaf(leaf: Any, names: list[Tensor], options: Options) -> tuple[Any, T
     if isinstance(action, Convert):
         speed: dict[str, Any] = {"backend": options.backend, "threads": options.threads}
         result, stats = cast_array(
-            leaf, action.target, options.rounding, name=tensor.name, seed=options.seed, **speed
+            leaf, action.target, options.rounding, name=tensor.name, seed=options.seed or 0, **speed
         )
         if not (reason := keep_reason(options.keep_on, stats)):
             types = tensor.type_name, action.target.name

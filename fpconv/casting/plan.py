@@ -144,7 +144,7 @@ class Measurements:
 
     held: Mapping[str, Reason] = field(default_factory=dict)  # tensors to keep, by name
     rescaled: RescaleReport | None = None
-    overflow_on_load: frozenset[str] = frozenset()  # kept tensors that their loader would ruin
+    ruined_on_load: frozenset[str] = frozenset()  # kept tensors that narrowing would ruin
 
 
 Pass = Callable[[Plan, Options, Measurements], Plan]

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fpconv.core.gates import SCHEMA, Gate, Unread, Verdict, findings_to_dict
 from fpconv.core.reasons import Notice
+from fpconv.core.rounding import Mode
 from fpconv.core.stats import Stats
+from fpconv.options import Options
 from fpconv.report.result import Documented
 from fpconv.stream.report import TensorReport
 
@@ -48,6 +50,7 @@ class Report(Documented):
     dropped: list[str] = field(default_factory=list)
     tips: list[Tip] = field(default_factory=list)
     dry_run: bool = False
+    seed: int | None = None  # that stochastic rounding used
     check: CheckReport | None = None
     rescale: RescaleReport | None = None
 
@@ -67,6 +70,7 @@ class Report(Documented):
             "output": self.output,
             **({"outputs": self.outputs} if len(self.outputs) > 1 else {}),
             "target": self.target,
+            **({"seed": self.seed} if self.seed is not None else {}),
             "warnings": self.warnings,
             **({"notes": notes} if notes else {}),
             **findings_to_dict(self.gates, self.unread, self.dropped),
@@ -96,6 +100,11 @@ class Report(Documented):
         self.graphs.append(cast.graph)
         self.bytes_in += cast.bytes_in
         self.warnings += (prefix + warning for warning in cast.warnings)
+
+    def note_seed(self, options: Options) -> None:
+        if options.mode is Mode.STOCHASTIC:
+            self.seed = options.seed
+            self.notes.append(Notice(f"--seed {options.seed} gives these bits again", "Rounding"))
 
     def judge(self, gate: Gate) -> Verdict:
         """Say whether the values in the file pass a gate of --fail-on, and then those loaded."""

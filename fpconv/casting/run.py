@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -18,13 +18,15 @@ from fpconv.casting.summary import add_results, check_nothing_is_lost
 from fpconv.casting.tips import find_tips
 from fpconv.casting.write import FileResult, FileWriter, write_graph, write_side_files
 from fpconv.core.errors import GateError, counted
-from fpconv.core.gates import Verdict, enforce, keep_reason, within
+from fpconv.core.gates import Verdict, enforce, within
 from fpconv.core.globs import unmatched
+from fpconv.core.stats import Stats
 from fpconv.options import Need, Options
 from fpconv.source.labels import idle_drops, label_of
 from fpconv.source.model import Model
 from fpconv.source.reading import read_weights
 from fpconv.source.source import STREAM
+from fpconv.storage.jsonfile import CONFIG
 from fpconv.stream.runner import Tally
 
 if TYPE_CHECKING:
@@ -37,12 +39,17 @@ class SourceCast:
 
     plan: Plan
     stage: Stage | None = None  # None if it is only measured
+    failure: Verdict | None = None  # it would destroy values, and cannot keep them
     measured: Measurements = field(default_factory=Measurements)
     finished: dict[str, list[FileResult]] = field(default_factory=dict)  # by batch's fingerprint
 
     def replan(self, options: Options, measured: Measurements) -> None:
-        self.measured = measured
-        self.plan = plan_cast(self.plan.model, self.plan.destination, options, measured)
+        """Plan anew, and remove the staged files that the new plan has no place for."""
+        earlier, self.measured = self.plan, measured
+        self.plan = plan_cast(earlier.model, earlier.destination, options, measured)
+        if self.stage and earlier.destination.is_folder:
+            for path in {f.path for f in earlier.files} - {f.path for f in self.plan.files}:
+                (self.stage.path / path).unlink(missing_ok=True)
 
 
 def cast_models(models: Sequence[Model], options: Options, spec: OutputSpec) -> Report:
@@ -75,7 +82,18 @@ def _plan(model: Model, options: Options, spec: OutputSpec, *, alone: bool) -> P
         read_weights(model, flat=True)  # the output has no place for a tree
     plan = plan_cast(model, destination, options, Measurements())
     check_nothing_is_lost(plan)
+    _check_agreement(plan, Measurements(), None)
     return plan
+
+
+def _check_agreement(plan: Plan, measured: Measurements, stage: Stage | None) -> None:
+    path, is_folder = plan.destination.path, plan.destination.is_folder
+    is_data = all(file.container.is_data for file in plan.files)  # no config describes that
+    # Few single files land beside a config, and the rest need not import the check.
+    if path and not is_data and (is_folder or path.with_name(CONFIG).exists()):
+        from fpconv.casting.agreement import check_agreement
+
+        check_agreement(plan, measured, stage.path if stage else None)
 
 
 def _run(casts: Sequence[SourceCast], options: Options, report: Report) -> None:
@@ -88,18 +106,33 @@ def _run(casts: Sequence[SourceCast], options: Options, report: Report) -> None:
     with stage_outputs(plans, options) as stages:
         for cast, stage in zip(casts, stages, strict=True):
             cast.stage = stage
+        options = _choose_seed(options, first.stage)
+        report.note_seed(options)
         if runs_torch and options.rescale:
             rescaled = check.find_shifts(first.plan, options, report)
             first.replan(options, Measurements(rescaled=rescaled))
+            _check_agreement(first.plan, first.measured, None)
         _write(casts, options, report)
         report.gates = list(_judge(report, casts, options))
         enforce(report.gates, report, report.source, writes=True)
+        for cast in casts:
+            _check_agreement(cast.plan, cast.measured, cast.stage)
         if runs_torch and first.stage:
             check.check_output(first.plan, first.stage.path, options, report)
         if not options.dry_run:
             publish([(cast.plan, cast.stage) for cast in casts if cast.stage])
             report.outputs = [str(plan.destination.path or STREAM) for plan in plans]
             report.output = (options.output if casts[1:] else None) or report.outputs[0]
+
+
+def _choose_seed(options: Options, stage: Stage | None) -> Options:
+    """Draw a seed if one is needed, and leave it at the stage for a cast that resumes this one."""
+    seeded = options.seeded()
+    if stage and seeded is not options:
+        with suppress(OSError, ValueError):
+            return replace(options, seed=int((stage.root / "seed").read_text()))
+        (stage.root / "seed").write_text(str(seeded.seed))
+    return seeded
 
 
 def _write(casts: Sequence[SourceCast], options: Options, report: Report) -> None:
@@ -133,18 +166,20 @@ def _write_weights(
     if resumed := sum(result.was_resumed for result in results):
         files = counted(len(results), "file")
         report.warnings.append(f"resumed with {resumed:,} of {files} already done")
-    tensors = (tensor for result in results for tensor in result.tensors if not tensor.kept)
-    if held := {t.name: why for t in tensors if (why := keep_reason(options.keep_on, t.stats))}:
-        earlier = cast.plan
-        cast.replan(options, replace(cast.measured, held=held))
-        if cast.stage and earlier.destination.is_folder:
-            for path in {f.path for f in earlier.files} - {f.path for f in cast.plan.files}:
-                (cast.stage.path / path).unlink()
-        tally.extend(sum(file.bytes_read for file in cast.plan.files))
-        results = _write_files(cast, options, executor, tally)
+    has_news = (r.colliding or any(t.stats.is_ruined for t in r.tensors) for r in results)
+    if options.keep_on or any(has_news):
+        from fpconv.casting.held import find_held
+
+        held, averted, cast.failure = find_held(cast.plan, results, options)
+        if held and not cast.failure:
+            cast.replan(options, replace(cast.measured, held=held))
+            tally.extend(sum(file.bytes_read for file in cast.plan.files))
+            results = _write_files(cast, options, executor, tally)
+            for tensor in (tensor for result in results for tensor in result.tensors):
+                tensor.stats = averted.get(tensor.name, tensor.stats)
     tensors = (tensor for result in results for tensor in result.tensors)
-    if names := frozenset(t.name for t in tensors if t.on_load and t.on_load.overflow):
-        cast.measured = replace(cast.measured, overflow_on_load=names)
+    if names := frozenset(t.name for t in tensors if t.on_load and t.on_load.is_ruined):
+        cast.measured = replace(cast.measured, ruined_on_load=names)
         cast.plan = plan_side_files(cast.plan, options, cast.measured)
     return results
 
@@ -165,10 +200,15 @@ def _write_files(
 
 def _judge(report: Report, casts: Sequence[SourceCast], options: Options) -> Iterator[Verdict]:
     yield from map(report.judge, options.fail_on)
+    yield from (cast.failure for cast in casts if cast.failure)
     # Where a model is run, the tolerance is for its outputs.
     if options.tolerance is not None and not options.runs_model:
         streamed = {step.tensor.name for cast in casts for step in cast.plan.steps}
-        named = [(t.name, t.on_load or t.stats) for t in report.tensors if t.name in streamed]
+        named = [
+            (tensor.name, tensor.on_load or (Stats() if tensor.kept else tensor.stats))
+            for tensor in report.tensors
+            if tensor.name in streamed
+        ]
         yield from [within(options.tolerance, named)] if named else []
 
 
@@ -187,7 +227,8 @@ def _idle(report: Report, plans: Sequence[Plan], options: Options) -> Iterator[s
     }
     yield from options.idle_flags([need for need in met if not met[need]])
     watched = {gate.event for gate in options.fail_on}
-    if "inf" in watched and "overflow" not in watched and report.totals.overflow:
+    overflowed = (tensor.stats.overflow for tensor in report.tensors if not tensor.kept)
+    if "inf" in watched and "overflow" not in watched and any(overflowed):
         yield (
             "values overflowed, which --fail-on inf does not catch: it is for infinities in the "
             "source; add --fail-on overflow"

@@ -91,15 +91,15 @@ def _loading(plan: Plan, tensors: Sequence[TensorReport]) -> Iterator[str]:
     for subfolder, steps in by_subfolder(step for step in plan.steps if step.loaded_as).items():
         narrowed = [by_name[step.tensor.name] for step in steps]
         dtype, is_obeyed = narrowed[0].loaded_as, plan.config_types[subfolder].is_obeyed
-        overflowing = some_of(t.name for t in narrowed if t.on_load and t.on_load.overflow)
-        if overflowing and is_obeyed:
+        ruined = some_of(t.name for t in narrowed if t.on_load and t.on_load.is_ruined)
+        if ruined and is_obeyed:
             yield (
-                f"{CONFIG} says float32, as loading in {dtype} would make {overflowing} infinite; "
+                f"{CONFIG} says float32, as loading in {dtype} would ruin {ruined}; "
                 "the file is smaller, but the loaded model is not: --to bf16 shrinks both"
             )
-        elif overflowing:
-            yield f"loading it with dtype={dtype} makes {overflowing} infinite; use --to bf16"
-        if overflowing or not is_obeyed:
+        elif ruined:
+            yield f"loading it with dtype={dtype} ruins {ruined}; use --to bf16"
+        if ruined or not is_obeyed:
             for tensor in narrowed:
                 tensor.loaded_as = tensor.on_load = None
         spared = (t for t in narrowed if not (t.reason and t.reason.kind is Kind.FRAGILE))

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from fpconv.cli import options
-from fpconv.cli.reporting import run_and_report
+from fpconv.cli.reporting import run_and_report, warn
 from fpconv.containers.registry import WRITABLE
+from fpconv.core.errors import some_of
 from fpconv.options import Use
 from fpconv.quant import WRITTEN_LAYOUTS
 
@@ -86,9 +87,7 @@ def command(
     report = run_and_report(
         "Casting", job, as_json=as_json, quiet=quiet, verbose=verbose, data_on_stdout=on_stdout
     )
-    if quiet and (names := [tensor.name for tensor in report.tensors if tensor.stats.overflow]):
-        from fpconv.cli.reporting import warn
-        from fpconv.core.errors import counted, some_of
-
-        count = counted(report.totals.overflow, "value")
-        warn(f"{count} overflowed in {some_of(names)}; --keep-on overflow spares such tensors")
+    for kept, fate in ((False, "overflowed"), (True, "would have overflowed or vanished")):
+        ruined = [t for t in report.tensors if t.stats.is_ruined and bool(t.kept) == kept]
+        if quiet and (names := some_of(t.name for t in ruined if kept or t.stats.overflow)):
+            warn(f"values {fate} in {names}{', which kept their types' * kept}")

@@ -1,5 +1,6 @@
 """How values are rounded: the mode, and what happens at the two ends of the range."""
 
+import os
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -56,3 +57,8 @@ class Rounding:
             raise UsageError(
                 f"{target} has no infinity or NaN to overflow to; leave out --no-saturate"
             )
+
+
+def draw_seed() -> int:
+    """Draw a seed for stochastic rounding. It differs between forked processes too."""
+    return int.from_bytes(os.urandom(6))  # small enough for any reader of JSON to keep exact

@@ -58,6 +58,16 @@ class Stats:
         return self.underflow_share > MUCH_UNDERFLOW
 
     @property
+    def vanishes(self) -> bool:
+        """Whether most of the values' magnitude is lost at the small end of the range."""
+        return bool(self.underflow or self.subnormal) and self.relative_error > 0.5
+
+    @property
+    def is_ruined(self) -> bool:
+        """Whether the values do not survive the target's range, at one end or the other."""
+        return bool(self.overflow) or self.vanishes
+
+    @property
     def max_abs_error(self) -> float:
         return self.error_norm.peak
 

@@ -9,6 +9,8 @@ from fpconv.core.stats import Stats
 
 @dataclass(slots=True)
 class TensorReport:
+    """One tensor's row. If it was kept for its range, `stats` are those of the averted cast."""
+
     name: str
     shape: tuple[int, ...]
     source: str  # a format's name, or a type such as "int64"

@@ -60,7 +60,7 @@ class Runner:
 
     backend: str = "auto"
     threads: int | None = None
-    seed: int = 0
+    seed: int | None = None  # for stochastic rounding
     profile: bool = False
     advance: Advance | None = None
     _kernels: dict[Conversion, Kernel] = field(default_factory=dict)
@@ -187,7 +187,7 @@ class Runner:
         return list(map(Measured, zip(*columns, strict=True), profiles))
 
     def _noise(self, tensor: Tensor, start: int) -> Noise:
-        return Noise.at(self.seed, (tensor.tied_to or tensor).local_name, start)
+        return Noise.at(self.seed or 0, (tensor.tied_to or tensor).local_name, start)
 
     def _profiles(
         self, job: Job, words: Words, starts: list[int], offset: int

@@ -173,7 +173,7 @@ def test_lazy_and_permuted_tensors(backend):
     views = [x, x._neg_view(), x.permute(2, 0, 1), x[1], x[:0], x[0, 0, 0], x[:1].expand(5, 6, 8)]
     for got, view in zip(fpconv.cast(views, "fp16", backend=backend), views, strict=True):
         assert_equal(got, view.resolve_neg().half())
-    stochastic = partial(fpconv.cast, to="fp16", rounding="stochastic", backend=backend)
+    stochastic = partial(fpconv.cast, to="fp16", rounding="stochastic", seed=0, backend=backend)
     assert_equal(stochastic(views[2]), stochastic(views[2].contiguous()))
 
 

@@ -412,5 +412,5 @@ def test_a_data_sets_config_is_only_copied(run, here, text):
     (here / "data").mkdir()
     np.save("data/x.npy", X)
     (here / "data/config.json").write_text(text)
-    run("cast", "data", "--to", "fp16", "-o", "small")
+    assert run("cast", "data", "--to", "fp16", "-o", "small").code == 0
     assert (here / "small/config.json").read_text() == text

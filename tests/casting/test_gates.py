@@ -100,7 +100,7 @@ def test_the_tolerance_gates_each_tensor(run, here):
     saved(here / "m.safetensors", {"w": weights(99), "big": torch.tensor([2.0**20])})
     cast = ("cast", "m.safetensors", "--dry-run", "--tolerance")
     run(*cast, 1e-5, "--to", "bf16").refused("--tolerance 1e-05", "in w", code=3)
-    run(*cast, 0.01, "--to", "fp16").refused("overflow in big", code=3)
+    run(*cast, 0.01, "--to", "fp16", "--all").refused("overflow in big", code=3)
     passed = run(*cast, 0.01, "--to", "bf16", "--json")
     assert (passed.code, passed.err, passed.json["gates"][0]["passed"]) == (0, "", True)
 
@@ -151,9 +151,9 @@ def test_diff_does_not_pass_files_that_differ_unread(run, folder, here):
 
 def test_a_quiet_cast_warns_of_new_infinities(run, here):
     saved(here / "m.safetensors", {"w": torch.tensor([1e9, 1])})
-    outcome = run("cast", "m.safetensors", "--to", "fp16", "-q")
+    outcome = run("cast", "m.safetensors", "--to", "fp16", "-q", "--all")
     assert (outcome.code, outcome.out) == (0, "")
-    assert outcome.err.count("\n") == 1 and "warning: 1 value overflowed in w" in outcome.err
+    assert outcome.err.count("\n") == 1 and "warning: values overflowed in w" in outcome.err
 
 
 def test_kept_tensors_do_not_dilute_the_error(here):
@@ -279,7 +279,7 @@ def test_an_index_that_disagrees_with_its_shards_passes_no_gate(run, here):
 
 def test_a_gate_that_may_be_misunderstood_warns(run, here):
     saved(here / "m.safetensors", {"w": torch.tensor([1e9])})
-    cast = ("cast", "m.safetensors", "--to", "fp16", "--dry-run", "--fail-on")
+    cast = ("cast", "m.safetensors", "--to", "fp16", "--dry-run", "--all", "--fail-on")
     assert "add --fail-on overflow" in run(*cast, "nan,inf").err
     assert "--fail-on did nothing" in run(*cast, "").err
 

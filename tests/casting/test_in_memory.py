@@ -19,7 +19,8 @@ STATE = {
     "big": torch.tensor([1e5, 1.0]),
     "ids": torch.arange(3),
 }
-HOW = {"keep": "norm.*", "rule": {"bias": "bf16"}, "keep_on": "overflow", "rounding": "stochastic"}
+HOW = {"keep": "norm.*", "rule": {"bias": "bf16"}, "keep_on": "overflow"}
+HOW |= {"rounding": "stochastic", "seed": 0}
 
 
 def test_a_state_dict_is_cast_as_its_file_is(here):

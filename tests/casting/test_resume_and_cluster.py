@@ -9,8 +9,8 @@ import pytest
 import fpconv
 from tests.checkpoints import contents, saved, sharded, weights
 
-HOW = {"rounding": "stochastic", "backend": "numpy"}
-FLAGS = ("--to", "bf16", "--rounding", "stochastic", "--backend", "numpy")
+HOW = {"rounding": "stochastic", "seed": 0, "backend": "numpy"}
+FLAGS = ("--to", "bf16", "--rounding", "stochastic", "--seed", "0", "--backend", "numpy")
 STOPPED_IN_THE_THIRD = """
 import os, sys
 from fpconv.cli import main

@@ -39,7 +39,7 @@ def fates(outcome):
 
 @pytest.mark.parametrize("backend", ["numpy", "numba"])
 def test_values_statistics_and_metadata(run, model, backend):
-    report = run("cast", model, "--to", "fp16", "--json", "--backend", backend).json
+    report = run("cast", model, "--to", "fp16", "--all", "--json", "--backend", backend).json
     assert_equal(load_file("m.fp16.safetensors"), as_dtype(TENSORS, torch.float16))
     assert safe_open("m.fp16.safetensors", "pt").metadata() == {"format": "pt", "note": "é"}
     floats = {name: t.numpy().ravel() for name, t in TENSORS.items() if t.is_floating_point()}
@@ -65,7 +65,7 @@ def test_values_statistics_and_metadata(run, model, backend):
 
 def test_the_file_is_the_librarys_own_byte_for_byte(run, here):
     saved(here / "m.safetensors", TENSORS)
-    run("cast", "m.safetensors", "--to", "fp16", "--keep", "scalar")
+    run("cast", "m.safetensors", "--to", "fp16", "--all", "--keep", "scalar")
     wanted = as_dtype(TENSORS, torch.float16) | {"scalar": TENSORS["scalar"]}
     assert (here / "m.fp16.safetensors").read_bytes() == saved(
         here / "w.safetensors", wanted
@@ -77,7 +77,7 @@ def test_the_report_says_what_suffered_and_what_helps(run, model):
     lines = outcome.out.splitlines()
     assert (outcome.code, outcome.err) == (0, "")
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "\x1b" not in outcome.out
-    assert "1 overflow" in outcome.out and "--keep-on overflow" in outcome.out
+    assert "1 overflow" in outcome.out and "--to bf16" in outcome.out
     assert "fc.bias" in outcome.out and "fc.weight" not in outcome.out
     assert "fc.weight" in run("cast", model, "--to", "fp16", "--dry-run", "-v").out
     assert run("cast", model, "--to", "bf16", "--quiet").out == ""
@@ -197,7 +197,7 @@ def test_whole_numbers_that_collide(run, here):
         "mask": torch.tensor([-1e4, 0]),
     }
     saved(here / "m.safetensors", tensors | {"w": weights(999) * 1000})
-    assert run("cast", "m.safetensors", "--to", "bf16", "--json").json["warnings"] == [
+    assert run("cast", "m.safetensors", "--to", "bf16", "--all", "--json").json["warnings"] == [
         "whole numbers above 256 collide in ids; --keep leaves them exact"
     ]
 
@@ -216,7 +216,7 @@ def test_formats_with_no_plain_type(run, here):
         here / "m.safetensors",
         {"w": torch.tensor([[0.5, -6.0, 1.4, 100.0]]), "odd": torch.tensor([1.4])},
     )
-    assert "stored as float32" in run("cast", "m.safetensors", "--to", "fp4").err
+    assert "stored as float32" in run("cast", "m.safetensors", "--to", "fp4", "--saturate").err
     packed = load_file("m.e2m1.safetensors")
     assert packed["w"].view(torch.uint8).tolist() == [[0xF1, 0x73]] and packed["odd"].tolist() == [
         1.5

@@ -104,7 +104,9 @@ def test_large_views_on_threads(here, monkeypatch, rounding):
     source = {"t": base.T, "left": flat[:600_000].view(600, -1)[:, ::3], "right": flat[500_000:]}
     torch.save(source, "m.pt")
     for threads in (1, 3):
-        fpconv.cast_file("m.pt", f"{threads}.pt", to="bf16", rounding=rounding, threads=threads)
+        fpconv.cast_file(
+            "m.pt", f"{threads}.pt", to="bf16", rounding=rounding, seed=0, threads=threads
+        )
     assert (here / "1.pt").read_bytes() == (here / "3.pt").read_bytes()
     assert zipfile.ZipFile("3.pt").testzip() is None
     if rounding != "stochastic":

@@ -4,8 +4,8 @@ transformers casts every tensor to its config's dtype, so a tensor that a cast k
 narrowed on loading after all. Such steps are marked, so that the second cast is measured too.
 """
 
-import copy
 import glob
+import re
 import shlex
 from collections import Counter
 from dataclasses import replace
@@ -26,6 +26,7 @@ from fpconv.casting.plan import (
 from fpconv.containers.base import Tensor
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import BY_NAME, Format
+from fpconv.core.reasons import Notice
 from fpconv.options import Options
 from fpconv.quant import CONFIG_FILES
 from fpconv.source.loaders import weights_of
@@ -33,6 +34,8 @@ from fpconv.storage.jsonfile import CONFIG, DTYPE_KEYS, objects_in, read_json_ob
 
 # A config that names any other type, such as float8, no longer loads.
 _CONFIG_TYPES = ("float16", "bfloat16", "float32", "float64")
+# What the Trainer, with or without FSDP or DeepSpeed, and accelerate call their optimizers' state.
+_OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer(_\d+)?(\.(pt|bin|pth).*)?|global_step\d+")
 
 
 def choose_config_types(plan: Plan, options: Options, measured: Measurements) -> Plan:
@@ -52,6 +55,10 @@ def choose_config_types(plan: Plan, options: Options, measured: Measurements) ->
         dtype = max(values, key=values.__getitem__, default="")
         if options.scheme or dtype not in _CONFIG_TYPES:
             continue
+        if plan.destination.writes_configs and _has_optimizer(plan, subfolder):
+            kept_type = f"{subfolder / CONFIG} keeps its dtype, as training resumes in that type"
+            plan = replace(plan, notices=(*plan.notices, Notice(kept_type, "Config")))
+            continue
         loader = steps[-1].weights.loader
         is_obeyed = plan.destination.writes_configs and loader.follows_config
         if loader.in_pipeline and loader.library == "transformers":
@@ -67,6 +74,16 @@ def choose_config_types(plan: Plan, options: Options, measured: Measurements) ->
         for step in plan.steps
     )
     return replace(plan, steps=tuple(marked), config_types=types)
+
+
+def _has_optimizer(plan: Plan, subfolder: PurePosixPath) -> bool:
+    """Whether optimizer state will lie beside these weights, copied there or there already."""
+    folder, path = plan.model.folder, plan.destination.path
+    assert path
+    copied = (file for file in (folder.files.copied if folder else ()) if subfolder in file.parents)
+    names = [file.relative_to(subfolder).parts[0] for file in copied]
+    names += (file.name for file in (path / subfolder).glob("*"))
+    return any(map(_OPTIMIZER.fullmatch, names))
 
 
 def _is_narrowed(step: Step, fmt: Format) -> bool:
@@ -95,22 +112,21 @@ def plan_side_files(plan: Plan, options: Options, measured: Measurements) -> Pla
         if not (steps and is_config):
             side_files.append(SideFile(path))
             continue
-        original = read_json_object(folder.root / path)
-        config = _update_config(plan, path, copy.deepcopy(original), steps, measured)
-        if config is not None:
-            side_files.append(SideFile(path, None if config == original else config))
+        if (config := config_for(plan, path, steps, measured)) is not None:
+            is_same = config == read_json_object(folder.root / path)
+            side_files.append(SideFile(path, None if is_same else config))
     return replace(plan, side_files=tuple(side_files))
 
 
-def _update_config(
-    plan: Plan,
-    path: PurePosixPath,
-    config: dict[str, Any],
-    steps: list[Step],
-    measured: Measurements,
+def config_for(
+    plan: Plan, path: PurePosixPath, steps: list[Step], measured: Measurements
 ) -> dict[str, Any] | None:
-    """Edit a config to suit the output. Return None if the output has no use for the file."""
-    assert plan.model.folder
+    """Edit one of the source's configs to suit the new weights. None if they have no such file."""
+    model = plan.model
+    root = model.folder.root if model.folder else model.path.parent
+    if not ((model.folder or steps[0].weights.loader.library) and (root / path).is_file()):
+        return None
+    config = read_json_object(root / path)
     config_type = plan.config_types.get(path.parent)
     decoded, kept = scaled_sources(steps)
     if decoded or kept:
@@ -123,12 +139,12 @@ def _update_config(
         if kept and runs_in_bfloat16_only(config):
             config_type = None
     if config_type:
-        overflows = any(step.tensor.name in measured.overflow_on_load for step in steps)
-        if overflows and config_type.is_obeyed:
+        is_ruined = any(step.tensor.name in measured.ruined_on_load for step in steps)
+        if is_ruined and config_type.is_obeyed:
             config_type = config_type._replace(dtype="float32", always_write=True)
         _set_dtype(config, config_type)
     if plan.scaling:
-        plan.scaling.describe(plan.model.folder.root / path.parent, config)
+        plan.scaling.describe(root / path.parent, config)
     if measured.rescaled:
         measured.rescaled.edit_config(str(path), config)
     return config

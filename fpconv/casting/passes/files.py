@@ -55,6 +55,12 @@ def fit_containers(plan: Plan, options: Options, measured: Measurements) -> Plan
                 f"{action.target} without its scales; cast it to bf16, fp16, fp32 or a scheme "
                 "such as fp8-block, or --keep it"
             )
+        is_loaded = plan.destination.is_folder and step.weights.loader.library
+        if is_loaded and action.target.bits < 8:
+            raise UsageError(
+                f"{plan.model.label}: {step.weights.loader.library} loads no plain "
+                f"{action.target}; use a scaled scheme, such as --to nvfp4"
+            )
         fills_bytes = tensor.count * action.target.bits % 8 == 0
         if fills_bytes and stores(asked or step.shard.container, action.stored):
             return step

@@ -1,0 +1,70 @@
+"""Finding the tensors that a cast must keep after all, now that it has seen their values."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fpconv.casting.plan import Convert, Plan, Step
+from fpconv.casting.write import FileResult
+from fpconv.core.errors import counted, some_of
+from fpconv.core.formats import BFLOAT16
+from fpconv.core.gates import Verdict, keep_reason
+from fpconv.core.reasons import Kind, Reason
+from fpconv.core.schemes import FP8_CHANNEL, NVFP4
+from fpconv.core.stats import Stats
+from fpconv.options import Options
+
+
+class Held(NamedTuple):
+    """The tensors to keep, by name."""
+
+    held: dict[str, Reason]
+    averted: dict[str, Stats]  # what casting them would have cost, if nobody asked to keep them
+    failure: Verdict | None  # if the output has no way to keep them
+
+
+def find_held(plan: Plan, results: Sequence[FileResult], options: Options) -> Held:
+    """Find the tensors that meet --keep-on, and those whose values the cast has destroyed."""
+    held, averted, ruined = {}, {}, []
+    for file, result in zip(plan.files, results, strict=True):
+        for step, tensor in zip(file.steps, result.tensors, strict=True):
+            name, stats, limit = tensor.name, tensor.stats, result.colliding.get(tensor.name)
+            if not tensor.kept and (reason := keep_reason(options.keep_on, stats)):
+                held[name] = reason
+            elif isinstance(step.action, Convert) and options.ruins(stats):
+                what = "overflow" if stats.overflow and not options.saturate else "vanish"
+                held[name] = Reason(Kind.RANGE, f"values would {what} in {step.target}")
+                averted[name] = stats
+                ruined.append((step, file.container.one_array or step.shard.container.one_array))
+            # In a model these are positions or counts. In a data set they are only data.
+            elif limit and not (
+                options.all or step.shard.container.is_data or file.container.one_array
+            ):
+                held[name] = Reason(Kind.FRAGILE, f"whole numbers above {limit:,} would collide")
+    if steps := [step for step, is_lone in ruined if is_lone]:
+        return Held(held, averted, _refuse(steps, averted, "a lone array cannot be kept", options))
+    # With so few bits, keeping is no exception for a tensor or two: the format is the wrong one.
+    steps = [step for step, _ in ruined if step.target and step.target.bits < 16]
+    if 2 * sum(s.tensor.count for s in steps) > sum(s.tensor.count for s in plan.steps if s.target):
+        return Held(held, averted, _refuse(steps, averted, "little else is left to cast", options))
+    return Held(held, averted, None)
+
+
+def _refuse(steps: list[Step], costs: dict[str, Stats], why: str, options: Options) -> Verdict:
+    names, target = [step.tensor.name for step in steps], steps[0].target
+    assert target
+    total = Stats.total(costs[name] for name in names)
+    overflows = total.overflow and not options.saturate
+    ways_out = []
+    if target.bits < 16 and all(len(step.tensor.shape) == 2 for step in steps):
+        fits = target.bits < 8 and not any(step.tensor.shape[1] % 16 for step in steps)
+        ways_out.append(f"--to {NVFP4 if fits else FP8_CHANNEL}, whose scales hold them")
+    elif target.max_exponent < 32 and BFLOAT16.smallest_normal < total.max_abs < BFLOAT16.max:
+        ways_out.append("--to bf16, which holds them")
+    ways_out += ["--saturate to clamp"] if overflows else []
+    way_out = "use " + ", or ".join([*ways_out, "--all to cast regardless"])
+    what = "the values would mostly vanish"
+    if overflows:
+        what = f"{counted(total.overflow, 'value')} would overflow"
+    return Verdict(
+        f"--to {options.to.short_name}", names, f"{what} in {some_of(names)}, and {why}", way_out
+    )
