@@ -105,6 +105,7 @@ class ReadOptions:
     source_format: Format | None = None  # for bytes that do not say what they are
     key: str | None = None  # a subtree of a nested checkpoint
     flat: bool = True  # of a nested checkpoint, only the weights, under their usual names
+    unwrap: bool = False  # name those weights for the plain model, as a config will load them
     only: frozenset[PurePosixPath] | None = None  # of a folder, the files to see
     backend: str = "auto"  # for decoding scaled weights
     drop: tuple[Glob, ...] = ()  # tensors, subtrees and files to leave out

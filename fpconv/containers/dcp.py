@@ -1,12 +1,16 @@
 """A folder that `torch.distributed.checkpoint` wrote, read as the tree given to `dcp.save`.
 
-Its `.metadata` says where each chunk of each tensor lies in the ranks' `.distcp` files.
+Its `.metadata`, or one such index for each rank, says where each chunk of each tensor lies in the
+ranks' `.distcp` files. `HuggingFaceStorageWriter` saves the chunks as safetensors instead.
 """
 
+import re
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path, PureWindowsPath
@@ -15,8 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpconv.arrays.strided import Strided, boxes
+from fpconv.containers import safetensors
 from fpconv.containers.base import Checkpoint, DType, Read, ReadOptions
-from fpconv.containers.detect import METADATA
+from fpconv.containers.detect import METADATA, SLICE_FILE
 from fpconv.containers.registry import DCP
 from fpconv.containers.torch.archive import ArchiveFile, Window, dtype_named, load
 from fpconv.containers.torch.leaves import Leaf, Opaque, as_tensor, sizes
@@ -122,8 +127,6 @@ def _item(
     listed = map(_fields, sequence(described["chunks"]))
     boxes = dict.fromkeys((sizes(box["offsets"]), sizes(box["sizes"])) for box in listed)
     item.chunks = [chunk(corner, shape) for corner, shape in boxes if prod(shape)]
-    if not _is_tiled(item):
-        raise UnsupportedError(f"the chunks of {name} overlap or leave a gap")
     return item
 
 
@@ -152,7 +155,7 @@ def _is_tiled(item: Item) -> bool:
 
 
 class _Shard(Reader):
-    """A .distcp file. Each tensor may lie in all of them, so the least recently used is closed."""
+    """A rank's file. Each tensor may lie in all of them, so the least recently used is closed."""
 
     def __init__(self, path: Path, users: Counter[Reader], lock: "threading.Lock") -> None:
         super().__init__(path)
@@ -184,15 +187,19 @@ def _open_shards(folder: Path, items: list[Item]) -> dict[str, ArchiveFile]:
     for file, size in needed.items():
         if (folder / file).stat().st_size < size:
             raise damaged(folder / file, "it ends before its tensors do")
+    return {name: ArchiveFile(file) for name, file in _open_files(folder, needed).items()}
+
+
+def _open_files(folder: Path, names: Iterable[str]) -> dict[str, Reader]:
     users, lock = Counter[Reader](), threading.Lock()
-    return {file: ArchiveFile(_Shard(folder / file, users, lock)) for file in sorted(needed)}
+    return {name: _Shard(folder / name, users, lock) for name in sorted(names)}
 
 
 class ChunkReader:
     """A tensor's `read`, which puts each range together from the chunks that hold it."""
 
-    def __init__(self, item: Item, shards: dict[str, ArchiveFile]) -> None:
-        self._item, self._shards = item, shards
+    def __init__(self, item: Item, open_chunk: Callable[[Chunk], Read]) -> None:
+        self._item, self._open_chunk = item, open_chunk
         self._shape = item.shape or (1,)
         self._starts = np.array([chunk.corner or (0,) for chunk in item.chunks], np.int64)
         self._ends = self._starts + np.array([c.shape or (1,) for c in item.chunks], np.int64)
@@ -220,37 +227,107 @@ class ChunkReader:
         return buffer
 
     def _chunk(self, index: int) -> Read:
-        """Return a chunk's `read`. It is unpickled late, so what is left out costs nothing."""
+        """Return a chunk's `read`. It is opened late, so what is left out costs nothing."""
         with self._lock:
             if index not in self._reads:
-                item, (_, shape, extent) = self._item, self._item.chunks[index]
-                with explain_errors(self._shards[extent.file].path):
-                    leaf = as_tensor(load(self._shards[extent.file], *extent[1:]).pickle.root)
-                    if not (isinstance(leaf, Leaf) and leaf.view and leaf.layout == "dense"):
-                        raise ValueError(f"{item.name} is not a dense tensor")
-                    if (leaf.shape, leaf.dtype) != (shape, item.dtype):
-                        raise ValueError(f"{item.name} is not as .metadata says")
-                self._reads[index] = leaf.view.reader()
+                self._reads[index] = self._open_chunk(self._item.chunks[index])
             return self._reads[index]
 
 
+def _open_chunk(item: Item, shards: dict[str, ArchiveFile], chunk: Chunk) -> Read:
+    file = shards[chunk.extent.file]
+    with explain_errors(file.path):
+        leaf = as_tensor(load(file, *chunk.extent[1:]).pickle.root)
+        if not (isinstance(leaf, Leaf) and leaf.view and leaf.layout == "dense"):
+            raise ValueError(f"{item.name} is not a dense tensor")
+        if (leaf.shape, leaf.dtype) != (chunk.shape, item.dtype):
+            raise ValueError(f"{item.name} is not as .metadata says")
+    return leaf.view.reader()
+
+
 def read(folder: Path, options: ReadOptions) -> Checkpoint:
-    index = folder / METADATA
-    with closing(Reader(index)) as file, explain_errors(index):
-        if (size := index.stat().st_size) > MAX_PICKLE_BYTES:
-            raise LimitError(MAX_PICKLE_BYTES, "bytes of pickle")
-        items = items_of(parse(Window(file, 0, size)).root)
-    shards = _open_shards(folder, items)
-    files = list(shards.values())
+    names = sorted(path.name for path in folder.iterdir())
+    indexes = [folder / name for name in names if METADATA.fullmatch(name)]
+    if ".metadata" in names:
+        indexes = [folder / ".metadata"]
     with ExitStack() as stack, explain_errors(folder):
-        for each in files:
-            stack.callback(each.close)
-        checkpoint, _ = read_tree(folder, DCP, files, Tree({}), _tree_of(items, shards), options)
-    checkpoint.data_files = [index, *(each.path for each in files)]
+        if indexes:
+            _check_ranks(folder, names)
+            items = _join(folder, (item for index in indexes for item in _read_index(index)))
+            shards = _open_shards(folder, items)
+            files = [stack.enter_context(closing(file)) for file in shards.values()]
+            root = _tree_of(items, partial(_value_of, shards))
+        else:
+            slices = _open_files(folder, filter(SLICE_FILE.fullmatch, names))
+            files = [stack.enter_context(closing(ArchiveFile(file))) for file in slices.values()]
+            root = _read_slices(folder, slices)
+        checkpoint, _ = read_tree(folder, DCP, files, Tree({}), root, options)
+    checkpoint.data_files = [*indexes, *(file.path for file in files)]
     return checkpoint
 
 
-def _tree_of(items: list[Item], shards: dict[str, ArchiveFile]) -> Node:
+def _read_index(index: Path) -> list[Item]:
+    with closing(Reader(index)) as file, explain_errors(index):
+        if (size := index.stat().st_size) > MAX_PICKLE_BYTES:
+            raise LimitError(MAX_PICKLE_BYTES, "bytes of pickle")
+        return items_of(parse(Window(file, 0, size)).root)
+
+
+def _check_ranks(folder: Path, names: list[str]) -> None:
+    """Refuse a checkpoint with an index for each rank, if one of those is missing."""
+    ranks = {int(m[1]) for name in names if (m := re.match(r"__(\d{1,9})[_.]", name))}
+    wanted = (f"__{rank}.metadata" for rank in sorted(ranks.union(range(len(ranks)))))
+    if ".metadata" not in names and (missing := some_of(n for n in wanted if n not in names)):
+        raise InputError(f"{folder}: it lacks {missing}; copy every rank's files into this folder")
+
+
+def _join(folder: Path, parts: Iterable[Item]) -> list[Item]:
+    """Gather each tensor's chunks from all ranks. Of a chunk that several saved, take the first."""
+    items: dict[str, Item] = {}
+    chunks: dict[str, dict[object, Chunk]] = defaultdict(dict)
+    for part in parts:
+        item = items.setdefault(part.name, part)
+        if (item.dtype, item.shape) != (part.dtype, part.shape):
+            raise UnsupportedError(f"its ranks disagree on the type or the shape of {item.name}")
+        for chunk in part.chunks:
+            chunks[item.name].setdefault((chunk.corner, chunk.shape), chunk)
+    for item in items.values():
+        item.chunks = list(chunks[item.name].values())
+        if item.dtype and not _is_tiled(item):
+            raise InputError(
+                f"{folder}: the chunks of {item.name} overlap or leave a gap; copy every rank's "
+                "files into this folder, and no others"
+            )
+    return list(items.values())
+
+
+def _read_slices(folder: Path, files: dict[str, Reader]) -> Node:
+    """Join slices in safetensors files. They state no whole shapes, so the furthest sets each."""
+    parts: list[Item] = []
+    reads: dict[tuple[str, str], Read] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, file in files.items():
+        checkpoint = safetensors.read_from(file)
+        corners = safetensors.slice_corners(checkpoint)
+        for tensor in checkpoint.tensors:
+            if tensor.name not in corners or tensor.dtype.bits < 8:
+                raise UnsupportedError(f"{name} does not say where its slice of {tensor.name} lies")
+            chunk = Chunk(sizes(corners[tensor.name]), tensor.shape, ByteRange(name, 0, 0))
+            end = tuple(map(sum, zip(chunk.corner, chunk.shape, strict=True)))
+            shapes[tensor.name] = tuple(map(max, end, shapes.get(tensor.name, end)))
+            reads[tensor.name, name] = tensor.read
+            own = [chunk] if tensor.count else []
+            parts.append(Item(tensor.name, (tensor.name,), tensor.dtype, chunks=own))
+
+    def value_of(item: Item) -> Leaf:
+        assert item.dtype
+        read = ChunkReader(item, lambda chunk: reads[item.name, chunk.extent.file])
+        return Leaf(item.shape, item.dtype, read=read)
+
+    return _tree_of(_join(folder, (replace(p, shape=shapes[p.name]) for p in parts)), value_of)
+
+
+def _tree_of(items: list[Item], value_of: Callable[[Item], Any]) -> Node:
     tables: dict[tuple[str, ...], Node] = {(): Node(DICT)}
 
     def table(keys: tuple[str, ...]) -> Node:
@@ -262,13 +339,15 @@ def _tree_of(items: list[Item], shards: dict[str, ArchiveFile]) -> Node:
     for item in items:
         if len(item.keys) > MAX_DEPTH:
             raise LimitError(MAX_DEPTH, "levels of nesting")
-        table(item.keys[:-1]).add_pairs([(item.keys[-1], _value_of(item, shards))])
+        table(item.keys[:-1]).add_pairs([(item.keys[-1], value_of(item))])
     return tables[()]
 
 
-def _value_of(item: Item, shards: dict[str, ArchiveFile]) -> Any:
+def _value_of(shards: dict[str, ArchiveFile], item: Item) -> Any:
     if item.dtype:
-        return Leaf(item.shape, item.dtype, read=ChunkReader(item, shards))
+        return Leaf(
+            item.shape, item.dtype, read=ChunkReader(item, partial(_open_chunk, item, shards))
+        )
     extent = item.chunks[0].extent
     with explain_errors(shards[extent.file].path):
         try:

@@ -7,13 +7,17 @@ from fpconv.containers.registry import (
     CONTAINERS,
     ONNX,
     RAW,
+    READABLE,
     SAFETENSORS,
     Container,
     container_by_extension,
 )
 from fpconv.core.errors import InputError, first_line
 
-METADATA = ".metadata"  # the index of a distributed checkpoint
+# The files of a distributed checkpoint: one index, or one for each rank, or else slices that
+# `HuggingFaceStorageWriter` saved with no index.
+METADATA = re.compile(r"(?:__(\d+))?\.metadata")
+SLICE_FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
 
 _RESAVE = "load it with its own library and save the weights as safetensors"
 _UNPACK = "unpack it first"
@@ -93,7 +97,7 @@ def is_text(head: bytes) -> bool:
 def detect(path: Path, *, raw_allowed: bool = False) -> Container:
     """Find a file's container. If it is none of ours, the error says what it is instead."""
     head = head_of(path)
-    if path.suffix == ".distcp" or path.name == METADATA:
+    if path.suffix == ".distcp" or METADATA.fullmatch(path.name):
         raise InputError(
             f"{path}: this is one part of a distributed checkpoint; name its folder, {path.parent}"
         )
@@ -120,7 +124,7 @@ def detect(path: Path, *, raw_allowed: bool = False) -> Container:
     if len(head) > 15 and head.isascii() and is_text(head):
         raise UnknownContentError(f"{path}: this is text; if it lists numbers, {_AS_NPY}")
     raise UnknownContentError(
-        f"{path}: not a safetensors, PyTorch, NumPy or ONNX file; "
+        f"{path}: not a {READABLE} file; "
         "if it is nothing but numbers, with no header, give their format with --from"
     )
 

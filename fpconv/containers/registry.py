@@ -3,6 +3,7 @@
 Code outside this package asks what a container can do, and never what it is called.
 """
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
@@ -27,6 +28,7 @@ class Container:
     name: str
     extensions: tuple[str, ...] = ()  # a new file gets the first
     _: KW_ONLY
+    title: str | None = None  # what messages call it, if that is not its name
 
     holds_trees: bool = False  # tensors may lie in nested dicts and lists, among other objects
     holds_graph: bool = False  # it is a program as well, so weights alone cannot make one
@@ -53,6 +55,11 @@ class Container:
     @property
     def writable(self) -> bool:
         return bool(self.extensions)
+
+    @property
+    def holds_weights(self) -> bool:
+        """Whether such a file in a folder is a model's weights."""
+        return self.writable and not (self.is_data or self.headerless or self.holds_graph)
 
     @property
     def holds_shards(self) -> bool:
@@ -93,6 +100,7 @@ SAFETENSORS = Container(
 TORCH = Container(
     "torch",
     (".pt", ".pth", ".bin", ".ckpt"),
+    title="PyTorch",
     holds_trees=True,
     loader_name="pytorch_model.bin",
     # Before the zip format, a file began with a pickle of torch's magic number.
@@ -101,12 +109,15 @@ TORCH = Container(
     zip_member=r"[^/]*/data\.pkl",
 )
 DCP = Container("dcp", holds_trees=True)
-NPY = Container("npy", (".npy",), one_array=True, is_data=True, magic=rb"\x93NUMPY")
-NPZ = Container("npz", (".npz",), is_data=True, magic=rb"PK\x05\x06", zip_member=r".*\.npy")
+NPY = Container("npy", (".npy",), title="NumPy", one_array=True, is_data=True, magic=rb"\x93NUMPY")
+NPZ = Container(
+    "npz", (".npz",), title="NumPy", is_data=True, magic=rb"PK\x05\x06", zip_member=r".*\.npy"
+)
 RAW = Container("raw", (".raw", ".dat"), one_array=True, headerless=True)
 ONNX = Container(
     "onnx",
     (".onnx",),
+    title="ONNX",
     holds_graph=True,
     magic=rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]",
     magic_is_proof=False,
@@ -121,6 +132,14 @@ _BY_EXTENSION = {suffix: each for each in CONTAINERS.values() for suffix in each
 _FOREIGN = (".gguf", ".h5", ".hdf5", ".keras", ".msgpack", ".tflite", ".pkl", ".zip", ".json")
 
 
+def _one_of(words: Iterable[str]) -> str:
+    *others, last = dict.fromkeys(words)
+    return f"{', '.join(others)} or {last}"
+
+
+READABLE = _one_of(each.title or each.name for each in CONTAINERS.values() if each.magic)
+
+
 def container_by_extension(path: PurePath) -> Container | None:
     return _BY_EXTENSION.get(path.suffix.lower())
 
@@ -129,9 +148,9 @@ def container_for_output(path: PurePath) -> Container | None:
     """Pick a container by an output's extension. Refuse one that promises another format."""
     container, suffix = container_by_extension(path), path.suffix.lower()
     if not container and suffix in _FOREIGN:
-        raise UsageError(
-            f"{path}: fpconv does not write {suffix} files; use .safetensors, .pt, .npz or .npy"
-        )
+        usual = (each for each in CONTAINERS.values() if each.holds_weights or each.is_data)
+        choices = _one_of(each.extensions[0] for each in usual)
+        raise UsageError(f"{path}: fpconv does not write {suffix} files; use {choices}")
     return container
 
 

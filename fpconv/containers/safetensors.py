@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fpconv.containers.base import Checkpoint, DType, Entry, ReadOptions, Tensor, Write, Writer
+from fpconv.containers.detect import SLICE_FILE
 from fpconv.containers.registry import SAFETENSORS
 from fpconv.core.errors import InputError, OutputError, first_line
 from fpconv.core.formats import get_format
@@ -59,7 +60,29 @@ _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def read(path: Path, options: ReadOptions) -> Checkpoint:
-    file, tensors = Reader(path), []
+    checkpoint = read_from(Reader(path))
+    corners = slice_corners(checkpoint)
+    if corners and (SLICE_FILE.fullmatch(path.name) or any(map(any, corners.values()))):
+        raise InputError(
+            f"{path}: it holds one rank's slices of a distributed checkpoint; name the folder that "
+            "has every rank's files, under the names that torch gave them"
+        )
+    return checkpoint
+
+
+def slice_corners(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    """Return where each tensor starts in its whole, if `HuggingFaceStorageWriter` wrote it."""
+    try:
+        table = json.loads(checkpoint.metadata.get("DCP_SHARDING_INFO", "{}"))
+        return {name: tuple(entry["saved_offsets"]) for name, entry in table.items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{checkpoint.path}: its DCP_SHARDING_INFO is malformed; save it again"
+        ) from error
+
+
+def read_from(file: Reader) -> Checkpoint:
+    path, tensors = file.path, []
     try:
         header, data_start = _read_header(path)
         metadata = header.pop("__metadata__", None)

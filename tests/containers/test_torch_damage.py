@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import pickle
 import pickletools
@@ -84,7 +85,7 @@ PAST_A_LIMIT = {
     "characters in the names": b"}X\0\0\1\0" + b"k" * 65536 + ONE + b"s" + DOUBLING * 15,
     "levels of nesting": b")" + b"\x85" * 20_000,
     "for each byte stored": TENSOR % (pickle.dumps(10**15, 2)[2:-1], b"K\0"),
-    "values on a pickle's stack": b"(" * 70_000,
+    "values on a pickle's stack": b"N" * 70_000,
     "10,000,000 objects": b"](ca\nB\nq\0(" + b"N" * 9000 + b"tq\1R" + b"h\0h\1R" * 2000 + b"e",
     "outside its storage": TENSOR % (b"K\2", b"K\1"),
     "outside the file": b"\x82\1",
@@ -237,3 +238,21 @@ def test_a_mutated_zip_is_refused_or_read_rightly(here, method, rounds):
         else:
             assert_equal({name: torch.from_numpy(array) for name, array in arrays.items()}, source)
     assert 0 < refused < rounds
+
+
+NESTINGS = {
+    "tuples": lambda n: b")" + b"\x85" * n,
+    "pairs": lambda n: b")" + b"N\x86" * n,
+    "lists": lambda n: b"]q\0" * n + b"a" * (n - 1),
+    "dicts": lambda n: b"}K\0" * n + b"N" + b"s" * n,
+    "long lists": lambda n: b"](" * n + b"Ne" * n,
+}
+
+
+@pytest.mark.parametrize("kind", NESTINGS)
+def test_a_deep_pickle_is_refused_before_much_is_parsed(monkeypatch, kind):
+    steps, step = itertools.count(), pickles._PickleParser._step
+    monkeypatch.setattr(pickles._PickleParser, "_step", lambda *args: (next(steps), step(*args)))
+    with pytest.raises(LimitError, match="levels of nesting"):
+        pickles.parse(io.BytesIO(NESTINGS[kind](990_000) + b"."))
+    assert next(steps) < 140_000

@@ -51,6 +51,10 @@ model = {
 }
 optimizer = {"state": {"w": {"exp_avg": split(Shard(0), 4, 2) * torch.nan}}, "lr": 0.1}
 dcp.save({"app": {"model": model, "optim": optimizer}, "step": 5}, checkpoint_id="step5")
+dcp.save({"model": model, "step": 5}, checkpoint_id="alone", use_collectives=False)
+model["transposed"] = model["transposed"].contiguous()
+dcp.save(model, storage_writer=dcp.HuggingFaceStorageWriter("slices", save_distributed=True))
+torch.save({"w": model["norm.weight"]}, f"whole{rank}.pt")
 torch.save({"w": model["conv.weight"]}, f"rank{rank}.pt")
 dist.barrier()
 os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
@@ -88,12 +92,15 @@ def test_tensors_are_put_together_as_torch_does(run, here, joined):
     assert_equal(tensors_in(here / "shards"), wanted)
 
 
-def test_beside_a_config_the_output_loads_as_a_model(here):
+@pytest.mark.parametrize("wrapped", ["", "module._orig_mod."])
+def test_beside_a_config_the_output_loads_as_a_model(here, wrapped):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes))
-    dcp.save({"model": model.state_dict(), "step": 5}, checkpoint_id="m", no_dist=True)
+    dcp.save(
+        {"model": model.state_dict(prefix=wrapped), "step": 5}, checkpoint_id="m", no_dist=True
+    )
     model.config.save_pretrained("m")
     result = LlamaForCausalLM.from_pretrained(fpconv.cast_file("m", to="bf16").output)
     assert_equal(result.bfloat16().state_dict(), as_dtype(model.state_dict(), torch.bfloat16))
@@ -154,10 +161,8 @@ def test_a_dtensor_is_read_as_its_local_shard(trained, here):
     import torch.distributed.tensor
 
     local = torch.load(trained / "rank1.pt")["w"]._local_tensor
-    report = fpconv.cast_file(trained / "rank1.pt", "w.safetensors", to="bf16")
+    report = fpconv.cast_file(trained / "rank1.pt", "w.pt", to="bf16")
     assert "one rank's shard" in " ".join(report.warnings)
-    assert_equal(load_file("w.safetensors"), {"w": local.bfloat16()})
-    fpconv.cast_file(trained / "rank1.pt", "w.pt", to="bf16")
     result = torch.load("w.pt")["w"]
     assert result.dtype == result._spec.tensor_meta.dtype == torch.bfloat16
     assert result.shape == (3, 4, 5, 2)
@@ -255,3 +260,53 @@ def test_mutated_checkpoints_give_a_result_or_our_own_error(here, rounds):
             results += 1
         path.write_bytes(data)
     assert 0 < results < rounds
+
+
+@pytest.mark.parametrize("name", ["alone", "slices"])
+def test_ranks_that_saved_without_a_common_index_are_joined(run, here, trained, joined, name):
+    shutil.copytree(trained / name, here / name)
+    (here / name / "config.json").write_text("{}")
+    assert run("cast", name, "--to", "bf16", "-o", "out").code == 0
+    assert set(contents(here / "out")) == {"model.safetensors", "config.json"}
+    assert_equal(tensors_in(here / "out"), as_dtype(joined["model"], torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("name", "lost", "words"),
+    [
+        ("alone", "__1.metadata", "lacks __1.metadata"),
+        ("alone", "__1*", "leave a gap"),
+        ("alone", "__0*", "lacks __0.metadata"),
+        ("slices", "shard-00001-*", "leave a gap"),
+    ],
+)
+def test_a_rank_that_is_missing_from_those_is_noticed(run, here, trained, name, lost, words):
+    shutil.copytree(trained / name, here / name, ignore=shutil.ignore_patterns(lost))
+    run("stats", name).refused(words, "every rank's files")
+
+
+def test_one_ranks_part_never_passes_for_the_whole(run, here, trained):
+    for file in (trained / "slices").iterdir():
+        run("cast", file, "--to", "bf16", "-o", "m.safetensors").refused("one rank's slices")
+    cast = ("--to", "bf16", "-o", "m.safetensors")
+    run("cast", trained / "rank0.pt", *cast).refused("one rank's part of w")
+    assert run("cast", trained / "whole0.pt", *cast).err == ""
+
+
+def test_a_verl_checkpoint_of_one_rank_is_whole(run, here):
+    state = {"w": weights(3)}
+    for kind in ("model", "optim", "extra_state"):
+        saved(here / f"actor/{kind}_world_size_1_rank_0.pt", state)
+    assert run("cast", "actor", "--to", "bf16").code == 0
+    assert_equal(torch.load("actor-bf16/optim_world_size_1_rank_0.pt"), state)
+    state = as_dtype(state, torch.bfloat16)
+    assert_equal(torch.load("actor-bf16/model_world_size_1_rank_0.pt"), state)
+    assert_equal(load_file(fpconv.cast_file("actor", "m.safetensors", to="bf16").output), state)
+
+
+def test_a_config_needs_one_of_several_models_to_be_chosen(run, here):
+    dcp.save({"G": {"w": weights(2)}, "D": {"w": weights(3)}}, checkpoint_id="m", no_dist=True)
+    (here / "m/config.json").write_text('{"model_type": "llama"}')
+    run("cast", "m", "--to", "bf16").refused("--key one of: G, D", code=2)
+    assert run("cast", "m", "--to", "bf16", "--key", "D").code == 0
+    assert_equal(tensors_in(here / "m-bf16"), {"w": weights(3).bfloat16()})

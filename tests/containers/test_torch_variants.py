@@ -1,6 +1,7 @@
 """The many ways in which a sound PyTorch file can be written."""
 
 import io
+import math
 import os
 import pickle
 import subprocess
@@ -273,3 +274,46 @@ def test_many_shards_with_few_file_handles(here):
         check=True,
     )
     assert torch.load("out/model-00060-of-00060.bin")["w59"].dtype == torch.bfloat16
+
+
+class OnADevice:
+    """A tensor as torch before 2.5 pickled it on an XLA device."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __reduce_ex__(self, protocol):
+        values = self.tensor.float() if self.tensor.dtype == torch.bfloat16 else self.tensor
+        args = (values.numpy(), self.tensor.dtype, "xla:0", False)
+        return torch._utils._rebuild_device_tensor_from_numpy, args
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_tensors_that_a_device_saved_through_numpy(here, protocol):
+    tensors = {"w": weights(3, 4).T, "b": weights(3).bfloat16(), "ids": torch.arange(3)}
+    torch.save({k: OnADevice(v) for k, v in tensors.items()}, "m.pt", pickle_protocol=protocol)
+    assert list(fpconv.load("m.pt")) == list(tensors)
+    result = torch.load(fpconv.cast_file("m.pt", to="fp16").output, weights_only=protocol == 2)
+    assert_equal(result, as_dtype(tensors, torch.float16))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [math.nan, np.float32("nan"), [0.5, math.nan], (math.nan, 1), {"last": math.nan}],
+    ids=repr,
+)
+def test_a_gate_sees_a_nan_that_is_no_tensor(run, here, loss):
+    torch.save({"model": {"w": weights(2)}, "loss": loss, "lr": 0.1}, "m.pt")
+    run("stats", "m.pt", "--fail-on", "nan").refused("NaN in loss", code=3)
+    cast = ("cast", "m.pt", "--to", "bf16", "--fail-on", "nan")
+    assert (outcome := run(*cast)).code == 3 and "NaN in loss" in outcome.err
+    assert run(*cast, "--drop", "loss", "-o", "small.pt").code == 0
+    assert run(*cast, "-o", "m.safetensors").code == 0
+    assert list(fpconv.load("m.safetensors")) == ["w"]
+    result = torch.load(fpconv.cast_file("m.pt", to="bf16").output, weights_only=False)
+    assert repr(result["loss"]) == repr(loss) and result["model"]["w"].dtype == torch.bfloat16
+
+
+def test_a_gate_sees_a_python_nan_in_memory():
+    with pytest.raises(fpconv.GateError, match="NaN in loss"):
+        fpconv.stats({"w": weights(2), "loss": math.nan}, fail_on="nan")

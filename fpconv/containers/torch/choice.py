@@ -1,19 +1,20 @@
 """Choosing within a training checkpoint: the model's weights, --key and --drop."""
 
 import re
-import shlex
 from collections.abc import Callable, Iterable, Iterator
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from fpconv.containers.torch.pickles import DICT, Node, is_dict
 from fpconv.containers.torch.tree import Branch, Edge, Keys, Location, Tree, is_module
-from fpconv.core.errors import UsageError, some_of
+from fpconv.core.errors import UsageError, shell_words, some_of
 
 WHOLE_TREE = "."
 
 _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "params")
 _WRAPPER = re.compile(r"((module|_orig_mod)\.)+")
+# What DataParallel, torch.compile, activation checkpointing and FSDP put into names.
+ANY_WRAPPER = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 _TRAINER_STATE = re.compile(
     r"(?i)(\w+_)?(optim(i[sz]er)?s?|(lr_)?schedulers?|(grad_)?scaler|rng)(_\w+|\d)?|opt(_\w|_state)?"
     r"|callbacks|loops|dataloader|train(er)?_state|random_states?"
@@ -136,7 +137,7 @@ def wrapper_warning(above: Keys, names: list[str]) -> list[str]:
     names = [name for name in names if name != "n_averaged"]  # AveragedModel's own counter
     if not (wrapper := _WRAPPER.match(commonprefix(names))):  # noqa: RUF071 (they are not paths)
         return []
-    key = shlex.quote(".".join((*above, wrapper[0][:-1])))
+    key = shell_words(".".join((*above, wrapper[0][:-1])))
     return [
         f"the names start with '{wrapper[0]}', which DataParallel, AveragedModel or torch.compile "
         f"adds; for the plain model's names, give --key {key}"

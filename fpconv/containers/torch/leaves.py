@@ -3,11 +3,13 @@
 import re
 import threading
 from dataclasses import dataclass, replace
+from math import isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fpconv.arrays.dtypes import numpy_dtype
 from fpconv.arrays.strided import Strided, gather
 from fpconv.containers.base import DType, Read
 from fpconv.containers.torch.archive import (
@@ -117,7 +119,8 @@ class Leaf:
     attached: tuple[tuple[str, Any], ...] = ()  # its attributes, or what it is made of
     fixed: str | None = None  # why its type cannot change within this pickle
     is_array: bool = False
-    is_local_shard: bool = False
+    is_local_shard: bool = False  # the other ranks have the rest of it
+    storage: Storage | None = None  # where the pickle mentions `view.record`, if it does
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -175,6 +178,13 @@ def _from_rebuild(node: Node, function: Global, args: Any) -> Leaf | None:
             return _sparse(layout.removeprefix("torch."), data)
         case "device_tensor_from_cpu_tensor", (data, _, _, _):
             return (leaf := _leaf(data)) and replace(leaf, dtype_mentions=((args, 1),))
+        case "device_tensor_from_numpy" | "xla_tensor", (data, named, _, requires_grad):
+            # NumPy has no bfloat16, so torch saved those values as float32.
+            array, stated = as_array(data), dtype_named(named)
+            held = DTYPES["float32"] if stated == DTYPES["bfloat16"] else stated
+            if isinstance(array, Leaf) and array.dtype == held:
+                call = RebuildCall(node, is_wrapped, bool(requires_grad))
+                return replace(array, call=call, fixed=None, is_array=False)
         case "meta_tensor_no_storage", (named, size, _, _):
             return _without_values("meta", size, dtype_named(named))
         case "qtensor", (Storage() as storage, _, size, _, scheme, *_):
@@ -204,7 +214,9 @@ def _dense(
     place = Strided(sizes((offset,))[0], shape, strides)
     if place.count and dtype.size_of(place.end) > storage.record.size:
         raise ValueError("a tensor lies outside its storage")
-    return Leaf(shape, dtype, StorageView(storage.record, dtype, place, *signs), call=call)
+    return Leaf(
+        shape, dtype, StorageView(storage.record, dtype, place, *signs), call=call, storage=storage
+    )
 
 
 def _attributes(state: Any) -> tuple[tuple[str, Any], ...]:
@@ -247,7 +259,10 @@ def _wrapper(args: tuple[Any, ...], state: Any) -> Leaf:
         meta = spec.attributes().get("tensor_meta") if isinstance(spec, Node) else None
         has_meta = isinstance(meta, Node) and len(meta.args) == 3
         mentions = ((args, 1), (meta.args, 2)) if meta and has_meta else ((args, 1),)
-        return replace(local, dtype_mentions=mentions, is_local_shard=True)
+        placements = spec.attributes().get("placements", ()) if isinstance(spec, Node) else ()
+        is_summand = any(isinstance(p, Node) and "Partial" in p.name for p in placements)
+        is_part = is_summand or local.shape != sizes(size)
+        return replace(local, dtype_mentions=mentions, is_local_shard=is_part)
     leaf = _without_values(f"a {name}", size, dtype_named(named))
     return replace(leaf, attached=tuple(parts.items()), fixed=f"{leaf.layout}, which is copied")
 
@@ -328,3 +343,13 @@ class _ArrayBytes:
         buffer.view(np.uint8)[:] = np.frombuffer(data, np.uint8)
 
     def close(self) -> None: ...
+
+
+def non_finite_value(value: Any) -> float | None:
+    """Return the value of a Python float or a NumPy scalar, if it is NaN or infinite."""
+    if isinstance(value, Node) and value.name.endswith("multiarray.scalar") and value.args[1:]:
+        leaf = _array((), value.args[0], False, value.args[1])
+        if isinstance(leaf, Leaf) and leaf.view and leaf.dtype.format:
+            word = leaf.view.gather(0, np.empty(1, leaf.dtype.word))
+            value = float(word.view(numpy_dtype(leaf.dtype.format))[0])
+    return value if isinstance(value, float) and not isfinite(value) else None

@@ -14,6 +14,7 @@ MAX_OBJECTS = 10_000_000
 MAX_STACK = 2_000_000  # values that wait to be put in a container
 MAX_CLASS_NAME = 1000
 MAX_DEPTH = 100
+MAX_PICKLE_DEPTH = 20 * MAX_DEPTH  # of opcodes, several of which may make one level of objects
 MAX_TENSORS = 1_000_000
 MAX_DIMENSIONS = 256
 MAX_NAME_CHARACTERS = 100_000_000  # of all the tensors together

@@ -17,9 +17,11 @@ import numpy as np
 
 from fpconv.containers.torch.limits import (
     MAX_CLASS_NAME,
+    MAX_DEPTH,
     MAX_OBJECTS,
     MAX_OPCODES,
     MAX_PICKLE_BYTES,
+    MAX_PICKLE_DEPTH,
     MAX_STACK,
     MAX_TENSORS,
     LimitError,
@@ -83,6 +85,7 @@ class Slot:
     value: Any
     start: int
     end: int = 0
+    depth: int = 0  # of what is nested in it, not counting what the memo gave
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -200,6 +203,7 @@ class _PickleParser:
         self.marks: list[tuple[int, int]] = []  # the stack's height, and the position
         self.parts: dict[int, object] = {}  # the arguments and states so far, by id
         self.at = self.objects = 0
+        self.depth = 0  # of a value that holds what this opcode took
 
     def run(self, stream: IO[bytes]) -> Pickle:
         pickle, stack, first = self.pickle, self.stack, stream.tell()
@@ -225,8 +229,12 @@ class _PickleParser:
             elif name in _CONSTANTS:
                 stack.append(Slot(_CONSTANTS[name], at))
             else:
-                self.at = at
+                self.at, self.depth = at, 0
                 self._step(name, argument)
+                if stack and self.depth > stack[-1].depth and not name.startswith("POP"):
+                    stack[-1].depth = self.depth
+                    if self.depth > MAX_PICKLE_DEPTH:
+                        raise LimitError(MAX_DEPTH, "levels of nesting")
             if not count & 0xFFFF:
                 self._check_limits()
                 if count == _LARGE and name != "STOP":
@@ -239,6 +247,8 @@ class _PickleParser:
             raise LimitError(MAX_OBJECTS, "objects")
         if len(self.stack) + len(self.marks) > MAX_STACK:
             raise LimitError(MAX_STACK, "values on a pickle's stack")
+        if len(self.marks) > MAX_PICKLE_DEPTH:
+            raise LimitError(MAX_DEPTH, "levels of nesting")
 
     def _step(self, name: str, argument: Any) -> None:
         match name:
@@ -316,6 +326,8 @@ class _PickleParser:
         del self.stack[height:]
         for slot in reversed(slots):
             slot.end, end = end, slot.start
+            if slot.depth >= self.depth:
+                self.depth = slot.depth + 1
         return slots
 
     def _take_marked(self) -> tuple[list[Slot], int]:
@@ -392,7 +404,12 @@ class _PickleParser:
 def check_size(stream: IO[bytes]) -> None:
     """Refuse a huge pickle early, by counting the rest of its opcodes without parsing them."""
     start, counts = stream.tell(), np.zeros(256, np.int64)
+    # Each of these puts the top of the stack inside another value, so a run of them is a nesting.
+    nesting = bytes(_CODES[n] for n in _CODES if re.match("APPEND|SETITEM|TUPLE|REDUCE|BUILD", n))
+    as_flags = bytes(code in nesting for code in range(256))
     for codes in _opcodes(stream):
+        if b"\1" * MAX_PICKLE_DEPTH in codes.translate(as_flags, bytes(_PUTS)):
+            raise LimitError(MAX_DEPTH, "levels of nesting")
         counts += np.bincount(np.frombuffer(codes, np.uint8), minlength=256)
         for used, limit, unit in (
             (counts.sum(), MAX_OPCODES, "pickle opcodes"),

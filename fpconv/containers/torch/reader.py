@@ -4,15 +4,27 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from fpconv.arrays.strided import read_range
 from fpconv.containers.base import Checkpoint, ReadOptions, Tensor
 from fpconv.containers.detect import NoTensorsError
 from fpconv.containers.registry import TORCH, Container
-from fpconv.containers.torch.archive import Archive, ArchiveFile, holds_floats, load, storages_in
+from fpconv.containers.torch.archive import (
+    DTYPES,
+    Archive,
+    ArchiveFile,
+    holds_floats,
+    load,
+    storages_in,
+)
 from fpconv.containers.torch.choice import (
+    ANY_WRAPPER,
     WHOLE_TREE,
     WeightKeys,
     drop,
@@ -24,8 +36,17 @@ from fpconv.containers.torch.choice import (
 from fpconv.containers.torch.leaves import Bands, Leaf, Opaque, may_hold_floats
 from fpconv.containers.torch.limits import MAX_EXPANSION, MAX_SAME_NAME, LimitError, explain_errors
 from fpconv.containers.torch.pickles import DICT, Node, is_dict, sequence
-from fpconv.containers.torch.tree import Found, Keys, Location, Role, Tree, flatten, state_names
-from fpconv.core.errors import UsageError, some_of
+from fpconv.containers.torch.tree import (
+    Found,
+    Keys,
+    Location,
+    Role,
+    Tree,
+    find_non_finite,
+    flatten,
+    state_names,
+)
+from fpconv.core.errors import InputError, UsageError, some_of
 from fpconv.core.gates import Unread
 from fpconv.storage.positional import Reader
 
@@ -75,6 +96,7 @@ class Origin:
     root: Any  # the whole tree, or what --key named
     archive: Archive = field(init=False)
     leaves: dict[Tensor, Leaf] = field(default_factory=dict)
+    is_narrowed: bool = False  # by --key or --drop
     pruned: list[Location] = field(default_factory=list)  # where --drop took something out
     bands: Bands = field(default_factory=Bands)
     records: set[object] = field(default_factory=set)  # those that the whole tree accounts for
@@ -102,6 +124,8 @@ def read_tree(
             f"{path}: {key or 'it'} holds no torch tensors; check the file and --key"
         )
     _note_the_rest(shard, found, others, wanted, weights, options)
+    if not options.flat:
+        wanted += _non_finite_numbers(tree, origin.root)
 
     fixed = fixed_by_quantisation(found)
     names = _name_tensors(shard, (item.keys for item in wanted), weights, options, key or path.stem)
@@ -125,6 +149,11 @@ def read_tree(
     if shown > MAX_EXPANSION * size + (1 << 32):  # strides of 0 could keep a pass busy for years
         raise LimitError(MAX_EXPANSION, "values for each byte stored")
     if shards := some_of(t.name for t, leaf in origin.leaves.items() if leaf.is_local_shard):
+        if options.flat:
+            raise InputError(
+                f"{path}: it has only one rank's part of {shards}, which would pass for the whole; "
+                "cast it to a .pt file, or save all ranks with torch.distributed.checkpoint"
+            )
         shard.warnings.append(
             f"this file has only one rank's shard of each DTensor, and that was read: {shards}"
         )
@@ -140,6 +169,14 @@ def read_tree(
 
     shard.tensors, shard.release, shard.verify = list(origin.leaves), release, verify
     return shard, origin
+
+
+def _non_finite_numbers(tree: Tree, root: Any) -> Iterable[Found]:
+    """Present plain NaNs and infinities, such as a diverged loss, as tensors that gates see."""
+    for keys, numbers in find_non_finite(tree, root).items():
+        read = partial(read_range, np.array(numbers).view(np.uint64))
+        shape, why = (len(numbers),) if numbers[1:] else (), "a Python number, which is copied"
+        yield Found(keys, Leaf(shape, DTYPES["float64"], read=read, fixed=why), Role.PLAIN)
 
 
 def _is_filled(root: Any) -> bool:
@@ -172,6 +209,7 @@ def _apply_key_and_drop(
         origin.pruned = list(tree.pruned.values())
         before, (found, others) = found, flatten(tree.branch(origin.root))
         _check_only_dropped(shard.path, before, found, set(shard.dropped))
+    origin.is_narrowed = bool(key or shard.dropped)
     return _without_echoes(found), others
 
 
@@ -234,6 +272,11 @@ def _note_the_rest(
     shard.warnings += left_out_warning(chosen, (i.keys for i in wanted), tensors, opaque + others)
     if weights.rivals and not options.key:
         choices = some_of((".".join((*weights.keys, key)) for key in weights.rivals), 8)
+        if options.unwrap:
+            raise UsageError(
+                f"{shard.path}: several subtrees hold weights, and its config loads only one; "
+                f"give --key one of: {choices}"
+            )
         shard.warnings.append(
             "several subtrees hold weights, so each name starts with its subtree's; "
             f"for one alone, give --key one of: {choices}"
@@ -247,6 +290,7 @@ def _name_tensors(
     taken: set[str] = set()
     for keys in paths:
         local = ".".join(keys[len(weights.keys) :] if weights.hold(keys) else keys) or bare
+        local = ANY_WRAPPER.sub("", local) if options.unwrap and options.flat else local
         name = first = local if options.flat or not keys else ".".join(keys)
         while name in taken:  # {"a.b": ..., "a": {"b": ...}}
             name = local = f"{name}~"

@@ -1,13 +1,14 @@
 """Finding the tensors in a nested checkpoint, and their names."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from fpconv.containers.torch.archive import Record, Storage, read_text
-from fpconv.containers.torch.leaves import Leaf, Opaque, as_array, as_tensor
+from fpconv.containers.torch.leaves import Leaf, Opaque, as_array, as_tensor, non_finite_value
 from fpconv.containers.torch.limits import MAX_DEPTH, MAX_NAME_CHARACTERS, MAX_TENSORS, LimitError
 from fpconv.containers.torch.pickles import Global, Node, is_dict
 
@@ -243,3 +244,25 @@ def state_names(code: Mapping[str, Record]) -> dict[Global, frozenset[str]]:
         for file, record in code.items()
         for name, parameters, buffers in _CLASS.findall(read_text(record))
     }
+
+
+def find_non_finite(tree: Tree, root: Any) -> dict[Keys, list[float]]:
+    """Find NaNs and infinities among plain numbers. Those in a list go by the list's name."""
+    found: dict[Keys, list[float]] = defaultdict(list)
+    seen: set[int] = set()
+
+    def visit(value: Any, keys: Keys) -> None:
+        if (number := non_finite_value(value)) is not None:
+            found[keys].append(number)
+        elif isinstance(value, Node | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            if (branch := tree.branch(value)) and branch.leaf:
+                return
+            for item in value if isinstance(value, tuple) else (*value.items, *value.args):
+                if isinstance(item, float):
+                    visit(item, keys)
+            for key, child, _, _ in tree.edges(value):
+                visit(child, keys if key is None else (*keys, key))
+
+    visit(root, ())
+    return found

@@ -28,8 +28,9 @@ from fpconv.containers.torch.archive import (
     Storage,
     element_of,
     part_size,
+    storages_in,
 )
-from fpconv.containers.torch.leaves import BAND, RebuildCall
+from fpconv.containers.torch.leaves import BAND, RebuildCall, StorageView
 from fpconv.containers.torch.limits import explain_errors
 from fpconv.containers.torch.pickles import DICT, ORDERED_DICT, Global, Node, Pickle, Span
 from fpconv.containers.torch.reader import Origin
@@ -116,6 +117,7 @@ class NewStorage:
     size: int
     copy_of: Record | None = None
     views: dict[Strided, int] = field(default_factory=dict)  # with the entry that writes each
+    shown: list[StorageView] | None = None  # if only these parts of `copy_of` may be copied
     start: int = 0
     checksum: Checksum = field(default_factory=Checksum)
 
@@ -206,7 +208,13 @@ class Filler:
         """Write what no entry did, and return the storage's CRC."""
         while self._bands:
             self._scatter(self._bands.popitem()[1])
-        if (old := storage.copy_of) and not storage.views:
+        if storage.shown is not None and not storage.views:
+            for view in storage.shown:
+                for start in range(0, view.place.count, BAND):
+                    words = np.empty(min(BAND, view.place.count - start), view.dtype.word)
+                    words = view.reader()(start, words)
+                    self._scatter(_Band(storage, view.place, start, words, words.size))
+        elif (old := storage.copy_of) and not storage.views:
             for offset in range(0, storage.size, BLOCK):
                 block = np.empty(min(BLOCK, storage.size - offset), np.uint8)
                 old.read_into(block, offset)
@@ -226,6 +234,7 @@ class TorchWriter(Writer):
         self._origin = origin
         self._keys: dict[NewStorage, str] = {}  # those that the pickle mentions, in its order
         self._copies: dict[Record, NewStorage] = {}
+        self._mentions: set[Storage] = set()  # those of the source that the pickle still has
         splicer = Splicer(self._persistent_id)
         with explain_errors(source.path):
             pickle = self._edit_pickle(origin, splicer) if origin else self._flat(splicer)
@@ -298,7 +307,7 @@ class TorchWriter(Writer):
             leaf = origin.leaves[tensor]
             if not (view := leaf.view):
                 continue
-            if changed and leaf.call:
+            if leaf.call and (changed or not leaf.storage):
                 # A negated view is written with its signs, so it cannot share the plain values.
                 key = view.record, view.dtype, dtype, view.negated
                 count = view.record.size * 8 // view.dtype.bits
@@ -325,7 +334,28 @@ class TorchWriter(Writer):
                 edits[pickle.extents[id(container)].pairs[position]] = kept
             else:  # the later items keep their places
                 edits[pickle.span_of_item(container, position)] = None
-        return splicer.edit(pickle, archive.data, root, edits)
+        edited = splicer.edit(pickle, archive.data, root, edits)
+        if origin.is_narrowed:
+            self._copy_only_what_shows(origin)
+        return edited
+
+    def _copy_only_what_shows(self, origin: Origin) -> None:
+        """Keep what --drop or --key left out from going along in a storage that it shares."""
+        leaves = (part for leaf in origin.leaves.values() for part in (leaf, *leaf.indices))
+        views = {leaf.storage: leaf.view for leaf in leaves}
+        thinned = {s.record for s in storages_in(origin.archive.pickle) if s not in self._mentions}
+        for mention in self._mentions:
+            if mention.record not in thinned:
+                continue
+            if not (view := views.get(mention)):
+                raise UsageError(
+                    f"{self.source.path}: what is left out may share memory with a quantised "
+                    "tensor or a bare storage, and so stay in the file; --drop that too, or write "
+                    "safetensors"
+                )
+            storage = self._copies[mention.record]
+            storage.shown = storage.shown or []
+            storage.shown.append(replace(view, negated=False, conjugated=False))
 
     def _check_sharing(self, origin: Origin) -> None:
         leaves = origin.leaves
@@ -360,6 +390,7 @@ class TorchWriter(Writer):
         if isinstance(value, Storage):
             storage = self._copy_of(value.record, element_of(value.cls) or DTYPES["uint8"])
             cls, count = value.cls, value.count
+            self._mentions.add(value)
         else:
             storage, cls = value, STORAGE_CLASSES.get(value.dtype.name, UNTYPED_STORAGE)
             count = value.size if cls is UNTYPED_STORAGE else value.size * 8 // value.dtype.bits
