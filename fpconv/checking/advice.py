@@ -1,12 +1,11 @@
 """What to do about a check's findings."""
 
 import os
-import shlex
 from math import inf
 
 from fpconv.checking.findings import ModelCheck
 from fpconv.checking.report import CheckReport
-from fpconv.core.errors import counted, some_of
+from fpconv.core.errors import counted, shell_words, some_of
 from fpconv.core.formats import FLOAT16
 from fpconv.options import Options
 from fpconv.source.source import is_path
@@ -82,4 +81,4 @@ def _rescale_command(source: str, options: Options) -> str:
             words += ["--inputs", os.fspath(given)]
     for prompt in options.prompts:
         words += ["--prompt", prompt] if prompt.isprintable() else []  # or it would not paste
-    return shlex.join(words)
+    return shell_words(*words)

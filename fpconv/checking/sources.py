@@ -1,13 +1,12 @@
 """Checking saved models: those that the user named, or the output of a cast."""
 
-import shlex
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from fpconv.checking.advice import advise
 from fpconv.checking.findings import ModelCheck, Tolerance
 from fpconv.checking.report import CheckReport
-from fpconv.core.errors import UsageError, needs_extra, some_of
+from fpconv.core.errors import UsageError, needs_extra, shell_words, some_of
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from fpconv.inference.saved import SavedModel, find_models
 from fpconv.options import Options
@@ -43,7 +42,7 @@ def check_sources(
     advise(report, options, is_saved=True)
     # A plain cast often comes first, and has taken the name that a repair would get.
     if report.command and source.name and Path(f"{source.name}-fp16").exists():
-        report.command += f" -o {shlex.quote(f'{source.name}-fp16-rescaled')}"
+        report.command += f" -o {shell_words(f'{source.name}-fp16-rescaled')}"
     return report
 
 

@@ -18,6 +18,7 @@ from fpconv.core.errors import Error, did_you_mean, first_line
 from fpconv.report.text import printable
 
 COMMANDS = ("cast", "check", "stats", "diff", "inspect", "formats")
+_WINDOWS = os.name == "nt"
 
 
 class _LazyGroup(click.Group):
@@ -33,6 +34,25 @@ class _LazyGroup(click.Group):
         if not ctx.resilient_parsing:
             ctx.fail(f"no command {cmd_name!r}{did_you_mean(cmd_name, COMMANDS)}")
         return None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, args = super().resolve_command(ctx, args)
+        return name, command, _expand_sources(command, args) if command and _WINDOWS else args
+
+
+def _expand_sources(command: click.Command, args: list[str]) -> list[str]:
+    """Expand wildcards for Windows. click would also expand the pattern of `--drop "*.json"`."""
+    from glob import glob
+
+    options = (param for param in command.params if isinstance(param, click.Option))
+    take_values = {flag for option in options if not option.is_flag for flag in option.opts}
+    expanded = []
+    for before, arg in zip(["", *args], map(os.path.expanduser, args), strict=False):
+        is_source = before not in take_values and not arg.startswith("-")
+        expanded += (is_source and sorted(glob(arg, recursive=True))) or [arg]  # noqa: PTH207
+    return expanded
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -73,7 +93,7 @@ def main() -> NoReturn:
     atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        sys.exit(cli.main(prog_name="fpconv", standalone_mode=False))
+        sys.exit(cli.main(prog_name="fpconv", standalone_mode=False, windows_expand_args=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from textwrap import fill
 from typing import Any
 
@@ -56,7 +56,7 @@ def run_and_report(
 
 def warn(warning: str) -> None:
     line = f"fpconv: warning: {printable(warning)}"
-    if sys.stderr.isatty():  # a log keeps each warning on one line
-        width = max(os.get_terminal_size(2).columns or 80, 20)
+    with suppress(OSError):  # a log has no width, nor has NUL, which Windows calls a terminal
+        width = max(os.get_terminal_size(sys.stderr.fileno()).columns or 80, 20)
         line = fill(line, width, subsequent_indent="  ", break_on_hyphens=False)
     print(line, file=sys.stderr)

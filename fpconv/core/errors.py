@@ -1,5 +1,8 @@
 """What fpconv raises. A message is one line: the file, the cause, and the way out."""
 
+import os
+import re
+import shlex
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from math import inf
@@ -102,3 +105,19 @@ def some_of(names: Iterable[str], most: int = 3) -> str:
 def counted(count: int, noun: str) -> str:
     """'1 tensor' or '1,200 tensors'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shell_words(*words: str) -> str:
+    """Quote words for the user's shell, as part of a command that a message suggests."""
+    return " ".join(map(_quote_for_windows, words)) if os.name == "nt" else shlex.join(words)
+
+
+def _quote_for_windows(word: str) -> str:
+    """Use double quotes, the only kind that both cmd and PowerShell take.
+
+    No escape suits both, so what either would act on inside them becomes a wildcard.
+    """
+    if re.fullmatch(r"[\w+=:./\\-]+", word):
+        return word
+    inert = re.sub(r'["$`\u201c-\u201e\r\n]|%(?=.*%)', "?", word)
+    return '"' + re.sub(r"(\\+)$", r"\1\1", inert) + '"'

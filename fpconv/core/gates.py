@@ -1,7 +1,6 @@
 """Gates: the conditions of `--fail-on`, `--keep-on` and `--tolerance`, and what came of each."""
 
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,7 +8,7 @@ from glob import escape
 from math import inf
 from typing import Any, NamedTuple
 
-from fpconv.core.errors import GateError, UsageError, check_choice, counted, some_of
+from fpconv.core.errors import GateError, UsageError, check_choice, counted, shell_words, some_of
 from fpconv.core.reasons import Kind, Reason
 from fpconv.core.stats import EVENTS, Stats
 
@@ -99,7 +98,7 @@ class Gate:
         if self.is_share:
             found = [(name, stats) for name, stats in found if self.is_met(stats)]
         count = sum(getattr(stats, self.event) for _, stats in found)
-        flag, names = f"--fail-on {shlex.quote(str(self))}", [name for name, _ in found]
+        flag, names = f"--fail-on {shell_words(str(self))}", [name for name, _ in found]
         if count <= (0 if self.is_share else self.limit):
             return Verdict(flag, [], unread_cause(unread))
         one, many = _VERBS[self.event]
@@ -113,7 +112,7 @@ class Gate:
 def unread_cause(unread: Sequence[Unread]) -> str | None:
     if not unread:
         return None
-    drops = shlex.join(word for item in unread[:3] for word in ("--drop", escape(item.name)))
+    drops = shell_words(*(word for item in unread[:3] for word in ("--drop", escape(item.name))))
     them, were = ("it", "was") if len(unread) == 1 else ("them", "were")
     return (
         f"{some_of(item.name for item in unread)} {were} not read ({unread[0].reason}); "

@@ -1,12 +1,11 @@
 """Other readings of what was typed, each with the command that reads it that way."""
 
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from fpconv.core.errors import Error
+from fpconv.core.errors import Error, shell_words
 from fpconv.core.formats import CATALOGUE, Format, get_format
 from fpconv.core.rounding import Mode
 from fpconv.scalar.describe import Inspector, Result
@@ -98,7 +97,7 @@ def _command(text: str, options: str, inspector: Inspector) -> str:
         "--flush-subnormals": rounding.flush_subnormals,
     }
     given = (flag for flag, is_given in flags.items() if is_given)
-    return " ".join(["fpconv inspect", shlex.quote(text), options, *given])
+    return " ".join(["fpconv inspect", shell_words(text), options, *given])
 
 
 def as_bits(text: str, formats: Sequence[Format] = ()) -> Inspection | None:

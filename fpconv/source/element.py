@@ -1,7 +1,6 @@
 """Reading single elements of the tensors in a file, for `fpconv inspect`."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from fpconv.containers.base import ReadOptions, Tensor
-from fpconv.core.errors import InputError, UsageError, did_you_mean, some_of
+from fpconv.core.errors import InputError, UsageError, did_you_mean, shell_words, some_of
 from fpconv.core.formats import FLOAT64, Format
 from fpconv.scalar.inspection import Inspection, inspect_bits
 from fpconv.source.source import open_source
@@ -71,5 +70,5 @@ def _index(label: str, tensor: Tensor, shape: tuple[int, ...], typed: list[str])
     last = f"{tensor.name}{[size - 1 for size in shape]}"
     raise UsageError(
         f"{label}: {tensor.name} has the shape {list(shape)}; give an index within it for each "
-        f"axis, as in {shlex.quote(last)}"
+        f"axis, as in {shell_words(last)}"
     )

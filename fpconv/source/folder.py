@@ -1,22 +1,29 @@
-"""A model's folder: finding its files, telling what each is for, and grouping its shards."""
+"""A model's folder: finding its files, telling what each is for, and grouping its shards.
 
+Private files are kept out of an output, as its owner may well go on to publish it.
+"""
+
+import glob
 import os
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from fpconv.containers.base import ReadOptions
-from fpconv.containers.detect import METADATA, head_of, is_text
+from fpconv.containers.detect import METADATA, SLICE_FILE, head_of, is_text
 from fpconv.containers.registry import container_by_extension
-from fpconv.core.errors import InputError, first_line, some_of
+from fpconv.core.errors import InputError, first_line, shell_words, some_of
 from fpconv.source.loaders import family, is_index, safetensors_twin, weights_of
 from fpconv.storage.jsonfile import read_json_object
 
-_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states).*")
+_TRAINER_STATE = re.compile(
+    r"training_args|optimizer|scheduler|scaler|rng_state|random_states|(optim|extra_state)_world_"
+)
 _FOREIGN_SUFFIX = re.compile(
     r"(?i)\.(h5|hdf5|keras|msgpack|ot|gguf|ggml|tflite|ort|mlmodel|pb|pdparams|nemo|engine|pte"
     r"|onnx_data)"
@@ -28,17 +35,41 @@ _NO_WEIGHTS = re.compile(
     r"|(tokenizer|spiece)\.model(\.v\d.*)?|events\.out\.tfevents.*"
 )
 _PLAIN_SUFFIXES = ("", ".json", ".txt", ".md", ".py", ".jinja", ".model", ".yaml", ".tiktoken")
+_LOG = re.compile(r"(.*/)?(wandb/.*|.*\.log)")
 MAX_DEPTH = 32
 MAX_VISITS = 16  # links that fork and join can lead to one folder in billions of ways
-_HOUSEKEEPING = re.compile(r"\.git|\.cache|\..*\.fpconv-.*|\._.*")  # ._x: macOS's notes on x
+_HOUSEKEEPING = re.compile(r"\.git|\.cache|\..*\.fpconv-.*|\._.*|\.DS_Store")
 _ZERO = re.compile(r"(\w+_)?zero_pp_rank_\d+_mp_rank_\d+_?(optim|model)_states\.pt")
 _PER_RANK = re.compile(r"(?P<stem>(.*[-_.])?rank[-_]?)(?P<rank>\d+)([-_.].+)?\.(pt|pth|bin|ckpt)")
 _SURELY_SHARDED = re.compile(r"fsdp|world_size|-of-")
+_ONLY_RANK = re.compile(r".*(world_size_1_rank_0|rank[-_]?0+-of-0*1)\.\w+")  # so it is whole
 _DCP = re.compile(r".*\.distcp|(__\d+)?\.metadata")
 _NOT_THE_MODEL = re.compile(
     r"training_args|optim|scheduler|scaler|rng|random_states|sampler|extra_state|custom_checkpoint"
     r"|data(loader)?[._]"
 )
+PRIVATE = "they are hidden, or may hold secrets"
+OUTSIDE = "they are links that lead out of the folder"
+DANGLING = "they are links whose targets are missing"
+WITHHELD = (PRIVATE, OUTSIDE, DANGLING)
+# Every hidden name is private, but for those of git, distributed checkpoints, the hub and Zarr.
+_PRIVATE_NAME = re.compile(
+    r"(?i)\.(?!(git(attributes|ignore|keep)|(hf_)?metadata|eval_results|z(array|attrs|group"
+    r"|metadata))$).*|.*\.(env|pem|key|p12|pfx|ppk|kdbx)|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|_netrc"
+    r"|(hf_|access_)?token(\.txt|\.json)?|stored_tokens|kaggle\.json|service[-_]account.*\.json"
+    r"|([^.]*[-_])?(credentials?|secrets|client_secret[^.]*|api_keys?)(\.(json|ya?ml|toml|txt|ini))?"
+)
+# What a model cannot be loaded without, besides its weights.
+_NEEDED_NAME = re.compile(
+    r"(.*_)?config(_.*)?\.json|(model_index|modules|special_tokens_map|added_tokens)\.json"
+    r"|(tokenizer|tekken|vocab|merges|spiece|sentencepiece|chat_template|normalizer)\..*"
+    r"|.*\.(spm|tiktoken)|(modeling|configuration|tokenization|(image_)?processing)_.*\.py"
+)
+# Stores in which the hub, git-annex and DVC keep a folder's own files under their hashes.
+_CONTENT_STORE = re.compile(
+    r"/((models|datasets|spaces)--[^/]+/blobs|\.git/annex/objects|\.dvc/cache)/|/blobs/[0-9a-f]+$"
+)
+_MAX_HOPS = 40  # of links, as in Linux
 
 
 @dataclass
@@ -54,6 +85,17 @@ class Files:
     @property
     def read(self) -> list[PurePosixPath]:
         return [*self.weights, *self.indexes, *self.graphs, *self.copied]
+
+    @property
+    def unread(self) -> list[PurePosixPath]:
+        """Those left out that may hold weights."""
+        return [p for p, why in self.left_out.items() if why not in WITHHELD or may_hold_numbers(p)]
+
+    def withhold(self, root: Path) -> None:
+        """Leave out the copies that could leak what is private, or that have nothing to copy."""
+        real_root = root.resolve()
+        self.left_out |= {p: why for p in self.copied if (why := why_withheld(real_root, p))}
+        self.copied = [path for path in self.copied if path not in self.left_out]
 
     def forget(self, paths: Iterable[PurePosixPath]) -> None:
         """Stop copying or leaving out files that turned out to belong to some weights."""
@@ -87,8 +129,10 @@ def sort_files(paths: Iterable[PurePosixPath]) -> Files:
     for path in paths:
         weights = weights_of(path)  # an index goes the way of the weights that it is named after
         container = container_by_extension(weights)
-        is_weights = container and container.holds_shards
-        if _is_foreign(weights):
+        is_weights = container and container.holds_weights
+        if is_private(path):
+            files.left_out[path] = PRIVATE
+        elif _is_foreign(weights):
             files.left_out[path] = "fpconv does not convert their format"
         elif weights.suffix == ".bin" and safetensors_twin(weights) in present:
             files.left_out[path] = "loaders take the safetensors files of that name instead"
@@ -153,8 +197,12 @@ class Folder:
         return sets
 
 
-def files_in(root: Path) -> list[PurePosixPath]:
-    return list(_walk(root, PurePosixPath(), (), Counter()))
+def files_in(root: Path, options: ReadOptions) -> dict[PurePosixPath, bool]:
+    """Find a folder's files at any depth, and whether each is reached through a link.
+
+    A private subfolder counts as one file, and is not entered.
+    """
+    return dict(_walk(root, PurePosixPath(), (), Counter(), options))
 
 
 def scan_folder(path: Path, found: list[PurePosixPath], options: ReadOptions) -> Folder:
@@ -193,9 +241,14 @@ def scan_folder(path: Path, found: list[PurePosixPath], options: ReadOptions) ->
 
 
 def _walk(
-    folder: Path, relative: PurePosixPath, above: tuple[Path, ...], visits: Counter[Path]
-) -> Iterator[PurePosixPath]:
+    folder: Path,
+    relative: PurePosixPath,
+    above: tuple[Path, ...],
+    visits: Counter[Path],
+    options: ReadOptions,
+) -> Iterator[tuple[PurePosixPath, bool]]:
     real = folder.resolve()
+    is_linked = bool(above) and real != above[0] / relative
     visits[real] += 1
     if real in above or len(above) > MAX_DEPTH:
         raise InputError(
@@ -210,14 +263,19 @@ def _walk(
     for entry in children:
         if _HOUSEKEEPING.fullmatch(entry.name):
             continue
-        if entry.is_symlink() and not Path(entry).exists():
-            raise InputError(
-                f"{entry.path}: a link whose target is missing; download the model again"
-            )
-        if entry.is_dir():
-            yield from _walk(Path(entry), relative / entry.name, (*above, real), visits)
-        elif entry.is_file():
-            yield relative / entry.name
+        path = relative / entry.name
+        if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 (it never raises)
+            if not (is_dropped(path, options) or is_private(path) or _LOG.fullmatch(str(path))):
+                raise InputError(
+                    f"{entry.path}: a link whose target is missing; download the model again, or "
+                    f"add --drop {shell_words(glob.escape(str(path)))}"
+                )
+            yield path, True
+        elif entry.is_dir() and not is_private(path):
+            with suppress(InputError) if options.drops(str(path)) else nullcontext():
+                yield from _walk(Path(entry), path, (*above, real), visits, options)
+        elif entry.is_file() or entry.is_dir():
+            yield path, is_linked or entry.is_symlink()
 
 
 def listed_shards(path: Path, document: dict[str, Any], at: PurePosixPath) -> list[PurePosixPath]:
@@ -263,8 +321,10 @@ def rank_files(paths: Iterable[PurePosixPath]) -> set[PurePosixPath]:
     parts = set()
     numbered: dict[tuple[PurePosixPath, str], dict[PurePosixPath, int]] = defaultdict(dict)
     for path in paths:
-        if _DCP.fullmatch(path.name):
+        if _DCP.fullmatch(path.name) or SLICE_FILE.fullmatch(path.name):
             parts.add(path)
+        elif _ONLY_RANK.fullmatch(path.name):
+            continue
         elif path.name.endswith("_states.pt"):  # DeepSpeed's; some models are released as one
             if path.parent in with_zero:
                 parts.add(path)
@@ -286,27 +346,30 @@ def is_distributed(folder: Path, names: Collection[str]) -> bool:
     if not (parts := rank_files(paths)):
         return False
     weights = [path for path in paths - parts if _is_model_file(path)]
-    has_shards = any(path.suffix == ".distcp" and not path.parent.name for path in parts)
-    if METADATA in names and (has_shards or not weights):
+    top = [path.name for path in parts if not path.parent.name]
+    has_shards = any(name.endswith(".distcp") for name in top)
+    if any(map(METADATA.fullmatch, top)) and (has_shards or not weights):
         return True
     if any(not _NOT_THE_MODEL.match(path.name) for path in weights):
         return False
+    if any(map(SLICE_FILE.fullmatch, top)):
+        return True
     raise InputError(f"{folder}: {_why_not(folder, sorted(parts))}")
 
 
 def _is_model_file(path: PurePosixPath) -> bool:
     container = container_by_extension(path)
-    return container is not None and (container.holds_shards or container.holds_graph)
+    return container is not None and (container.holds_weights or container.holds_graph)
 
 
 def _why_not(folder: Path, parts: list[PurePosixPath]) -> str:
-    if inner := [path.parent for path in parts if path.name == METADATA]:
+    if inner := [p.parent for p in parts if METADATA.fullmatch(p.name) or SLICE_FILE.match(p.name)]:
         model = min(inner, key=lambda path: bool(_NOT_THE_MODEL.match(path.name)))
         return f"its distributed checkpoint is in a subfolder; name that, {folder / model}"
     if any(_DCP.fullmatch(path.name) for path in parts):
         return (
-            f"it has the shards of a distributed checkpoint but no {METADATA}, which is written "
-            "last; copy it here, or save the checkpoint again with use_collectives=True"
+            "it has the shards of a distributed checkpoint but no .metadata, which is written "
+            "last; copy it here, or save the checkpoint again"
         )
     if zero := [path for path in parts if _ZERO.fullmatch(path.name)]:
         top = folder / zero[0].parent.parent if zero[0].parent.name else folder.absolute().parent
@@ -321,3 +384,52 @@ def _why_not(folder: Path, parts: list[PurePosixPath]) -> str:
         "them; join them with the trainer's own tool, or save a FULL_STATE_DICT or with "
         "torch.distributed.checkpoint"
     )
+
+
+def is_private(path: PurePath) -> bool:
+    """Whether the file, or a folder on this path to it, is hidden or is named as secrets are."""
+    return any(map(_PRIVATE_NAME.fullmatch, path.parts))
+
+
+def why_withheld(root: Path, relative: PurePosixPath) -> str | None:
+    """Say why a file must not be copied from `root`, which is resolved. None if it may be.
+
+    A config or a tokenizer may link to another model's, as the output needs it. Where such a link
+    leads to anything else, neither copying nor leaving it out is right, and InputError is raised.
+    """
+    path = root / relative
+    if is_private(relative):
+        return PRIVATE
+    if (target := Path(os.path.realpath(path))) == path:
+        return None
+    if not os.path.exists(target):  # noqa: PTH110 (it never raises)
+        return DANGLING
+    shared = len(set(target.parents).intersection((root, *root.parents)))
+    hidden = is_private(PurePath(*target.parts[shared:]))
+    if (target.is_relative_to(root) and not hidden) or _leads_into_a_store(path):
+        return None
+    if not _NEEDED_NAME.fullmatch(path.name):
+        return PRIVATE if target.is_relative_to(root) else OUTSIDE
+    if hidden or target.name != path.name:
+        raise InputError(
+            f"{path}: it links to {target}, which may be private; put a copy in its place, or add "
+            f"--drop {shell_words(glob.escape(str(relative)))}"
+        )
+    return None
+
+
+def leads_outside(root: Path, relative: PurePosixPath) -> bool:
+    path = root / relative
+    return not (path.resolve().is_relative_to(root.resolve()) or _leads_into_a_store(path))
+
+
+def _leads_into_a_store(path: Path) -> bool:
+    """Follow one link at a time, as a store's own files may be links to somewhere else."""
+    for _ in range(_MAX_HOPS):
+        path = path.parent.resolve() / path.name
+        if _CONTENT_STORE.search(path.as_posix()):
+            return True
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return False

@@ -1,17 +1,20 @@
 """`hf://org/model[@revision][/file]`: fetching the files that a job needs, and no others."""
 
+import errno
 import glob
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from logging import ERROR
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from fpconv.containers.base import ReadOptions
-from fpconv.containers.detect import METADATA, detect
+from fpconv.containers.detect import detect
 from fpconv.containers.registry import container_by_extension
 from fpconv.core.errors import (
     Error,
@@ -29,6 +32,7 @@ from fpconv.source.folder import (
     left_out_warnings,
     listed_shards,
     may_hold_numbers,
+    rank_files,
     sort_files,
 )
 from fpconv.source.loaders import PIPELINE_INDEX, is_index
@@ -36,9 +40,14 @@ from fpconv.source.model import Model
 from fpconv.storage.jsonfile import CONFIG, read_json_object
 
 _ADDRESS = re.compile(
-    r"hf://(?:models/(?=[^/@]+/))?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
+    r"hf://(?:(?P<kind>model|dataset|space)s/(?=[^/@]+/))?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
     r"(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
+_PREPARES_INPUT = re.compile(r"tokenizer|vocab|spiece|processor")
+_BUSY = (429, 500, 502, 503, 504)
+_PAUSES, _LONGEST_PAUSE = (1, 3, 9), 60  # seconds
+
+Result = TypeVar("Result")
 
 
 def fetch(address: str, options: ReadOptions, side_files: bool) -> Model:
@@ -47,35 +56,76 @@ def fetch(address: str, options: ReadOptions, side_files: bool) -> Model:
     if parts is None:
         raise UsageError(f"{address}: not a hub address; write hf://org/model[@revision][/file]")
     with needs_extra("hub", f"{address}: the hub"):
-        from huggingface_hub import errors
+        from huggingface_hub import constants
 
+    # Unless told not to, the library reports what is installed here and which tools run it.
+    before, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
     try:
-        repository = _Repository(address, parts["repo"], parts["revision"])
+        repository = _Repository(
+            address, parts["kind"] or "model", parts["repo"], parts["revision"]
+        )
         return repository.fetch(PurePosixPath(parts["file"] or ""), options, side_files)
     except Error:
         raise
-    except errors.GatedRepoError as error:
-        raise InputError(
-            f"{address}: the model is gated; accept its terms, and run `hf auth login`"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise InputError(
-            f"{address}: no such model, or it is private; check the name, or run `hf auth login`"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"{address}: no such revision; check what follows the @") from error
     except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
-        raise InputError(
-            f"{address}: cannot fetch it ({first_line(error)}); check the name and the network"
-        ) from error
+        cause = _refusal(error, parts["kind"] or "model")
+        cause = cause or f"cannot fetch it ({first_line(error)}); check the name and the network"
+        raise InputError(f"{address}: {cause}") from error
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = before
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those behind it, as the library wraps the hub's answer in its own."""
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _refusal(error: Exception, kind: str) -> str | None:
+    """Give the cause and the way out of a failure that being online would not mend."""
+    from huggingface_hub import errors
+
+    for cause in _causes(error):
+        if isinstance(cause, errors.GatedRepoError):
+            return f"the {kind} is gated; accept its terms on the hub, and run `hf auth login`"
+        if isinstance(cause, errors.RepositoryNotFoundError):
+            return f"no such {kind}, or it is private; check the name, or run `hf auth login`"
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return "no such revision; check what follows the @"
+        if _status_of(cause) in (401, 403):
+            return "the hub denies access to it; run `hf auth login` with a token that may read it"
+        if _status_of(cause) == 429:
+            return "the hub is limiting requests; wait some minutes, or run `hf auth login`"
+        if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            return f"cannot write to the hub's cache ({first_line(cause)}); point HF_HOME elsewhere"
+    return None
+
+
+def _status_of(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _retry(request: Callable[[], Result]) -> Result:
+    """Make a request again while the hub is busy, after as long as it asks for, within reason."""
+    for pause in _PAUSES:
+        try:
+            return request()
+        except Exception as error:
+            busy: Any = next((e for e in _causes(error) if _status_of(e) in _BUSY), None)
+            if busy is None:
+                raise
+            asked = busy.response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+    return request()
 
 
 class _Repository:
     """One commit of a model. A branch is resolved once, as it may move while we work."""
 
-    def __init__(self, address: str, name: str, revision: str | None) -> None:
-        self.address, self.name = address, name
-        self.root = _snapshot(name, revision and unquote(revision), [])
+    def __init__(self, address: str, kind: str, name: str, revision: str | None) -> None:
+        self.address, self.kind, self.name = address, kind, name
+        self.root = _retry(partial(_snapshot, kind, name, revision and unquote(revision), []))
         listed = self._listing()
         self.is_listed = listed is not None
         if listed is None:
@@ -86,20 +136,21 @@ class _Repository:
     def _listing(self) -> list[str] | None:
         import huggingface_hub as hub
 
+        which: dict[str, Any] = {"repo_type": self.kind, "revision": self.root.name}
         with suppress(Exception):  # the cache has no list, or the library is too old to keep one
-            return [
-                file.path for file in hub.get_cached_repo_tree(self.name, revision=self.root.name)
-            ]
+            return [file.path for file in hub.get_cached_repo_tree(self.name, **which)]
         with suppress(Exception):  # offline, or the hub is down
-            return hub.list_repo_files(self.name, revision=self.root.name)
+            return _retry(partial(hub.list_repo_files, self.name, **which))
         return None
 
     def _download(self, files: Iterable[PurePosixPath]) -> None:
         missing = sorted(str(file) for file in files if not (self.root / file).exists())
         try:
             if missing:
-                _snapshot(self.name, self.root.name, missing)
+                _retry(partial(_snapshot, self.kind, self.name, self.root.name, missing))
         except OSError as error:
+            if cause := _refusal(error, self.kind):
+                raise InputError(f"{self.address}: {cause}") from error
             raise self._incomplete(missing, first_line(error)) from error
         if missing := [name for name in missing if not (self.root / name).exists()]:
             raise self._incomplete(missing)
@@ -117,7 +168,9 @@ class _Repository:
         inside = [file.relative_to(folder) for file in self.files if folder in file.parents]
         if not inside:
             nearest = did_you_mean(str(inner), map(str, self.files))
-            raise InputError(f"{self.address}: the model has no such file{nearest}; check the name")
+            raise InputError(
+                f"{self.address}: the {self.kind} has no such file{nearest}; check the name"
+            )
         files = sort_files(file for file in inside if not is_dropped(file, options))
         if inner in self.files:
             self._download([inner])
@@ -133,8 +186,9 @@ class _Repository:
         others = [file for file in files.copied if ".onnx" not in file.name]
         configs = (*CONFIG_FILES, PIPELINE_INDEX)
         # A data set or a distributed checkpoint has its values in other files.
-        own = () if files.weights or files.graphs else (".npy", ".npz", ".distcp", METADATA)
-        taken = [f for f in others if side_files or f.name in configs or f.name.endswith(own)]
+        arrays = (f for f in others if (kind := container_by_extension(f)) and kind.is_data)
+        own = set() if files.weights or files.graphs else {*arrays, *rank_files(others)}
+        taken = [f for f in others if side_files or f.name in configs or f in own]
         wanted = frozenset((*files.weights, *files.indexes, *files.graphs, *data, *taken))
         self._download(folder / file for file in wanted)
 
@@ -147,14 +201,18 @@ class _Repository:
         )
         model.unread_files = [
             Unread(options.prefix + str(file), "it was not fetched", left_out=True)
-            for file in (*filter(may_hold_numbers, others), *files.left_out)
+            for file in (*filter(may_hold_numbers, others), *files.unread)
             if file not in wanted and not is_index(file)
         ]
         if not self.is_listed:
             self._check_parts(folder, {file.parent for file in (*files.weights, *files.graphs)})
+            if side_files and (config := folder / CONFIG) in self.files:
+                is_transformers = "model_type" in read_json_object(self.root / config)
+                if is_transformers and not any(_PREPARES_INPUT.search(f.name) for f in inside):
+                    raise self._incomplete(["a tokenizer or a processor"])
             model.notices.append(
                 "the hub cannot be reached and the cache does not list the model's files, so any "
-                "that were never downloaded, such as a tokenizer's, are missing"
+                "that were never downloaded, such as a licence, are missing"
             )
         return model
 
@@ -189,7 +247,7 @@ class _Repository:
         return path
 
 
-def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
+def _snapshot(kind: str, name: str, revision: str | None, files: list[str]) -> Path:
     """Fetch files into the commit's folder. Fetching none still notes the branch in the cache."""
     from huggingface_hub import logging, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -210,7 +268,11 @@ def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
         patterns = list(map(glob.escape, files))
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, tqdm_class=TransientBar
+                name,
+                repo_type=kind,
+                revision=revision,
+                allow_patterns=patterns,
+                tqdm_class=TransientBar,
             )
         )
 

@@ -1,10 +1,9 @@
 """Naming a job's sources, in warnings and in suggested commands."""
 
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from fpconv.core.errors import some_of
+from fpconv.core.errors import shell_words, some_of
 from fpconv.core.formats import Format
 from fpconv.core.globs import no_match
 from fpconv.source.model import Model
@@ -39,7 +38,7 @@ def command_line(command: str, models: Sequence[Model], flags: Mapping[str, obje
         return None
     sources = [f"./{m.label}" if m.label.startswith("-") else m.label for m in models]
     words = [word for name, value in flags.items() for word in _words(name, value)]
-    return shlex.join(["fpconv", command, *sources, *words])
+    return shell_words("fpconv", command, *sources, *words)
 
 
 def _words(name: str, value: object) -> Iterator[str]:

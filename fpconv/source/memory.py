@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
+from math import isfinite
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -41,12 +42,15 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
     for name, leaf in list(_leaves(data, ())):
         if not is_array(leaf):
             shard.origin += [] if options.drops(name) else [name]
-            if hasattr(leaf, "__dict__") or hasattr(leaf, "__array__"):
+            if isinstance(leaf, float) and not isfinite(leaf):  # no gate may pass over it
+                shard.tensors.append(described(name, np.float64(leaf)))
+            elif hasattr(leaf, "__dict__") or hasattr(leaf, "__array__"):
                 shard.unread.append(Unread(name, f"it is a {type(leaf).__name__}, not an array"))
             continue
         tensor = described(name or "array", leaf)
         if isinstance(leaf, np.ma.MaskedArray):
             shard.warnings.append(f"{tensor.name} is a masked array; only its data was read")
+            shard.origin += [f"the mask of {tensor.name}"] if np.ma.is_masked(leaf) else []
         if (first := first_names.setdefault(identity(leaf), tensor)) is not tensor:
             tensor.tied_to = first
         shard.tensors.append(tensor)

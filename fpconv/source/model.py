@@ -89,6 +89,13 @@ class Model:
         on_disk = sum(size for size, *_ in filter(None, known))
         return on_disk or sum(tensor.size for tensor in shard.tensors)
 
+    def leaves_out(self, path: Path) -> bool:
+        """Whether this file of its folder is in no output, so that a cast in place must keep it."""
+        if not (self.folder and self.folder.files.left_out):
+            return False
+        name = os.path.relpath(path.parent.resolve() / path.name, self.folder.root.resolve())
+        return PurePosixPath(Path(name).as_posix()) in self.folder.files.left_out
+
     def watch(self, *paths: Path) -> None:
         """Note files before they are read, so that `check_unchanged` covers every byte."""
         for path in paths:

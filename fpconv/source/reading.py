@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from fpconv.containers.base import Checkpoint, ReadOptions, Tensor
 from fpconv.containers.detect import NoTensorsError, UnknownContentError, detect
-from fpconv.containers.registry import DCP, ONNX, Container, container_by_extension
+from fpconv.containers.registry import DCP, ONNX, READABLE, Container, container_by_extension
 from fpconv.core.errors import Error, InputError, UsageError, first_line, some_of
 from fpconv.core.gates import Unread
 from fpconv.quant import may_hold_scales
@@ -19,6 +19,7 @@ from fpconv.source.folder import (
     files_in,
     is_distributed,
     is_dropped,
+    leads_outside,
     scan_folder,
     why_unread,
 )
@@ -43,11 +44,15 @@ def read_weights(model: Model, *, flat: bool | None = None) -> None:
     path, only = model.path, model.options.only
     if path.is_dir() or (is_index(path) and path.is_file()):
         root = path if path.is_dir() else path.parent
-        found = [file for file in files_in(root) if only is None or file in only]
+        is_linked = files_in(root, model.options)
+        found = [file for file in is_linked if only is None or file in only]
         if path.is_dir() and is_distributed(path, list(map(str, found))):
             _read_distributed(model, found)
         else:
             _read_folder(model, found)
+        weights = filter(is_linked.get, model.folder.files.weights if model.folder else ())
+        if outside := some_of(str(file) for file in weights if leads_outside(root, file)):
+            model.notices.append(f"read through links that lead out of the folder: {outside}")
     else:
         _read_file(model)
     _check_source_format(model)
@@ -166,14 +171,14 @@ def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
     """Read a distributed checkpoint as one set of weights, among a folder's other files."""
     root, options = model.path, model.options
     model.watch(*(root / path for path in found))
-    shard = _read_checkpoint(model, root, DCP, options)
+    has_config = PurePosixPath(CONFIG) in found and not is_dropped(PurePosixPath(CONFIG), options)
+    loader = Loader.of(read_json_object(root / CONFIG)) if has_config else Loader()
+    shard = _read_checkpoint(model, root, DCP, replace(options, unwrap=bool(loader.library)))
     own = set(shard.data_files)
     others = [path for path in found if root / path not in own]
     dropped = [path for path in others if is_dropped(path, options)]
     files = Files(copied=[path for path in others if path not in dropped])
     model.folder = Folder(root, files, [], dropped)
-    has_config = PurePosixPath(CONFIG) in files.copied
-    loader = Loader.of(read_json_object(root / CONFIG)) if has_config else Loader()
     stem = "diffusion_pytorch_model" if loader.library == "diffusers" else "model"
     weights = WeightSet(PurePosixPath(f"{stem}.safetensors"), [shard], loader=loader)
     _add_weights(model, weights, root, options.prefix)
@@ -193,20 +198,20 @@ def _read_folder(model: Model, found: list[PurePosixPath]) -> None:
         raise UsageError(f"{model.label}: --from and --key are for single files; leave them out")
     if not model.sets:
         raise next(iter(model.broken_graphs.values()), None) or InputError(
-            f"{model.label}: it holds no safetensors, PyTorch, NumPy or ONNX files; "
-            "name a model's folder, or one file"
+            f"{model.label}: it holds no {READABLE} files; name a model's folder, or one file"
         )
     _list_unread(model, folder)
 
 
 def _list_unread(model: Model, folder: Folder) -> None:
     files, options = folder.files, model.options
+    files.withhold(folder.root)
     dropped = (options.prefix + str(path) for path in folder.dropped)
     model.dropped_files = list(dict.fromkeys((*model.dropped_files, *dropped)))
     unread = [
         *((p, first_line(e), False) for p, e in model.broken_graphs.items()),
         *((p, why_unread(folder.root / p), False) for p in files.copied),
-        *((p, why, True) for p, why in files.left_out.items() if p not in folder.unlisted),
+        *((p, files.left_out[p], True) for p in files.unread if p not in folder.unlisted),
     ]
     listed = (
         Unread(options.prefix + str(p), why, out)
@@ -285,7 +290,7 @@ def _read_shard(
         if needed or path.suffix != ".bin":  # many things are called .bin
             raise
         return None
-    if not container.holds_shards:
+    if not container.holds_weights:
         raise InputError(f"{path}: it is {container}, whatever its name says; rename it")
     options = replace(model.options, source_format=None, key=None, prefix=prefix)
     try:

@@ -28,6 +28,7 @@ from zlib import crc32
 from fpconv.core.errors import InputError, OutputError, first_line
 
 MOVES_VERSION = 1
+_WINDOWS = os.name == "nt"
 
 
 class Input(Protocol):
@@ -39,6 +40,12 @@ class Input(Protocol):
     def check_unchanged(self) -> None: ...
 
 
+class ReplacedInput(Input, Protocol):
+    """The source of a cast in place."""
+
+    def leaves_out(self, path: Path) -> bool: ...
+
+
 @dataclass
 class Place:
     """Where one output goes, and what is known of it beforehand."""
@@ -48,7 +55,7 @@ class Place:
     size: int = 0
     files: list[Path] = field(default_factory=list)  # that it will write, in or beside `path`
     stale: list[Path] = field(default_factory=list)  # parts of the old output that have no heir
-    source: Input | None = None  # that it is meant to replace: a cast in place
+    source: ReplacedInput | None = None  # that it is meant to replace: a cast in place
     adds: bool = False  # it only adds files to a folder, which takes no --force
     refusal: str | None = None  # why not even --force may write there
 
@@ -107,6 +114,7 @@ class Staging:
             and set(removed) <= set(added)
             and not (removed and (self.new / added[0]).is_dir())
         ):
+            _allow_removal(self.base / added[0])
             (self.new / added[0]).replace(self.base / added[0])
             return
         record = {
@@ -217,6 +225,11 @@ class Output:
                     f"{path}: {model.label} reads this file, and would be ruined; "
                     "choose another name for the output"
                 )
+            if place.source and place.source.leaves_out(path):
+                raise OutputError(
+                    f"{path}: it is not among the weights that are cast, and would be lost; "
+                    "move it, or give -o a new name"
+                )
             if _is_real_folder(path):
                 raise OutputError(f"{path}: a folder is in the way of this file; move it")
             if not self.force:
@@ -239,9 +252,10 @@ class Output:
             name = path.parts[0]  # an ONNX model's data lies beside it
             place = by_name.get(name) or by_name[name.removesuffix(".data")]
             self._check_replaced(place, [base / path])
+        flush(list(new.rglob("*")))
+        for path in replaced:  # only now, as Windows cannot flush a read-only file
             if stat.S_ISREG(mode := (base / path).lstat().st_mode) and (new / path).is_file():
                 (new / path).chmod(stat.S_IMODE(mode))
-        flush(list(new.rglob("*")))
         stale = [path.relative_to(base) for place in places for path in place.stale]
         self.staging.move_in(added, list(dict.fromkeys((*replaced, *stale))))
         flush([base])
@@ -356,7 +370,17 @@ def _lock(descriptor: int) -> bool:
     return True
 
 
+def _allow_removal(path: Path) -> None:
+    """Clear the read-only mark, with which Windows neither replaces nor deletes a file."""
+    if _WINDOWS and not path.is_symlink():
+        for file in path.rglob("*") if path.is_dir() else [path]:
+            with suppress(OSError):
+                if not file.is_symlink():
+                    file.chmod(file.stat().st_mode | stat.S_IWRITE)
+
+
 def remove(path: Path) -> None:
+    _allow_removal(path)
     if path.is_symlink() or not path.is_dir():
         with suppress(OSError):
             path.unlink()
@@ -373,7 +397,7 @@ def flush(paths: Sequence[Path]) -> None:
     at_once = len(paths) > 16 and sys.platform == "linux"  # each flush waits for the disk
     for path in paths[:1] if at_once else paths:
         with suppress(OSError) if path.is_dir() else nullcontext():  # Windows cannot flush one
-            descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+            descriptor = os.open(path, os.O_RDWR if _WINDOWS else os.O_RDONLY)
             try:
                 (_flush_file_system if at_once else os.fsync)(descriptor)
             finally:

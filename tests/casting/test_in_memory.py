@@ -145,5 +145,6 @@ def test_a_report_prints_as_the_command_does(run, here):
 
 def test_a_mask_is_not_lost_in_silence(here):
     state = {"a": np.ma.array([1.0, 2.0], mask=[False, True])}
-    assert "a is a masked array" in fpconv.save(state, "a.npz").warnings[0]
+    with pytest.raises(fpconv.UsageError, match="the mask of a"):
+        fpconv.save(state, "a.npz")
     assert fpconv.cast(state, "fp16", keep_on="overflow")["a"].mask.tolist() == [False, True]

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shlex
+import socket
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_api, utils
+from huggingface_hub import constants, file_download, hf_api, utils
 
 import fpconv
 from tests.checkpoints import contents, saved, sharded, weights
@@ -30,9 +31,14 @@ COMMIT = "1" * 40
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
-        api, files = path.removeprefix("/api/models/org/model"), hub.files
+        api, files = path.removeprefix(f"/api/{hub.kind}s/org/model"), hub.files
+        download = "/org/model/resolve/" if hub.kind == "model" else "/datasets/org/model/resolve/"
+        hub.requests.append(f"{path} {self.headers['User-Agent']}")
         if hub.down:
             self.answer(503)
+        elif hub.fault and re.search(hub.fault.path, path) and hub.fault.times:
+            hub.fault.times -= 1
+            self.answer(hub.fault.status, headers=hub.fault.headers)
         elif api.startswith("/tree/"):
             hub.revisions.append(api.removeprefix("/tree/"))
             listed = [
@@ -46,8 +52,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(
                 200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
             )
-        elif path.startswith("/org/model/resolve/"):
-            revision, name = path.removeprefix("/org/model/resolve/").split("/", 1)
+        elif path.startswith(download):
+            revision, name = path.removeprefix(download).split("/", 1)
             hub.revisions.append(revision)
             hub.fetched.add(name)
             self.answer(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": self.etag(name)})
@@ -85,23 +91,34 @@ def hub(here, monkeypatch):
     )
     files |= {name: f"{name} is never read".encode() for name in unread}
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.hub = SimpleNamespace(files=files, fetched=set(), revisions=[], down=False)
+    server.hub = SimpleNamespace(files=files, fetched=set(), revisions=[], requests=[])
+    vars(server.hub).update(kind="model", down=False, fault=None, pauses=[])
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(here / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(hf_api.api, "endpoint", address)
-    monkeypatch.setattr(
-        constants,
-        "HUGGINGFACE_CO_URL_TEMPLATE",
-        address + "/{repo_id}/resolve/{revision}/{filename}",
-    )
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (constants, file_download):  # old releases copy it into the second
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    monkeypatch.setattr("time.sleep", server.hub.pauses.append)  # between retries
+    strays, look_up = [], socket.getaddrinfo
+
+    def only_the_mock(host, port, *args, **named):
+        if (host, port) != server.server_address:
+            strays.append(host)
+            raise OSError("this test has only its own hub")
+        return look_up(host, port, *args, **named)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
     utils.disable_progress_bars()
     yield server.hub
     server.shutdown()
     server.server_close()
+    assert not strays
 
 
 def test_a_whole_model(run, hub, here):
@@ -200,8 +217,60 @@ def test_the_gate_of_diff_fetches_what_it_must_compare(run, hub, here):
     assert run("diff", "hf://org/model", "remote", "--tolerance", 0).code == 0
 
 
-def test_a_data_set(hub, here):
+@pytest.mark.parametrize(("kind", "address"), [("model", "org"), ("dataset", "datasets/org")])
+def test_a_data_set(hub, here, kind, address):
+    hub.kind = kind
     np.save("x.npy", np.arange(3.0))
     hub.files = {"train/x.npy": (here / "x.npy").read_bytes(), "README.md": b"about"}
-    assert fpconv.load("hf://org/model")["train/x"].tolist() == [0, 1, 2]
+    assert fpconv.load(f"hf://{address}/model")["train/x"].tolist() == [0, 1, 2]
     assert hub.fetched == {"train/x.npy"}
+
+
+def fault(path, status, times=1000, **headers):
+    named = {name.replace("_", "-"): value for name, value in headers.items()}
+    return SimpleNamespace(path=path, status=status, times=times, headers=named)
+
+
+@pytest.mark.parametrize("path", ["/resolve/", "/org/model"])
+def test_a_gated_model_says_so(run, hub, path):
+    hub.fault = fault(path, 403, X_Error_Code="GatedRepo")
+    run("stats", "hf://org/model").refused("gated", "hf auth login")
+
+
+@pytest.mark.parametrize("path", ["/api/", "/tree/", "/resolve/"])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(run, hub, path, status):
+    hub.fault = fault(path, status, times=2)
+    report = run("stats", "hf://org/model", "--json").json
+    assert report["totals"]["tensors"] == 3 and hub.fault.times == 0
+    assert not any("cannot be reached" in warning for warning in report["warnings"])
+
+
+def test_a_hub_that_stays_busy_is_given_up_on(run, hub):
+    hub.fault = fault("/api/", 429, Retry_After=7)
+    run("stats", "hf://org/model").refused("limiting requests")
+    assert hub.pauses.count(7) >= 3
+
+
+def test_no_telemetry_is_sent(hub, monkeypatch):
+    monkeypatch.setenv("AI_AGENT", "some-tool")
+    fpconv.stats("hf://org/model")
+    assert all("/org/model" in request for request in hub.requests)
+    assert not re.search("torch/|agent/", " ".join(hub.requests))
+    assert not constants.HF_HUB_DISABLE_TELEMETRY  # the program's own use of it is its own matter
+
+
+def test_a_private_file_that_was_uploaded_is_not_passed_on(run, hub, here):
+    hub.files[".env"] = b"KEY=1"
+    assert ".env" in run("cast", "hf://org/model", "--to", "bf16").err
+    assert ".env" not in hub.fetched | set(contents(here / "model-bf16"))
+
+
+def test_a_cache_with_no_list_and_no_tokenizer_makes_no_model(run, hub):
+    hub.files["config.json"] = b'{"model_type": "llama"}'
+    for name in (*SHARDS, "config.json"):
+        huggingface_hub.hf_hub_download("org/model", name)
+    hub.down = True
+    assert run("stats", "hf://org/model").code == 0
+    outcome = run("cast", "hf://org/model", "--to", "bf16")
+    assert outcome.code == 1 and "the cache lacks a tokenizer" in outcome.err

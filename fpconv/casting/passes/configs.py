@@ -6,7 +6,6 @@ narrowed on loading after all. Such steps are marked, so that the second cast is
 
 import glob
 import re
-import shlex
 from collections import Counter
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -24,7 +23,7 @@ from fpconv.casting.plan import (
     scaled_sources,
 )
 from fpconv.containers.base import Tensor
-from fpconv.core.errors import UsageError
+from fpconv.core.errors import UsageError, shell_words
 from fpconv.core.formats import BY_NAME, Format
 from fpconv.core.reasons import Notice
 from fpconv.options import Options
@@ -105,7 +104,7 @@ def plan_side_files(plan: Plan, options: Options, measured: Measurements) -> Pla
         if path in taken:
             raise UsageError(
                 f"{folder.root / path}: its copy would take the place of the new weights; "
-                f"add --drop {shlex.quote(glob.escape(str(path)))}"
+                f"add --drop {shell_words(glob.escape(str(path)))}"
             )
         steps = steps_in.get(path.parent, [])
         is_config = path.name == CONFIG or (path.name in CONFIG_FILES and scaled_sources(steps)[0])
