@@ -1,20 +1,22 @@
 """A page's charts, as SVG. Places across are shares of the width, and places down are pixels."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
 from math import ceil, floor, inf, isfinite, log10
 from typing import NamedTuple
 
+from fpconv.core.errors import counted
 from fpconv.report.document import ZONES, Histogram, LayerChart
 from fpconv.report.html import escaped, note
-from fpconv.report.text import figure, shortened_apart
+from fpconv.report.text import figure, layer_of, shortened_apart
 
 _HEIGHT = 180
 _ROW = 20
 _MOST_POINTS = 240
 _MOST_LABELS = 32  # of which a narrow screen shows every fourth
 _COLOURS = 5
+_LABEL_WIDTH = 24  # letters
 
 
 class _LogAxis(NamedTuple):
@@ -68,6 +70,7 @@ def _round_count(power: int) -> str:
 
 class _Point(NamedTuple):
     value: float  # infinite for an overflow
+    harm: tuple[float, ...]  # ranks those that overflow
     layer: int
     series: str
 
@@ -76,7 +79,7 @@ def draw_layers(chart: LayerChart) -> str:
     names, series, limit = chart.layers, chart.series, chart.limit
     per_point = ceil(len(names) / _MOST_POINTS) or 1
     slots = ceil(len(names) / per_point)
-    points = _points(series, per_point)
+    points = list(_points(chart, per_point))
     if not points:
         return note("There is nothing to plot: every value is zero.")
     limits = [limit[1]] if limit else []
@@ -95,11 +98,14 @@ def draw_layers(chart: LayerChart) -> str:
         return (point.layer // per_point + 0.5) / slots, y
 
     def spelled(point: _Point) -> str:
-        what = "overflow" if point.value == inf else figure(point.value)
-        return f"{names[point.layer]}: {what} in {point.series}"
+        name, what = names[point.layer], "overflow" if point.value == inf else figure(point.value)
+        if found := chart.overflows.get((point.series, name)):
+            what = f"{counted(found[0], 'value')}, up to {figure(found[1])}, would overflow"
+        return f"{name}: {what} in {point.series}"
 
-    worst = max(points, key=lambda point: (point.value, -point.layer))
-    parts.append(_callout(*place(worst), shortened_apart([names[worst.layer]], 24)[0]))
+    worst = max(points, key=_badness)
+    name = names[worst.layer]
+    parts.append(_callout(*place(worst), name if len(name) <= _LABEL_WIDTH else "see below"))
     colours = {name: f"series{number % _COLOURS}" for number, name in enumerate(series)}
     highest = limit[1] if limit else inf
     for point in points:
@@ -118,23 +124,41 @@ def draw_layers(chart: LayerChart) -> str:
     keys = [(kind, name) for name, kind in colours.items()]
     keys += [("limit", limit[0])] if limit else []
     grouped = f" Each point is the worst of {per_point:,} layers." if per_point > 1 else ""
+    is_ranked = worst.value < inf or any(worst.harm)
+    which = "worst" if is_ranked else "first to overflow"
     return (
-        _svg(chart.title, axis.bottom + 125, parts)
+        _svg(
+            chart.title,
+            axis.bottom + 20 + 6 * min(max(map(len, map(layer_of, names))), _LABEL_WIDTH),
+            parts,
+        )
         + _legend(keys + [("overflow", "overflow")] * overflows)
-        + note(f"The worst is {spelled(worst)}.{grouped}")
+        + note(f"The {which} is {spelled(worst)}.{grouped}")
     )
 
 
-def _points(series: Mapping[str, Sequence[float | None]], per_point: int) -> list[_Point]:
-    """Pick, of each run of `per_point` layers, the first with the largest value."""
-    points = []
-    for name, values in series.items():
-        sizes = [abs(v or 0) if isfinite(v or 0) else inf for v in values]
-        for first in range(0, len(sizes), per_point):
-            run = sizes[first : first + per_point]
-            if largest := max(run):
-                points.append(_Point(largest, first + run.index(largest), name))
-    return points
+def _points(chart: LayerChart, per_point: int) -> Iterator[_Point]:
+    """Yield the worst of each run of `per_point` layers, in each series."""
+
+    def point(series: str, layer: int) -> _Point:
+        value = chart.series[series][layer] or 0
+        if isfinite(value):
+            return _Point(abs(value), (), layer, series)
+        # Failing a count, another series may show what the layer would have reached.
+        others = (abs(values[layer] or 0) for values in chart.series.values())
+        reached = max(filter(isfinite, others), default=0)
+        harm = chart.overflows.get((series, chart.layers[layer]), (0, reached))
+        return _Point(inf, harm, layer, series)
+
+    layers = range(len(chart.layers))
+    for series, first in product(chart.series, layers[::per_point]):
+        worst = max((point(series, at) for at in layers[first : first + per_point]), key=_badness)
+        if worst.value:
+            yield worst
+
+
+def _badness(point: _Point) -> tuple[object, ...]:
+    return point.value, point.harm, -point.layer
 
 
 def _callout(x: float, y: float, name: str) -> str:
@@ -144,8 +168,13 @@ def _callout(x: float, y: float, name: str) -> str:
 
 
 def _layer_labels(names: Sequence[str], y: float) -> list[str]:
-    slots = range(0, len(names), ceil(len(names) / _MOST_LABELS))
-    labels = shortened_apart((names[slot] for slot in slots), 20)
+    """Label where each layer starts. The names of its modules would be too long to read."""
+    layers, spacing = list(map(layer_of, names)), ceil(len(names) / _MOST_LABELS)
+    slots: list[int] = []
+    for slot, layer in enumerate(layers):
+        if not slots or (slot >= slots[-1] + spacing and layer != layers[slot - 1]):
+            slots.append(slot)
+    labels = shortened_apart((layers[slot] for slot in slots), _LABEL_WIDTH)
     every = ceil(len(slots) / (_MOST_LABELS // 4))
     return [
         f'<svg class="{"wide" if number % every else ""}" x="{(slot + 0.5) / len(names):.2%}" '

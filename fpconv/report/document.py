@@ -14,7 +14,7 @@ Every string is plain text. The views escape it, so a name from a file needs no 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
@@ -151,6 +151,8 @@ class LayerChart:
     layers: Sequence[str]
     series: Mapping[str, Sequence[float | None]]
     limit: tuple[str, float] | None = None  # a line across, and its name
+    # By series and layer, how many values overflow and the largest, to rank those that do.
+    overflows: Mapping[tuple[str, str], tuple[int, float]] = field(default_factory=dict)
 
 
 @dataclass

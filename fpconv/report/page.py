@@ -91,7 +91,7 @@ def _draw(blocks: Iterable[Block]) -> Iterator[str]:
                 case Table(noun=str(noun)):
                     yield _sortable(block, noun)
                 case Table() if rows := block.ordered_rows(notable=True):
-                    yield f'<div class="scroll plain">{plain_table(block.columns, rows)}</div>'
+                    yield f'<div class="scroll plain" tabindex="0">{plain_table(block.columns, rows)}</div>'
                 case Histogram():
                     yield draw_histogram(block)
                 case LayerChart():
@@ -125,16 +125,24 @@ def _steps(block: Steps) -> str:
 
 
 def _sortable(table: Table, noun: str) -> str:
-    """The cells go as JSON, which table.js filters, sorts and shows only as text."""
+    """Embed the cells as JSON, which table.js filters, sorts and shows only as text.
+
+    Autocomplete is off, or Back would restore the filter's text without running it.
+    """
     rows = [[_compact(c.cell(row)) for c in table.columns] for row in table.ordered_rows()]
     if not rows:
         return ""
-    columns = [(heading_of(column), column.kind) for column in table.columns]
+    # Counts of what never happened, and columns of blanks, would push the rest off the screen.
+    used = [at for at in range(len(table.columns)) if not at or any(row[at] for row in rows)]
+    used += [at for at in range(len(table.columns)) if at not in used]
+    rows = [[row[at] for at in used] for row in rows]
+    columns = [(heading_of(table.columns[at]), table.columns[at].kind) for at in used]
     data = json.dumps({"noun": noun, "columns": columns, "rows": rows}, separators=(",", ":"))
     inert = data.replace("<", "\\u003c")
     return f"""<div class="sortable" data-noun="{escaped(noun)}">
 <p class="controls">
-<input type="search" placeholder="Filter by name" aria-label="Filter by {escaped(noun)} name">
+<input type="search" autocomplete="off" placeholder="Filter by name"
+ aria-label="Filter by {escaped(noun)} name">
 <span class="pages"><button class="previous">Previous</button>
 <button class="next">Next</button> <span class="count" role="status"></span></span>
 </p>

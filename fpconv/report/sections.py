@@ -10,6 +10,7 @@ from fpconv.core.formats import Format
 from fpconv.core.gates import Unread, Verdict
 from fpconv.core.stats import Stats
 from fpconv.report.document import Banner, Block, Fact, Histogram, LayerChart, Section
+from fpconv.report.text import layer_of
 
 EVENTS_NOTE = (
     "Overflow counts the values too large for the format, underflow those that became zero, and "
@@ -55,27 +56,21 @@ def magnitudes_section(exponents: Mapping[int, int], formats: Sequence[Format]) 
 def layer_errors_section(series: Mapping[str, Iterable[tuple[str, Stats]]]) -> Section:
     """Chart a conversion's error by layer. `series` has each tensor's name and cost, by format."""
     title = "Relative error by layer"
-    errors = {target: _layer_errors(tensors) for target, tensors in series.items()}
-    names = sorted({layer for layers in errors.values() for layer in layers}, key=_natural_order)
-    values = {target: list(map(layers.get, names)) for target, layers in errors.items()}
-    changes = any(any(found) for found in values.values())
+    errors: dict[tuple[str, str], float] = defaultdict(float)
+    overflows: dict[tuple[str, str], tuple[int, float]] = {}
+    for target, tensors in series.items():
+        for name, stats in tensors:
+            place = target, layer_of(name.rpartition(".")[0] or name)
+            # The layer's worst error, as a total would hide one ruined tensor.
+            errors[place] = max(errors[place], inf if stats.overflow else stats.relative_error)
+            if stats.overflow:
+                count, largest = overflows.get(place, (0, 0))
+                overflows[place] = count + stats.overflow, max(largest, stats.max_abs)
+    names = sorted({layer for _, layer in errors}, key=_natural_order)
+    values = {target: [errors.get((target, name)) for name in names] for target in series}
+    chart = LayerChart(title, names, values, overflows=overflows)
     note = "Each layer is shown by its worst tensor. A layer that is exact has no point."
-    return Section(title, [LayerChart(title, names, values)] * changes, note)
-
-
-def _layer_errors(tensors: Iterable[tuple[str, Stats]]) -> dict[str, float]:
-    """Find each layer's worst error. A total would hide one ruined tensor."""
-    layers: dict[str, float] = {}
-    for name, stats in tensors:
-        layer = _layer_of(name)
-        layers[layer] = max(layers.get(layer, 0), inf if stats.overflow else stats.relative_error)
-    return layers
-
-
-def _layer_of(name: str) -> str:
-    """Cut a tensor's name after its first number, as in encoder.layers.3, or else to its module."""
-    numbered = re.match(r"(.*?[./])?\d+(?=[./])", name)
-    return numbered[0] if numbered else name.rpartition(".")[0] or name
+    return Section(title, [chart] if any(errors.values()) else [], note)
 
 
 def _natural_order(name: str) -> list[str]:

@@ -12,6 +12,9 @@ function spelled(value, kind) {
   return value.toExponential(2).replace(/(?<=e[-+])\d$/, "0$&");
 }
 
+// A long name wraps after a dot or a slash, and not in the middle of a word.
+const breakable = (name) => name.split(/(?<=[./])/).flatMap((part) => [part, document.createElement("wbr")]);
+
 function tone(value, kind) {
   if (isText(kind)) return kind;
   if (value === 0) return "zero";
@@ -38,7 +41,7 @@ function setUp(box) {
       const line = body.insertRow();
       row.forEach((value, column) => {
         const cell = line.insertCell();
-        cell.textContent = spelled(value, kinds[column]);
+        cell.append(...(column ? [spelled(value, kinds[column])] : breakable(value)));
         cell.className = tone(value, kinds[column]);
       });
     }
@@ -79,6 +82,7 @@ function setUp(box) {
     const [title] = columns[column];
     const menu = document.createElement("select");
     menu.ariaLabel = title;
+    menu.autocomplete = "off";
     menu.append(new Option(`${title}: any`), ...values.map((value) => new Option(value || "(blank)", value)));
     menu.addEventListener("change", refilter);
     pages.before(menu);
@@ -96,4 +100,27 @@ function setUp(box) {
   draw();
 }
 
+// Says when columns lie out of view, and keeps the keyboard's focus clear of the pinned one.
+function watchWidth(scroll) {
+  const pinned = scroll.querySelector("th");
+  const cue = document.createElement("p");
+  cue.className = "note more";
+  cue.textContent = "Scroll for more columns →";
+  scroll.before(cue);
+  const update = () => {
+    const hidden = scroll.scrollWidth - scroll.clientWidth;
+    cue.hidden = hidden < 2;
+    cue.style.visibility = hidden - scroll.scrollLeft < 2 ? "hidden" : "";
+    scroll.style.scrollPaddingLeft = `${pinned.offsetWidth}px`;
+  };
+  update();
+  const observer = new ResizeObserver(update);
+  [scroll, scroll.firstChild, pinned].forEach((box) => observer.observe(box));
+  scroll.addEventListener("scroll", update);
+  scroll.addEventListener("focusin", ({ target }) => {
+    if (target.matches("button:focus-visible")) target.parentNode.scrollIntoView({ block: "nearest", inline: "nearest" });
+  });
+}
+
 document.querySelectorAll(".sortable").forEach(setUp);
+document.querySelectorAll(".scroll").forEach(watchWidth);

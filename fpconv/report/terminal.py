@@ -128,7 +128,7 @@ class _View:
             parts = [others]
         else:
             if _width_of([names, *others]) > self.width:  # names need the room more than zeros do
-                others[1:] = [cells for cells in others[1:] if set(cells[depth:]) != {"0"}]
+                others[1:] = [cells for cells in others[1:] if set(cells[depth:]) - {"0", "-"}]
             parts = _split_to_fit(others, self.width - min(_width_of([names]), _NAME_WIDTH))
         for part in parts:
             room = max(self.width - _width_of([[""], *part]), _NAME_WIDTH)

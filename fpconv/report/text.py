@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-_WORD = re.compile(r"([^\W_]{1,12}|.)([\W_]?)")  # and the separator after it
+_WORD = re.compile(r"([^\W_]{1,16}|.)([\W_]?)")  # and the separator after it
 _MOST_ROUNDS = 6
 
 
@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 
 
 def shortened(text: str, width: int) -> str:
-    """Cut from the middle: both ends of a tensor's name matter."""
+    """Shorten a name from its middle: both ends matter."""
     text = printable(text)
     if len(text) <= width:
         return text
@@ -46,7 +46,7 @@ def shortened_apart(names: Iterable[str], width: int) -> list[str]:
 
 
 def _abridged(words: Sequence[tuple[str, str]], telling: list[int], width: int) -> str:
-    """The telling words, then numbers, the last words, the first, and more of the end."""
+    """Keep the telling words, then numbers, the last words, the first, and more of the end."""
     backwards = range(len(words) - 1, -1, -1)
     numbers = [i for i, (word, _) in enumerate(words) if word.isdigit()]
     kept: set[int] = set()
@@ -65,6 +65,12 @@ def _abridged(words: Sequence[tuple[str, str]], telling: list[int], width: int) 
     return re.sub("…+", "…", "".join(parts))
 
 
+def layer_of(name: str) -> str:
+    """Cut a name after its first number, as in encoder.layers.3. One with none stays whole."""
+    numbered = re.match(r"(.*?[./])?\d+(?=[./]|$)", name)
+    return numbered[0] if numbered else name
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
@@ -74,12 +80,12 @@ def size(count: float) -> str:
 
 
 def figure(value: float | None) -> str:
-    """A measurement, to the three digits that it is good for."""
+    """Spell a measurement to the three digits that it is good for."""
     return "-" if value is None else f"{value:.3g}"
 
 
 def share(part: float, whole: float) -> str:
-    """A percentage that never rounds some to none, or most to all."""
+    """Spell a percentage that never rounds some to none, or most to all."""
     percent = 100 * part / whole if whole else 0
     if 0 < percent < 0.1:
         return "<0.1%"
