@@ -1,267 +1,254 @@
-"""Advice in plain words, each point with its evidence, and the command that follows from it."""
+"""Choosing among the formats that `stats` tried: one line that decides, and the command for it."""
 
 import glob
 import re
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-from math import frexp
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from fpconv.core.errors import counted, some_of
-from fpconv.core.formats import Format, get_format
-from fpconv.core.rounding import Rounding
-from fpconv.core.schemes import SCHEMES
-from fpconv.core.stats import MUCH_UNDERFLOW, Stats
+from fpconv.core.errors import Error, counted
+from fpconv.core.formats import FLOAT16, Format
+from fpconv.core.globs import Glob
+from fpconv.core.schemes import FP8_CHANNEL, NVFP4, Target, get_target
+from fpconv.core.stats import Stats
 from fpconv.inference.saved import check_command
-from fpconv.scalar.encode import ExactValue, encode
+from fpconv.report.text import figure, size
 from fpconv.source.labels import command_line
 from fpconv.source.model import Model
-from fpconv.survey.report import StatsReport, TensorStats
+from fpconv.survey.measure import plan_sources
+from fpconv.survey.report import Advice, Candidate, StatsReport, TensorStats
 
-NEARLY_EXACT = 1e-3  # of the values change
-FEW_KEPT = 0.05  # of the values lie in tensors that change
-CROWDED = 0.1  # error against the spread
+WORTHWHILE = 0.1  # the share of the tensors' bytes that a cast must save
+FEW = 0.05  # the share of the values that may stay wide to make a cast exact
+CROWDED = 0.1  # an error against the spread at which a tensor is worth keeping
+RUINED = 0.3  # an error, relative or against the spread, at which it has to be kept
 _MOST_KEEPS = 4
 
 
 @dataclass
-class _Candidate:
-    format: Format
-    cost: Stats
-    changes: bool  # some tensor is in another format now
-    inexact: list[TensorStats]
-    overflowing: list[TensorStats]
-    underflowing: list[TensorStats]
-    crowded: list[TensorStats]
-    keeps_some: bool
+class _Trial:
+    """The best cast to one target, and what stands against it."""
 
-    @staticmethod
-    def of(report: StatsReport, name: str) -> "_Candidate":
-        """It speaks of the tensors that a cast would narrow."""
-        floats = [t for t in report.tensors if t.costs and name not in t.kept_in]
-        inexact = [tensor for tensor in floats if tensor.costs[name].inexact]
-        crowded = [
-            tensor
-            for tensor in inexact
-            if (tensor.spread_error(name) or 0)
-            > max(CROWDED, 4 * tensor.costs[name].relative_error)
-        ]
-        return _Candidate(
-            get_format(name),
-            Stats.total(tensor.costs[name] for tensor in floats),
-            any(tensor.source != name for tensor in floats),
-            inexact,
-            [tensor for tensor in inexact if tensor.costs[name].overflow],
-            [tensor for tensor in inexact if tensor.costs[name].much_underflow],
-            sorted(crowded, key=lambda tensor: -(tensor.spread_error(name) or 0)),
-            any(t.costs and name in t.kept_in for t in report.tensors),
-        )
+    target: Target
+    flags: dict[str, object] = field(default_factory=dict)
+    cost: Stats = field(default_factory=Stats)  # in the tensors that it narrows
+    saving: int = 0  # bytes
+    harm: str | None = None  # why another format of its width is better; it follows the name
+    obstacle: str | None = None  # why it is no choice at all; it follows the name too
 
     @property
-    def nearly_exact(self) -> bool:
-        return not self.overflowing and self.cost.inexact <= NEARLY_EXACT * self.cost.elements
+    def is_exact(self) -> bool:
+        return not (self.cost.inexact or self.harm)
 
-    @property
-    def cheaply_exact(self) -> bool:
-        """Keeping the tensors that would change still leaves most of the saving."""
-        return sum(tensor.parameters for tensor in self.inexact) <= FEW_KEPT * self.cost.elements
+    def rank(self) -> tuple[object, ...]:
+        """Prefer the smallest that is exact, or else the widest, unharmed, with the least error."""
+        if self.is_exact:
+            return 0, -self.saving, self.target == FLOAT16
+        return 1, -int(self.target.bits), bool(self.harm), self.cost.relative_error
 
 
-def advise(
-    report: StatsReport, models: Sequence[Model], *, partial: bool, doubtful: Container[str] = ()
-) -> tuple[list[str], str | None]:
-    """`partial`: only some of the tensors were read. `doubtful` schemes may not load."""
-    if not report.totals.profile.elements:
-        return ["There are no float values here, so a cast has nothing to change."], None
-    advice = list(_broken_values(report))
+def advise(report: StatsReport, models: Sequence[Model], *, selected: bool) -> Advice:
+    """Decide which cast to make, if any. `selected` says that only some tensors were read."""
     if not report.totals.profile.finite:
-        return [*advice, "No value is finite, so no format is better than another."], None
-    candidates = [_Candidate.of(report, name) for name in map(str, report.plain_targets)]
-    for candidate in candidates:
-        advice += _findings(report, candidate)
-    scaled = any(tensor.parts for model in models for tensor in model.tensors)
-    usable = [c for c in candidates if c.changes and (c.format.bits >= 16 or not scaled)]
-    for graph in (s for model in models for s in model.sets if s.is_graph):
-        for candidate in [c for c in usable if c.format not in graph.shards[0].origin]:
-            if all(weights.is_graph for model in models for weights in model.sets):
-                advice.append(
-                    f"The operators of {graph.name} do not compute in {candidate.format}."
-                )
-                usable.remove(candidate)
-    schemes = [name for name in report.targets if name in SCHEMES]
-    advice += (_scheme_finding(report, name) for name in schemes)
+        what = "no value is finite" if report.totals.profile.elements else "it has no float values"
+        return Advice(f"No cast is worth making: {what}.")
+    tied = {tensor.name for model in models for tensor in model.tensors if tensor.tied_to}
+    tensors = [tensor for tensor in report.tensors if tensor.name not in tied]
+    total = held = sum(tensor.size for tensor in tensors)
+    if not (selected or report.dropped):
+        total = max(held, sum(model.size_of(shard) for model in models for shard in model.shards))
+        total += sum(map(copied_bytes, models))
+    trials = [_try(get_target(to), tensors, models, held) for to in report.targets]
+    usable = sorted((trial for trial in trials if not trial.obstacle), key=_Trial.rank)
+    candidates = [
+        _candidate(trial, tensors, total, is_chosen=trial in usable[:1])
+        for trial in (*usable, *(trial for trial in trials if trial.obstacle))
+    ]
     if not usable:
-        closest = min(
-            schemes,
-            key=lambda to: (to in doubtful, report.totals.costs[to].relative_error),
-            default=None,
+        return Advice(_why_none(report, trials), candidates, list(_wider_search(trials, models)))
+    best = usable[0]
+    line = f"Choose {best.target.short_name}: {_why(best, trials)}."
+    line += f" Saves {size(best.saving)} of {size(total)}."
+    steps = list(_caveats(report, models, best, selected))
+    smallest = max(usable, key=lambda trial: trial.saving)
+    if smallest.saving - best.saving > WORTHWHILE * (held - best.saving):
+        text = (
+            f"{smallest.target.short_name} is smaller, at {size(total - smallest.saving)}, "
+            f"but its error is {figure(smallest.cost.relative_error)}"
         )
-        command = closest and command_line("cast", models, {"to": closest, **_reading(models)})
-        return [*advice, *filter(None, [command])], command
-
-    wide = [t.name for t in report.tensors if t.name.endswith("DenseReluDense.wo.weight")]
-    best = min(usable, key=lambda candidate: _rank(candidate, bool(wide)))
-    if any(_has_small_range(candidate.format) for candidate in usable):
-        known = f" T5's are known to, in {some_of(wide, 1)}." if wide else ""
-        check = check_command(models)
-        test = (
-            f"`{check}` runs the model to see."
-            if check
-            else "Test on real inputs, or use bfloat16."
-        )
-        advice.append(
-            "Weights cannot show activation overflow: activations may pass float16's 65504 even "
-            f"if every weight fits.{known} {test}"
-        )
-    if any(not c.changes and c.format.bits <= best.format.bits for c in candidates):
-        advice.append(f"A cast would save no space. Run this only if you need {best.format}.")
-    kept = [t for t in report.tensors if t.costs and best.format.name in t.kept_in]
-    unsaved = sum(tensor.size - tensor.size_as(best.format.name) for tensor in kept)
-    if unsaved > FEW_KEPT * (smallest := report.size_as(best.format.name)):
-        advice.append(
-            f"A cast leaves {_names(kept)} as they are, so it gives "
-            f"{(smallest + unsaved) / 1e6:,.1f} MB. --drop leaves out what you do not need."
-        )
-    if partial:
-        advice.append("Only the selected tensors were read, but the command casts them all.")
-    command = _command(report, models, best, partial)
-    return [*advice, *filter(None, [command])], command
+        steps.append(_step(text, _cast_command(models, smallest)))
+    return Advice(line, candidates, steps, best.target.name, _cast_command(models, best))
 
 
-def _scheme_finding(report: StatsReport, name: str) -> str:
-    scaled = [tensor for tensor in report.tensors if tensor.costs and name not in tensor.kept_in]
-    if broken := [tensor for tensor in scaled if tensor.profile.nan or tensor.profile.inf]:
-        return f"A cast to {name} would stop at {_names(broken)}: a scale needs finite values."
-    return (
-        f"{name} scales {len(scaled):,} of {counted(len(report.tensors), 'tensor')}, with a "
-        f"relative error of {report.totals.costs[name].relative_error:.3g} in those."
+def _try(
+    target: Target, tensors: Sequence[TensorStats], models: Sequence[Model], held: int
+) -> _Trial:
+    """Work out what a cast to `target` would save and cost, with the flags that suit it best."""
+    to, trial = target.name, _Trial(target)
+    narrowed = [tensor for tensor in tensors if tensor.costs and to not in tensor.kept_in]
+    if isinstance(target, Format):
+        spared = _spare_tensors(trial, narrowed, models)
+        narrowed = [tensor for tensor in narrowed if tensor.name not in spared]
+    trial.cost = Stats.total(tensor.costs[to] for tensor in narrowed)
+    resized = narrowed if isinstance(target, Format) else tensors  # a scheme narrows the rest too
+    trial.saving = sum(tensor.size - tensor.size_as(to) for tensor in resized)
+    sets = [weights for model in models for weights in model.sets]
+    if all(weights.is_graph and target not in weights.shards[0].origin for weights in sets):
+        trial.obstacle = "has no operators"
+    elif isinstance(target, Format) and target.bits < 16 and any(s.loader.library for s in sets):
+        trial.obstacle = "would not load"
+    elif not isinstance(target, Format) and any(t.profile.nan + t.profile.inf for t in narrowed):
+        trial.obstacle = "needs finite values"
+    elif isinstance(target, Format) and not target.has_nan and trial.cost.nan:
+        trial.obstacle = "has no NaN"
+    elif trial.saving <= WORTHWHILE * held:
+        would_save = sum(t.size - t.size_as(to) for t in tensors if to not in t.kept_in)
+        trial.obstacle = "saves little" if trial.saving > 0 else "saves nothing"
+        if trial.harm and would_save > WORTHWHILE * held:
+            trial.obstacle = trial.harm
+    return trial
+
+
+def _spare_tensors(
+    trial: _Trial, narrowed: Sequence[TensorStats], models: Sequence[Model]
+) -> set[str]:
+    """Name the tensors that should stay as they are, and note the flags and the harm in `trial`."""
+    to = trial.target.name
+    inexact = [tensor for tensor in narrowed if tensor.costs[to].inexact]
+    overflowing = {tensor.name for tensor in inexact if tensor.costs[to].overflow}
+    vanishing = [tensor for tensor in inexact if tensor.costs[to].much_underflow]
+    errors = {t.name: max(t.costs[to].relative_error, t.spread_error(to) or 0) for t in inexact}
+    ruined = [tensor for tensor in inexact if errors[tensor.name] > RUINED]
+    crowded = [t for t in inexact if errors[t.name] > max(CROWDED, 4 * t.costs[to].relative_error)]
+    is_t5 = any(t.name.endswith("DenseReluDense.wo.weight") for m in models for t in m.tensors)
+    if overflowing or (is_t5 and trial.target == FLOAT16):
+        trial.harm = "would overflow" if overflowing else "overflows in T5"
+    elif vanishing or ruined:
+        trial.harm = "would underflow" if vanishing else "is too coarse"
+
+    def share(tensors: Sequence[TensorStats]) -> float:
+        return sum(t.parameters for t in tensors) / max(sum(t.parameters for t in narrowed), 1)
+
+    # A loader that follows its config would narrow whatever a flag kept, so none can help.
+    can_keep = not any(s.loader.follows_config for model in models for s in model.sets)
+    if can_keep and inexact and share(inexact) <= FEW:
+        trial.flags["keep_on"] = "inexact"
+        return {tensor.name for tensor in inexact}
+    harmed = list({t.name: t for t in (*vanishing, *crowded, *ruined)}.values())
+    names = [
+        t.name for t in (harmed if share(harmed) < 0.5 else ruined) if t.name not in overflowing
+    ]
+    if not can_keep:
+        return overflowing | {tensor.name for tensor in ruined if share(ruined) >= 0.5}
+    patterns = list(map(glob.escape, names))
+    if len(patterns) > _MOST_KEEPS:  # one pattern for the same tensor of every layer
+        patterns = list(dict.fromkeys(re.sub(r"\d+", "*", pattern) for pattern in patterns))
+    trial.flags["keep"], globs = patterns, list(map(Glob, patterns))
+    return overflowing | {t.name for t in narrowed if any(g.matches(t.name) for g in globs)}
+
+
+def _candidate(
+    trial: _Trial, tensors: Sequence[TensorStats], total: int, *, is_chosen: bool
+) -> Candidate:
+    to = trial.target.name
+    verdict = "chosen" if is_chosen else trial.obstacle or trial.harm or "usable"
+    tried = [tensor for tensor in tensors if tensor.costs and to not in tensor.kept_in]
+    return Candidate(
+        to,
+        verdict,
+        total - trial.saving,
+        Stats.total(tensor.costs[to] for tensor in tried),
+        max((tensor.spread_error(to) or 0 for tensor in tried), default=0),
     )
 
 
-def _has_small_range(fmt: Format) -> bool:
-    return fmt.max_exponent < 32
+def _why(best: _Trial, trials: Sequence[_Trial]) -> str:
+    """Give the reason for the choice in a few words."""
+    others = [trial for trial in trials if trial is not best]
+    rivals = [trial for trial in others if not trial.obstacle]
+    as_wide = [t for t in others if t.target.bits == best.target.bits and (t.obstacle or t.harm)]
+    error = f"{best.cost.relative_error:.2g}"
+    if best.is_exact:
+        return "it loses nothing"
+    if as_wide and not best.harm:
+        return _objections(as_wide)
+    if others and not rivals:
+        return _objections(others)
+    if rivals and all(best.cost.relative_error <= t.cost.relative_error for t in rivals):
+        return f"it has the least error, {error}"
+    return f"its error is {error}"
 
 
-def _rank(candidate: _Candidate, large_activations: bool) -> tuple[object, ...]:
-    harmed = candidate.overflowing + candidate.underflowing
-    return (
-        bool(harmed) or (large_activations and _has_small_range(candidate.format)),
-        not candidate.cheaply_exact,
-        (candidate.format.bits, candidate.cost.inexact)
-        if candidate.cheaply_exact
-        else candidate.cost.relative_error,
-        _has_small_range(candidate.format),
-    )
+def _objections(trials: Sequence[_Trial]) -> str:
+    return ", ".join(f"{t.target.short_name} {t.obstacle or t.harm}" for t in trials[:2])
 
 
-def _broken_values(report: StatsReport) -> Iterator[str]:
-    for event, word, note in (
-        ("nan", "NaN", "No cast mends that"),
-        ("inf", "infinite", "That is fine in a mask"),
-    ):
-        if tensors := [tensor for tensor in report.tensors if getattr(tensor.profile, event)]:
-            first = tensors[0]
-            place = first.place(getattr(first.profile, f"first_{event}"))
-            count = getattr(report.totals.profile, event)
-            yield (
-                f"{counted(count, 'value')} in {counted(len(tensors), 'tensor')} "
-                f"{'is' if count == 1 else 'are'} already {word}, "
-                f"first at {first.name}{place}. {note}."
-            )
-
-
-def _findings(report: StatsReport, candidate: _Candidate) -> Iterator[str]:
-    fmt, cost = candidate.format, candidate.cost
-    which = " that a cast narrows" if candidate.keeps_some else ""
-    error = f"The relative error is {cost.relative_error:.3g}."
-    if not cost.elements:
-        yield f"A cast to {fmt} would keep every tensor as it is."
-    elif not candidate.changes:
-        yield f"It is already {fmt}."
-    elif not cost.inexact:
-        yield (
-            f"{fmt} loses nothing: "
-            f"each of the {cost.elements:,} values{which} is exactly a {fmt} value."
-        )
-    elif candidate.nearly_exact:
-        yield (
-            f"{fmt} is exact for all but {counted(cost.inexact, 'value')}, "
-            f"in {_names(candidate.inexact)}. "
-            + ("With --keep-on inexact it loses nothing." if candidate.cheaply_exact else error)
-        )
-    elif not (candidate.overflowing or candidate.underflowing):
-        yield (
-            f"{fmt} has the range: "
-            f"nothing{which} overflows (the largest magnitude is {cost.max_abs:.3g}). {error}"
-        )
-    if candidate.overflowing:
-        yield (
-            f"{fmt} would overflow {counted(cost.overflow, 'value')} in "
-            f"{_names(candidate.overflowing)}: "
-            f"they reach {cost.max_abs:.3g}, and its limit is {fmt.max:.5g}."
-        )
-    if candidate.underflowing:
-        yield (
-            f"{fmt} would underflow {counted(cost.underflow, 'value')} to zero, over "
-            f"{MUCH_UNDERFLOW:.0%} of those in "
-            f"{_names(candidate.underflowing)}.{_scale(report, candidate)}"
-        )
-    if candidate.crowded:
-        worst = candidate.crowded[0]
-        yield (
-            f"{fmt} blurs values that crowd together, in {_names(candidate.crowded)}: "
-            "the error is up to "
-            f"{worst.spread_error(fmt.name):.0%} of their standard deviation, "
-            f"at a relative error of only {worst.costs[fmt.name].relative_error:.2g}."
-        )
-
-
-def _names(tensors: list[TensorStats]) -> str:
-    return some_of((tensor.name for tensor in tensors), 1)
-
-
-def _scale(report: StatsReport, candidate: _Candidate) -> str:
-    """The largest power of two that overflows nothing saves the most."""
-    fmt, peak = candidate.format, candidate.cost.max_abs
-    power = fmt.max_exponent - (frexp(peak)[1] - 1)
-    if encode(ExactValue(False, Fraction(peak) * Fraction(2) ** power), fmt, Rounding()).overflow:
-        power -= 1
-    lowest = fmt.min_exponent - fmt.mantissa_bits - 1  # half the smallest subnormal
-    still_lost = sum(
-        count for exponent, count in report.exponents.items() if exponent + power < lowest
-    )
-    saved = candidate.cost.underflow - still_lost
-    if power <= 0 or saved <= 0:
-        return ""
-    factor = f" ({2**power:,})" if power <= 40 else ""
-    return (
-        f" If they are gradients or the like, scale by 2^{power}{factor} first: "
-        f"that saves {saved:,} of them, without overflow."
-    )
-
-
-def _command(
-    report: StatsReport, models: Sequence[Model], best: _Candidate, partial: bool
-) -> str | None:
-    keep_on, keep = [], []
-    if best.cheaply_exact and not partial:
-        keep_on = ["inexact"] if best.cost.inexact else []
+def _why_none(report: StatsReport, trials: Sequence[_Trial]) -> str:
+    if all(str(trial.obstacle).startswith("saves") for trial in trials):
+        main, *_ = report.formats()
+        is_narrow = any(trial.target.name == main for trial in trials)
+        why = f"it is {main} already" if is_narrow else "none tried saves a tenth of its size"
     else:
-        if best.overflowing or (partial and _has_small_range(best.format)):
-            keep_on = ["overflow"]
-        harmed = {tensor.name: None for tensor in best.underflowing + best.crowded}
-        if partial or len(harmed) < len(report.tensors):
-            keep = [glob.escape(name) for name in harmed]
-        if len(keep) > _MOST_KEEPS:  # one pattern for the same tensor of every layer
-            keep = list(dict.fromkeys(re.sub(r"\d+", "*", pattern) for pattern in keep))
-    flags = {"to": best.format, **_reading(models), "keep_on": keep_on, "keep": keep}
-    return command_line("cast", models, flags)
+        why = _objections(trials)
+    return f"No cast is worth making: {why}."
+
+
+def _wider_search(
+    trials: Sequence[_Trial], models: Sequence[Model]
+) -> Iterator[tuple[str, str | None]]:
+    """Offer the scaled schemes, if none was tried and their plans would save space."""
+    if not all(isinstance(trial.target, Format) for trial in trials):
+        return
+    if any(weights.is_graph for model in models for weights in model.sets):
+        return
+    saving = []
+    for scheme in (FP8_CHANNEL, NVFP4):
+        try:
+            steps = plan_sources(models, scheme).steps
+        except Error:
+            continue
+        if sum(s.size for s in steps) < (1 - WORTHWHILE) * sum(s.tensor.size for s in steps):
+            saving.append(scheme.name)
+    if command := saving and command_line("stats", models, {"to": saving, **_reading(models)}):
+        yield "A scaled scheme would be smaller. To see what it costs:", command
+
+
+def _caveats(
+    report: StatsReport, models: Sequence[Model], best: _Trial, selected: bool
+) -> Iterator[tuple[str, str | None]]:
+    if nan := report.totals.profile.nan:
+        yield f"No cast mends the {counted(nan, 'NaN')} that it holds already.", None
+    if selected:
+        yield "Only the selected tensors were read, but a cast takes them all.", None
+    shards = [shard for model in models for shard in model.shards]
+    # An array has no activations, and a graph is run as it is cast.
+    has_activations = not all(s.container.is_data or s.container.holds_graph for s in shards)
+    if best.target == FLOAT16 and has_activations:
+        check = check_command(models)
+        way = "To run the model and see" if check else "Test it on real inputs"
+        yield _step(f"Weights cannot show whether activations pass 65504. {way}", check)
+
+
+def _step(text: str, command: str | None) -> tuple[str, str | None]:
+    return text + (":" if command else "."), command
+
+
+def _cast_command(models: Sequence[Model], trial: _Trial) -> str | None:
+    return command_line("cast", models, {"to": trial.target, **_reading(models), **trial.flags})
 
 
 def _reading(models: Sequence[Model]) -> dict[str, object]:
+    """Repeat the flags that say how the sources are read."""
     reading = models[0].options
     return {
         "from_": reading.source_format,
         "key": reading.key,
         "drop": [pattern.pattern for pattern in reading.drop],
     }
+
+
+def copied_bytes(model: Model) -> int:
+    folder = model.folder
+    paths = (
+        [folder.root / p for p in (*folder.files.copied, *folder.files.indexes)] if folder else []
+    )
+    return sum(path.stat().st_size for path in paths if path.is_file())

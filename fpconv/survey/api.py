@@ -68,13 +68,12 @@ def _survey(models: Sequence[Model], targets: Sequence[Target], options: Options
             f"{label_of(models)}: --select matches no tensor, "
             "so --fail-on would check nothing; mend the pattern"
         )
-    limits = {to.name: plan.scaling.limits() for to, plan in plans.items() if plan.scaling}
     warnings = [
         *(warning for model in models for warning in model.warnings),
         *unmatched("--select", options.select, [t.names for s in sets for t in s.tensors]),
         *idle_drops(models),
         *map(str, refusals),
-        *(limit for found in limits.values() for limit in found),
+        *(limit for plan in plans.values() if plan.scaling for limit in plan.scaling.limits()),
     ]
     report = StatsReport(
         label_of(models),
@@ -86,10 +85,7 @@ def _survey(models: Sequence[Model], targets: Sequence[Target], options: Options
         dropped=[name for model in models for name in model.dropped],
         sorted_by=options.sort,
     )
-    doubtful = [to for to in limits if limits[to]]
-    report.advice, report.command = advise(
-        report, models, partial=bool(options.select), doubtful=doubtful
-    )
+    report.decision = advise(report, models, selected=bool(options.select))
     if options.sort:
         report.tensors.sort(key=sort_key(options.sort, report.targets))
     globs = list(map(Glob, options.select))

@@ -1,13 +1,12 @@
 """The report of `fpconv stats`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from operator import attrgetter
 
 from fpconv.core.errors import counted
-from fpconv.core.formats import get_format
-from fpconv.core.schemes import SCHEMES
+from fpconv.core.schemes import SCHEMES, get_target
 from fpconv.report.document import (
     Block,
     Cell,
@@ -28,18 +27,27 @@ from fpconv.report.sections import (
     magnitudes_section,
 )
 from fpconv.report.text import figure, share, shortened_apart, size
-from fpconv.survey.report import StatsReport, TensorStats, sort_column, worst_first
+from fpconv.survey.report import StatsReport, TensorStats, sort_column
 
-_ERROR_VS_STD = "Error vs std is the RMS error over the tensor's standard deviation."
-# Columns, by their keys in the JSON.
-_TITLES = {
-    "spread_error": "error vs std",
-    "relative_error": "error",
-    "max_abs": "largest",
-    "nan": "NaN",
-}
-_OWN_KEYS = ("from", "min", "max", "max_abs", "mean", "std", "nan", "inf")
-_COST_KEYS = ("overflow", "underflow", "subnormal", "relative_error", "spread_error")
+_ERROR_VS_STD = "Vs std is the RMS error over a tensor's standard deviation."
+_COSTS_NOTE = (
+    "Size is that of the output. The other figures are of the tensors that a cast would narrow. "
+    f"Error is the RMS error over the RMS value, and leaves out what overflowed. {_ERROR_VS_STD}"
+)
+_CANDIDATE_COLUMNS = [
+    Column("cast to", "name", lambda tried: get_target(tried.target).short_name),
+    Column("verdict", "text", attrgetter("verdict")),
+    Column("size", "text", lambda tried: size(tried.size)),
+    Column("error", "figure", attrgetter("cost.relative_error")),
+    Column("overflow", "alarm", attrgetter("cost.overflow")),
+    Column("underflow", "count", attrgetter("cost.underflow")),
+    Column("worst\nvs std", "figure", attrgetter("spread_error")),
+    Column("largest error", "figure", attrgetter("cost.max_abs_error"), detail=True),
+    Column("changed", "text", lambda tried: share(tried.cost.inexact, tried.cost.elements), True),
+]
+# The tensors' columns, by their keys in the JSON.
+_TITLES = {"spread_error": "vs std", "relative_error": "error", "max_abs": "largest", "nan": "NaN"}
+_FIGURES = ("min", "max", "max_abs", "mean", "std")
 
 
 def stats_document(report: StatsReport, top: int) -> Document:
@@ -54,22 +62,25 @@ def stats_document(report: StatsReport, top: int) -> Document:
         _columns(report),
         report.tensors,
         "tensor",
-        order=None if report.sorted_by else worst_first,
+        order=None if report.sorted_by else partial(_worst_first, report.choice),
         most=top if profile.elements or report.sorted_by else 0,
     )
-    advice = [(point, None) for point in report.advice if point != report.command]
+    advice = report.decision
+    cast = [("To cast it:", advice.command)] if advice.command else []
     blocks: list[Block] = [
-        Headline(report.source),
+        Headline(advice.line),
         Fact("Holds", held or ["no tensors"]),
         Fact("Values", _values(report) if profile.elements else []),
         Fact("NaN", _broken(report, "nan"), alarm=True, most=4),
         Fact("Infinity", _broken(report, "inf"), alarm=True, most=4),
         *findings_blocks(report.gates, report.unread, report.dropped),
-        Section("What a cast would cost", [_costs(report)] * bool(profile.finite), _ERROR_VS_STD),
-        magnitudes_section(report.exponents, report.plain_targets),
+        Section(
+            "What a cast would cost", [Table(_CANDIDATE_COLUMNS, advice.candidates)], _COSTS_NOTE
+        ),
+        *[magnitudes_section(report.exponents, report.plain_targets)] * bool(report.exponents),
         Detail(partial(_page_blocks, report)),
         Section("Tensors", [table], f"{EVENTS_NOTE} {_ERROR_VS_STD}"),
-        Steps("Advice", [*advice, ("", report.command)]),
+        Steps("Next", [*cast, *advice.steps]),
     ]
     return Document("stats", report.source, blocks, report.warnings)
 
@@ -79,6 +90,17 @@ def _page_blocks(report: StatsReport) -> Iterator[Block]:
     floats = [tensor for tensor in report.tensors if tensor.costs]
     yield layer_errors_section(
         {to: [(t.name, t.costs[to]) for t in floats] for to in report.targets}
+    )
+
+
+def _worst_first(choice: str | None, tensor: TensorStats) -> tuple[float, ...]:
+    """Rank a tensor by its broken values, its overflow, and its error in the chosen target."""
+    profile, costs = tensor.profile, tensor.costs
+    targets = [choice] if choice and choice in costs else costs
+    return (
+        -(profile.nan + (profile.inf if profile.finite else 0)),  # a mask is all infinite
+        -max((cost.overflow for cost in costs.values()), default=0),
+        -max((tensor.spread_error(to) or costs[to].relative_error for to in targets), default=0),
     )
 
 
@@ -104,57 +126,47 @@ def _broken(report: StatsReport, event: str) -> list[str]:
     ]
 
 
-def _costs(report: StatsReport) -> Table:
-    costs = report.totals.costs
-    measures: dict[str, Callable[[str], str]] = {
-        "size": lambda to: size(report.size_as(to)),
-        "overflow": lambda to: f"{costs[to].overflow:,}",
-        "underflow": lambda to: f"{costs[to].underflow:,}",
-        "subnormal": lambda to: f"{costs[to].subnormal:,}",
-        "changed": lambda to: share(costs[to].inexact, costs[to].elements),
-        "relative error": lambda to: figure(costs[to].relative_error),
-        "largest error": lambda to: figure(costs[to].max_abs_error),
-        "worst error vs std": lambda to: figure(
-            max((t.spread_error(to) or 0 for t in report.tensors), default=0)
-        ),
-    }
-    rows = [[name, *map(measure, report.targets)] for name, measure in measures.items()]
-    return Table.of_text(["cast to", *report.targets], rows)
-
-
 def _columns(report: StatsReport) -> list[Column]:
-    """Choose the tensors' columns. A terminal has room for the few that matter most."""
-    main = ["min", "max", "spread_error"]
-    if any(cost.overflow for cost in report.totals.costs.values()):
-        main = ["max_abs", "overflow", "spread_error"]
-    pairs: list[tuple[str | None, str]] = [(None, key) for key in _OWN_KEYS]
-    pairs += product(report.targets, _COST_KEYS)
+    """Order the tensors' columns by how much they bear on the choice. A terminal has the first."""
+    targets = [tried.target for tried in report.decision.candidates] or report.targets
+    overflowing = [to for to in targets if report.totals.costs[to].overflow]
+    main: list[tuple[str | None, str]] = []
     if report.sorted_by and (key := sort_column(report.sorted_by)[1]) != "name":
-        main.append(key)
         is_own = key in ("from", *report.totals.figures())
-        pairs[:0] = [(None, key)] if is_own else product(report.targets, [key])
+        main += [(None, key)] if is_own else product(targets, [key])
+    main += [*product(overflowing, ["overflow"]), *product(targets, ["spread_error"])]
+    main.append((None, "max_abs"))
+    details = [
+        *product([None], ["nan", "inf"]),
+        *product(targets, ["relative_error", "underflow"]),
+        *product([None], ["from", *_FIGURES]),
+    ]
     first = "tensor" if report.sorted_by else "tensor (worst first)"
-    columns = [Column(first, "name", attrgetter("name"))]
-    for to, key in dict.fromkeys(pairs):
-        above = f"{to if to in SCHEMES else get_format(to).short_name}\n" if to else ""
-        columns.append(_column(above, to, key)._replace(detail=key not in main))
-    shape = Column("shape", "text", lambda tensor: "×".join(map(str, tensor.shape)), detail=True)
-    return [*columns, shape]
+    return [
+        Column(first, "name", attrgetter("name")),
+        *(
+            _column(*pair)._replace(detail=pair not in main)
+            for pair in dict.fromkeys(main + details)
+        ),
+        Column("shape", "text", lambda tensor: "×".join(map(str, tensor.shape)), detail=True),
+        Column("kept because", "choice", lambda tensor: tensor.kept_in.get(targets[0]), True),
+    ]
 
 
-def _column(above: str, target: str | None, key: str) -> Column:
+def _column(target: str | None, key: str) -> Column:
+    """Make the column for a figure of the tensor's own, or of its cost in `target`."""
+
     def cell(tensor: TensorStats) -> Cell:
-        if key == "from":
-            return tensor.source
-        if target and not tensor.costs:
+        if not tensor.profile.elements and key not in ("parameters", "bytes"):
             return None
+        if target in SCHEMES and target in tensor.kept_in:
+            return None  # it stays dense, which is not to be scaled with no error
         found: Cell = (tensor.cost_figures(target) if target else tensor.figures())[key]
         return found
 
-    title = above + _TITLES.get(key, key)
     if key == "from":
-        return Column(title, "choice", cell)
+        return Column("from", "choice", attrgetter("source"))
+    title = (f"{get_target(target).short_name}\n" if target else "") + _TITLES.get(key, key)
     if key in ("overflow", "nan", "inf"):
         return Column(title, "alarm", cell)
-    is_figure = key in ("min", "max", "max_abs", "mean", "std") or key.endswith("error")
-    return Column(title, "figure" if is_figure else "count", cell)
+    return Column(title, "figure" if key in _FIGURES or key.endswith("error") else "count", cell)

@@ -1,11 +1,11 @@
 """The result of `fpconv stats`, as data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from math import isfinite, sqrt
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from fpconv.arrays.dtypes import stored_as
 from fpconv.core.errors import UsageError, did_you_mean
@@ -103,6 +103,26 @@ def _stored_bits(target: str) -> int:
     return stored_as(get_format(target)).bits
 
 
+class Candidate(NamedTuple):
+    """One target that was tried. Its figures are of the tensors that a cast would narrow."""
+
+    target: str
+    verdict: str  # "chosen", or in a few words why not
+    size: int  # of the output, in bytes
+    cost: Stats
+    spread_error: float  # the worst tensor's
+
+
+class Advice(NamedTuple):
+    """Which cast to make."""
+
+    line: str  # the choice, its reason and its saving; or why no cast is worth making
+    candidates: Sequence[Candidate] = ()  # the best first
+    steps: Sequence[tuple[str, str | None]] = ()  # what else to know, each perhaps with a command
+    target: str | None = None
+    command: str | None = None  # None too for a source with no name
+
+
 @dataclass
 class StatsReport(Documented):
     """The result of `stats`. `to_dict()` is what `--json` prints, and `print` gives its text."""
@@ -112,8 +132,7 @@ class StatsReport(Documented):
     tensors: list[TensorStats] = field(repr=False)
     exponents: dict[int, int] = field(repr=False)  # how many values lie in [2^e, 2^(e+1))
     warnings: list[str]
-    advice: list[str] = field(default_factory=list)  # the last is `command`, if there is one
-    command: str | None = None
+    decision: Advice = field(default=Advice(""), repr=False)
     gates: list[Verdict] = field(default_factory=list)
     unread: list[Unread] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
@@ -131,6 +150,18 @@ class StatsReport(Documented):
             Profile.total(tensor.profile for tensor in self.tensors if tensor.profile.elements),
             {to: Stats.total(tensor.costs[to] for tensor in floats) for to in self.targets},
         )
+
+    @property
+    def advice(self) -> list[str]:
+        """The line that decides, what else bears on it, and last the command, if there is one."""
+        line, _, steps, _, command = self.decision
+        points = (f"{text} `{other}`" if other else text for text, other in steps)
+        return [line, *points, *filter(None, [command])]
+
+    @property
+    def choice(self) -> str | None:
+        """The name of the format or scheme to cast to, or None if no cast is worth making."""
+        return self.decision.target
 
     @property
     def plain_targets(self) -> list[Format]:
@@ -168,20 +199,9 @@ class StatsReport(Documented):
             "totals": totals | {"formats": self.formats(), "as": costs},
             "exponents": {str(power): count for power, count in sorted(self.exponents.items())},
             "tensors": [tensor.to_dict(self.targets) for tensor in self.tensors],
+            "choice": self.choice,
             "advice": self.advice,
         }
-
-
-def worst_first(tensor: TensorStats) -> tuple[float, ...]:
-    """Rank a tensor by its broken values, then overflow, then the error against the spread."""
-    return (
-        -(tensor.profile.nan + (tensor.profile.inf if tensor.profile.finite else 0)),  # not masks
-        -max((cost.overflow for cost in tensor.costs.values()), default=0),
-        -max(
-            (tensor.spread_error(to) or tensor.costs[to].relative_error for to in tensor.costs),
-            default=0,
-        ),
-    )
 
 
 def sort_column(column: str) -> tuple[str, str]:
