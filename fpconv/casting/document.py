@@ -1,8 +1,9 @@
 """A cast's report: totals, then the tensors that need attention, then what to do."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from math import prod
 from operator import attrgetter
 
 from fpconv.casting.report import Report
@@ -12,6 +13,7 @@ from fpconv.core.schemes import SCHEMES
 from fpconv.core.stats import Stats
 from fpconv.report.document import (
     Block,
+    Cell,
     Column,
     Detail,
     Document,
@@ -46,11 +48,13 @@ def cast_document(report: Report) -> Document:
         from fpconv.onnx.document import graph_section
 
         blocks += [graph_section(graph, report.source) for graph in report.graphs]
-    table = Table(_COLUMNS, report.tensors, "tensor", _worst_first, _suffered, most=6)
+    table = Table(_columns(report), report.tensors, "tensor", _worst_first, _suffered, most=6)
     blocks += [Detail(partial(_page_blocks, report)), Section("Tensors", [table], EVENTS_NOTE)]
     if report.check:
         blocks.append(Section("Running the output", report.check.document().blocks))
-    blocks.append(Steps("Next", report.tips))
+    ways_out = dict.fromkeys(gate.way_out for gate in gates if not gate.passed and gate.way_out)
+    steps = [(f"{way[0].upper()}{way[1:]}.", None) for way in ways_out]
+    blocks.append(Steps("Next", [*steps, *report.tips]))
     return Document("cast", report.source, blocks, report.warnings)
 
 
@@ -67,8 +71,10 @@ def _summary(report: Report) -> Iterator[Block]:
     totals = report.totals
     yield Fact("Size", [_sizes(report)])
     yield Fact("Tensors", _conversions(report.tensors))
-    yield Fact("Values", [_events(totals)], alarm=bool(totals.overflow or totals.nan))
-    yield Fact("Error", [_error(totals), *_typical_error(report.tensors, totals)])
+    cast = Stats.total(tensor.stats for tensor in report.tensors if not tensor.kept)
+    if totals.elements:
+        yield Fact("Values", _events(totals, cast), alarm=bool(cast.overflow or totals.nan))
+        yield Fact("Error", [_error(totals, cast), *_typical_error(report.tensors, totals)])
     if not any(graph.file == report.source for graph in report.graphs):  # which says so itself
         yield Fact("Kept", _kept(report.tensors), most=4)
     by_topic = defaultdict(list)
@@ -79,7 +85,8 @@ def _summary(report: Report) -> Iterator[Block]:
 
 def _page_blocks(report: Report) -> Iterator[Block]:
     tensors, gates = report.tensors, report.gates
-    yield harm_banner("value", "overflowed", {t.name: t.stats.overflow for t in tensors}, gates)
+    overflowed = {tensor.name: tensor.stats.overflow for tensor in tensors if not tensor.kept}
+    yield harm_banner("value", "overflowed", overflowed, gates)
     yield harm_banner("NaN", "came from the source", {t.name: t.stats.nan for t in tensors}, gates)
     by_target = defaultdict(list)
     for tensor in tensors:
@@ -92,10 +99,19 @@ def _page_blocks(report: Report) -> Iterator[Block]:
     yield layer_errors_section(by_target)
 
 
-def _events(stats: Stats) -> str:
+def _events(totals: Stats, cast: Stats) -> list[str]:
+    """Count the events. Those of a tensor that was kept for its range did not come to pass."""
+    counts = (
+        f"{totals.elements:,}: {cast.overflow:,} overflow, {cast.underflow:,} underflow, "
+        f"{totals.nan:,} NaN, {totals.inf:,} infinite"
+    )
+    spared = [
+        f"{count:,} {'more ' * bool(getattr(cast, event))}would {event}"
+        for event in ("overflow", "underflow")
+        if (count := getattr(totals, event) - getattr(cast, event))
+    ]
     return (
-        f"{stats.elements:,}: {stats.overflow:,} overflow, {stats.underflow:,} underflow, "
-        f"{stats.nan:,} NaN, {stats.inf:,} infinite"
+        [counts, f"in the tensors that were kept, {' and '.join(spared)}"] if spared else [counts]
     )
 
 
@@ -126,13 +142,13 @@ def _conversions(tensors: list[TensorReport]) -> list[str]:
     return [some_of((f"{count:,} {what}" for what, count in counts), 6) or "none"]
 
 
-def _error(totals: Stats) -> str:
-    if not totals.inexact:
+def _error(totals: Stats, cast: Stats) -> str:
+    if not cast.inexact:
         return "none: every value is exact"
     return (
-        f"{figure(totals.relative_error)} relative, {figure(totals.max_abs_error)} at most"
-        f"{', not counting what overflowed' if totals.overflow else ''}; "
-        f"{share(totals.inexact, totals.elements)} of the values changed"
+        f"{figure(totals.relative_error)} relative, {figure(cast.max_abs_error)} at most"
+        f"{', not counting what overflowed' if cast.overflow else ''}; "
+        f"{share(cast.inexact, totals.elements)} of the values changed"
     )
 
 
@@ -172,6 +188,7 @@ def _worst_first(tensor: TensorReport) -> tuple[float, ...]:
     stats = tensor.stats
     return (
         -stats.overflow,
+        -stats.max_abs * bool(stats.overflow),
         -stats.nan,
         -max(stats.underflow_share, stats.relative_error),
         -stats.inf,
@@ -184,18 +201,33 @@ def _target_of(tensor: TensorReport) -> str:
     return BY_NAME[tensor.target].short_name if tensor.target in BY_NAME else tensor.target
 
 
-_COLUMNS = [
-    Column("tensor", "name", attrgetter("name")),
-    Column("to", "choice", _target_of),
-    Column("overflow", "alarm", attrgetter("stats.overflow")),
-    Column("underflow", "count", attrgetter("stats.underflow")),
-    Column("NaN", "alarm", attrgetter("stats.nan")),
-    Column("inf", "alarm", attrgetter("stats.inf")),
-    Column("largest", "figure", attrgetter("stats.max_abs")),
-    Column("error", "figure", attrgetter("stats.relative_error")),
-    Column("subnormal", "count", attrgetter("stats.subnormal"), detail=True),
-    Column("from", "choice", attrgetter("source"), detail=True),
-    Column("shape", "text", lambda tensor: "×".join(map(str, tensor.shape)), detail=True),
-    Column("values", "count", attrgetter("stats.elements"), detail=True),
-    Column("kept because", "choice", attrgetter("kept"), detail=True),
-]
+def _columns(report: Report) -> list[Column]:
+    """List the tensors' columns, those that matter most first, for a narrow screen."""
+    clamped = {
+        constant.name: f"{constant.why} constant: {constant.before:.4g} became {constant.after:.4g}"
+        for graph in report.graphs
+        for constant in graph.constants
+    }
+
+    def measured(name: str) -> Callable[[TensorReport], Cell]:
+        return lambda tensor: getattr(tensor.stats, name) if tensor.stats.elements else None
+
+    def error(tensor: TensorReport) -> float | None:
+        is_rounded = tensor.stats.elements and not tensor.kept and tensor.name not in clamped
+        return tensor.stats.relative_error if is_rounded else None
+
+    return [
+        Column("tensor", "name", attrgetter("name")),
+        Column("to", "choice", _target_of),
+        Column("overflow", "alarm", measured("overflow")),
+        Column("error", "figure", error),
+        Column("underflow", "count", measured("underflow")),
+        Column("NaN", "alarm", measured("nan")),
+        Column("inf", "alarm", measured("inf")),
+        Column("largest", "figure", measured("max_abs")),
+        Column("note", "choice", lambda t: t.kept or clamped.get(t.name), detail=True),
+        Column("from", "choice", attrgetter("source"), detail=True),
+        Column("subnormal", "count", measured("subnormal"), detail=True),
+        Column("shape", "text", lambda tensor: "×".join(map(str, tensor.shape)), detail=True),
+        Column("values", "count", lambda tensor: prod(tensor.shape), detail=True),
+    ]

@@ -1,73 +1,128 @@
-"""What to do next, as commands that work when pasted."""
+"""What to do after a cast: commands that work when pasted, and that mend what the cast met."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
+from itertools import islice
 from math import ceil, log10
 
-from fpconv.casting.plan import Plan
+from fpconv.casting.destination import find_destination, parse_output
+from fpconv.casting.passes import plan_cast
+from fpconv.casting.plan import Measurements, Plan, Quantize
 from fpconv.casting.report import Report, Tip
-from fpconv.core.formats import BFLOAT16, FLOAT16, Format
+from fpconv.core.errors import Error
+from fpconv.core.formats import BFLOAT16, BY_NAME, FLOAT16
 from fpconv.core.gates import Gate
-from fpconv.core.schemes import SCHEMES
+from fpconv.core.schemes import FP8_CHANNEL, NVFP4
 from fpconv.options import Options
 from fpconv.source.labels import command_line
 from fpconv.stream.report import TensorReport
 
-OVERFLOW = Gate("overflow")
 _NOT_REPEATED = ("force", "html", "resume", "scheduler", "executor", "progress")
+_SCHEME_BY_BITS = {8: FP8_CHANNEL, 4: NVFP4}
 
 
 def find_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iterator[Tip]:
-    cast = [tensor for tensor in report.tensors if tensor.was_cast]
-    yield from _remedies(report, cast, plans, options)
-    if not options.schemes and any(len(tensor.shape) == 2 for tensor in cast):
-        yield from _schemes(options.target)
+    used_up = report.output and any(plan.destination.in_place for plan in plans)
+    if not (options.schemes or used_up):
+        yield from _range_tips(report, plans, options)
     if any(tensor.stats.nan for tensor in report.tensors):
         reading = {name: options.given.get(name) for name in ("from_", "key")}
         where = command_line("stats", [plan.model for plan in plans], reading)
-        yield Tip(
-            "The NaNs were in the source already." + " This shows where:" * bool(where), where
-        )
+        text = "The NaNs were in the source already." + " This shows where:" * bool(where)
+        yield Tip(text, where)
     if options.target == FLOAT16 and not (options.runs_model or report.graphs):
-        yield from _activations(report, plans)
+        yield from _activation_tips(report, plans)
 
 
-def _remedies(
-    report: Report, cast: Sequence[TensorReport], plans: Sequence[Plan], options: Options
-) -> Iterator[Tip]:
-    """Other ways to cast, for values out of the target's range."""
-    verdicts = zip(options.fail_on, report.gates, strict=False)
+def _range_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iterator[Tip]:
+    """Offer other ways to cast the tensors whose values are out of the target's range."""
+    verdicts = list(zip(options.fail_on, report.gates, strict=False))
     failed = [gate for gate, verdict in verdicts if not verdict.passed]
-    met = [OVERFLOW] * any(t.stats.overflow for t in cast) + _underflow_gate(cast)
-    only_graphs = all(weights.is_graph for plan in plans for weights in plan.model.sets)
-    if only_graphs and report.graphs and all(graph.verified for graph in report.graphs):
-        met = [gate for gate in met if gate is OVERFLOW]  # it was run, and underflow did no harm
-    if options.schemes or not (met or failed) or any(gate.is_about_source for gate in failed):
+    if any(gate.event not in ("overflow", "underflow") for gate in failed):
+        return  # no wider range would pass that gate
+    failing = {name for _, verdict in verdicts for name in verdict.tensors}
+    # A graph that was run has shown that its underflow does no harm.
+    was_run = report.graphs and all(graph.verified for graph in report.graphs)
+    minds_underflow = not was_run or any(plan.sets for plan in plans)
+    harmed = [
+        t
+        for t in report.tensors
+        if t.stats.overflow or t.name in failing or (minds_underflow and _vanishes(t, options))
+    ]
+    if not harmed:
         return
-    by_range = all(gate.event in ("overflow", "underflow") for gate in failed)
-    by_target = any(
-        t.target == options.to.name and (t.stats.overflow or t.stats.underflow) for t in cast
-    )
-    if (
-        by_range
-        and by_target
-        and options.target.max_exponent < 32
-        and not (options.rescale or options.tolerance is not None)
-        and all(
-            BFLOAT16 in graph.weights.shards[0].origin for plan in plans for graph in plan.graphs
-        )
-    ):
-        variant = {"variant": "bf16"} if options.variant == options.to.short_name else {}
-        yield _again(
-            "bfloat16 has the range of float32", report, plans, options, to="bf16", **variant
-        )
+    tips = (offer(harmed, report, plans, options) for offer in (_scheme_tip, _bf16_tip))
+    yield from islice(filter(None, tips), 1)
+    narrowed = [tensor for tensor in harmed if tensor.was_cast]
+    met = [Gate("overflow")] * any(t.stats.overflow for t in narrowed) + _underflow_gate(narrowed)
     # transformers would narrow again whatever is kept for any reason but overflow.
-    reloaded = any(kind.is_obeyed for plan in plans for kind in plan.config_types.values())
-    wanted = [gate if gate.is_share else Gate(gate.event) for gate in (*met[:1], *failed)]
-    if by_range and not (reloaded and any(gate.event != "overflow" for gate in wanted)):
+    if any(kind.is_obeyed for plan in plans for kind in plan.config_types.values()):
+        met = [gate for gate in met if gate.event == "overflow"]
+        if any(gate.event != "overflow" for gate in failed):
+            return
+    wanted = [*met, *(gate if gate.is_share else Gate(gate.event) for gate in failed)]
+    cast = [tensor for tensor in report.tensors if tensor.was_cast]
+    kept = [tensor for tensor in cast if any(gate.is_met(tensor.stats) for gate in wanted)]
+    if kept and len(kept) < len(cast):  # or the cast would only copy its source
+        events = " or ".join(dict.fromkeys(gate.event for gate in wanted))
         keep_on = ",".join(map(str, dict.fromkeys((*options.keep_on, *wanted))))
-        text = f"--keep-on leaves the tensors that {wanted[0].event} as they are"
+        text = f"--keep-on leaves the tensors that {events} as they are"
         yield _again(text, report, plans, options, keep_on=keep_on)
+
+
+def _vanishes(tensor: TensorReport, options: Options) -> bool:
+    """Tell whether underflow harms a tensor. In 8 bits or fewer, some is part of the rounding."""
+    target, stats = options.target, tensor.stats
+    return stats.much_underflow and (target.bits > 8 or stats.relative_error > target.eps / 4)
+
+
+def _scheme_tip(
+    harmed: Sequence[TensorReport], report: Report, plans: Sequence[Plan], options: Options
+) -> Tip | None:
+    """Offer the scheme of the target's width, if a cast to it would scale every harmed tensor."""
+    scheme = _SCHEME_BY_BITS.get(options.target.bits)
+    if not scheme:
+        return None
+    # The output may need another container, and so another name, to hold the scales.
+    for output in dict.fromkeys((options.output, None)):
+        other = replace(options, to=scheme, output=output)
+        try:
+            spec, alone = parse_output(other), len(plans) == 1
+            places = [(p.model, find_destination(p.model, other, spec, alone=alone)) for p in plans]
+            steps = [s for at in places for s in plan_cast(*at, other, Measurements()).steps]
+        except Error:
+            continue
+        scaled = {step.tensor.name for step in steps if isinstance(step.action, Quantize)}
+        if all(t.name in scaled and not (t.stats.nan or t.stats.inf) for t in harmed):
+            text = f"{scheme} is as narrow, and its scales bring the values into range"
+            return _again(text, report, plans, other, to=scheme.name)
+    return None
+
+
+def _bf16_tip(
+    harmed: Sequence[TensorReport], report: Report, plans: Sequence[Plan], options: Options
+) -> Tip | None:
+    """Offer bfloat16, if the harmed tensors are wider than that and within its range."""
+    helps = all(
+        t.source in BY_NAME
+        and BY_NAME[t.source].bits > 16
+        and t.stats.max_abs <= BFLOAT16.max
+        and (t.kept or t.target == options.to.name)
+        for t in harmed
+    )
+    graphs = (graph.weights.shards[0] for plan in plans for graph in plan.graphs)
+    if (
+        not helps
+        or options.target.max_exponent >= BFLOAT16.max_exponent
+        or options.rescale
+        or options.tolerance is not None
+        or not all(BFLOAT16 in graph.origin for graph in graphs)
+    ):
+        return None
+    variant = {"variant": "bf16"} if options.variant == options.to.short_name else {}
+    text = "bfloat16 has the range of float32"
+    return _again(text, report, plans, options, to="bf16", **variant)
 
 
 def _underflow_gate(cast: Sequence[TensorReport]) -> list[Gate]:
@@ -82,30 +137,19 @@ def _underflow_gate(cast: Sequence[TensorReport]) -> list[Gate]:
 def _again(
     text: str, report: Report, plans: Sequence[Plan], options: Options, **changes: str
 ) -> Tip:
-    """The user's own command, with these changes. It has --force only for the same output."""
+    """Repeat the user's command with these changes. It has --force only for the same output."""
     given = {name: value for name, value in options.given.items() if name not in _NOT_REPEATED}
     flags = {"to": options.to.short_name, "dst": options.output, **given, **changes}
     if (report.output or options.force) and (options.output or "to" not in changes):
         flags["force"] = True
     command = command_line("cast", [plan.model for plan in plans], flags)
-    # A cast in place has used up its source, and arrays in memory have no name.
-    gone = any(
-        not plan.destination.path or (plan.destination.in_place and report.output) for plan in plans
-    )
-    if not command or gone or any(isinstance(sample, Mapping) for sample in options.inputs):
+    is_piped = any(not plan.destination.path for plan in plans)
+    if not command or is_piped or any(isinstance(sample, Mapping) for sample in options.inputs):
         return Tip(f"{text}.")
     return Tip(f"{text}:", command)
 
 
-def _schemes(target: Format) -> Iterator[Tip]:
-    if names := [name for name, scheme in SCHEMES.items() if scheme.element.bits == target.bits]:
-        yield Tip(
-            f"Plain {target} has no scales. For a model's weights, a scheme loses less, and its "
-            f"output loads in transformers: --to {', '.join(names[:-1])} or {names[-1]}."
-        )
-
-
-def _activations(report: Report, plans: Sequence[Plan]) -> Iterator[Tip]:
+def _activation_tips(report: Report, plans: Sequence[Plan]) -> Iterator[Tip]:
     from_bfloat16 = any(t.source == "bfloat16" and t.was_cast for t in report.tensors)
     danger = (
         "A model trained in bfloat16 often has activations past float16's 65504."

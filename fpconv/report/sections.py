@@ -15,7 +15,8 @@ from fpconv.report.text import layer_of
 EVENTS_NOTE = (
     "Overflow counts the values too large for the format, underflow those that became zero, and "
     "subnormal those so small that they keep fewer digits. NaN and inf count those that the source "
-    "already held. Error is the RMS error over the RMS value, and leaves out what overflowed."
+    "already held. Error is the RMS error over the RMS value, and leaves out what overflowed. "
+    "A blank is a figure that does not apply, as to integers or to a tensor that is not rounded."
 )
 
 

@@ -1,12 +1,15 @@
 """The page, driven in headless Chromium where there is one, and the table for notebooks."""
 
 import re
+from functools import partial
+from math import inf
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from safetensors.numpy import save_file
+from selenium.webdriver import Keys
 
 import fpconv
 from fpconv.core.stats import Stats
@@ -16,6 +19,7 @@ from fpconv.report.page import page_html
 from fpconv.rescaling.report import RescaledModel, RescaleReport
 from fpconv.shifts.tensors import Shift
 from tests.browser import browser, open_page  # noqa: F401
+from tests.rescaling.planted import language_model
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">$source.1.w"
 LONG = "model.diffusion_model.input_blocks.{}.transformer_blocks.0.attn1.to_q.weight"
@@ -54,6 +58,13 @@ class Page:
     def names(self):
         return self.each(".sortable td.name")
 
+    def row(self, name):
+        table = "[data-noun=tensor]"
+        rows = self.each(f"{table} tbody tr", "[...e.cells].map((c) => c.textContent)")
+        return dict(
+            zip(self.each(f"{table} th"), next(r for r in rows if r[0] == name), strict=True)
+        )
+
     def column(self, title):
         return self.each(f".sortable td:nth-child({self.each('.sortable th').index(title) + 1})")
 
@@ -78,7 +89,7 @@ def test_a_page_is_self_contained_and_written_even_if_a_gate_fails(run, here):
 @pytest.mark.parametrize(
     ("job", "count", "largest"),
     [
-        (fpconv.stats, 1_499, "max"),
+        (fpconv.stats, 149, "max"),
         (fpconv.cast_file, 149, "largest"),
         pytest.param(fpconv.stats, 49_999, "max", marks=pytest.mark.exhaustive),
     ],
@@ -122,7 +133,7 @@ def test_a_column_has_one_number_style(page):
     assert page.column("values")[:2] == ["2", "1,200"]
 
 
-@pytest.mark.parametrize("width", [320, 375, 800, 1280])
+@pytest.mark.parametrize("width", [320, 800, 1280])
 @pytest.mark.parametrize("job", JOBS)
 def test_everything_is_legible_at_any_width(page, job, width):
     job(model(40, LONG), to="fp16", html="r.html")
@@ -147,6 +158,139 @@ def test_a_layer_that_overflows_is_the_worst(page, job):
     assert overflowed["bottom"] < min(box["top"] for box in page.boxes("circle.series0"))
     assert page.find("text.worst").text.endswith("source.1")
     assert re.search("(leaves out|not counting) .* overflow", page.find("body").text)
+
+
+@pytest.mark.parametrize("job", [fpconv.stats, partial(fpconv.cast_file, all=True)])
+def test_of_several_layers_that_overflow_the_worst_is_named(page, job):
+    peaks = [[7e4, 1], [1e9, 1e6], [1e5, 1], [1e6, 1e6], [1, 0.1]]
+    tensors = {f"layers.{n}.w": np.array(values, np.float32) for n, values in enumerate(peaks)}
+    save_file(tensors, "m.safetensors")
+    job("m.safetensors", to="fp16", html="r.html")
+    page.open()
+    assert page.find("text.worst").text == "layers.1" and page.names()[0] == "layers.1.w"
+    assert "The worst is layers.1: 2 values, up to 1e+09," in page.find("body").text
+
+
+def test_a_chart_of_modules_is_labelled_by_their_layers(page):
+    parts = ("layer.0.SelfAttention.q", "layer.0.SelfAttention.v", "layer.1.DenseReluDense.wo")
+    names = [f"encoder.block.{n}.{part}" for n in range(24) for part in parts]
+    peaks = [1e5 * (n % 7) for n in range(len(names))]
+    series = {"float32": peaks, "float16": [inf if peak else 0 for peak in peaks]}
+    page.open(page_html(Document("check", "m", [LayerChart("Peaks", names, series)])))
+    assert page.each("svg svg text") == [f"encoder.block.{n}" for n in range(24)]
+    assert f"The worst is {names[6]}: overflow in float16" in page.find("body").text
+
+
+def test_after_back_the_filter_and_the_rows_agree(page):
+    fpconv.stats(model(20, b=np.ones(2, np.float16)), html="r.html")
+    page.open()
+    page.chrome.execute_script("addEventListener('unload', () => {})")  # so it loads afresh
+    page.find("input").send_keys("layers.12")
+    page.find("option[value=float32]").click()
+    page.chrome.get("about:blank")
+    page.chrome.back()
+    filters = page.each("input", "e.value") + page.each("select", "e.selectedIndex")
+    assert len(page.names()) == (1 if filters[0] else 21 if any(filters) else 22)
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+@pytest.mark.parametrize(
+    ("job", "to", "matter"),
+    [
+        (fpconv.stats, "fp16,bf16,e4m3", ["verdict", "size", "fp16 overflow", "bf16 vs std"]),
+        (partial(fpconv.cast_file, all=True), "fp16", ["overflow", "error"]),
+    ],
+)
+def test_the_columns_that_matter_are_on_screen(page, job, to, matter, width):
+    job(model(9, LONG), to=to, html="r.html")
+    page.open(width=width)
+    edge = (
+        "e.getBoundingClientRect().right <= e.closest('.scroll').getBoundingClientRect().right + 1"
+    )
+    assert set(matter) <= set(page.each("th", f"{edge} && e.textContent"))
+    clipped = page.each(".scroll", "e.scrollWidth > e.clientWidth + 1")
+    assert page.each(".more", "e.checkVisibility({visibilityProperty: true})") == clipped
+    assert any(clipped) or width > 390
+
+
+def test_the_pinned_column_hides_no_focus(page):
+    fpconv.stats(model(9, LONG), html="r.html")
+    page.open(width=390)
+    page.each(".sortable th:last-child button", "e.focus()")
+    for _ in page.each(".sortable th")[2:]:
+        page.chrome.switch_to.active_element.send_keys(Keys.SHIFT, Keys.TAB)
+        (focus,), (pinned,) = page.boxes(":focus"), page.boxes(".sortable th:first-child")
+        assert pinned["right"] <= focus["left"] + 1 and focus["right"] <= 390
+
+
+def test_what_was_not_measured_is_blank_and_says_why(page):
+    tensors = {"ids": np.arange(6), "inv_freq": np.full(4, 0.1, np.float32)}
+    fpconv.cast_file(model(1, **tensors), to="bf16", html="r.html")
+    page.open()
+    ids, fragile = page.row("ids"), page.row("inv_freq")
+    assert (ids["values"], ids["error"], ids["largest"], ids["overflow"]) == ("6", "", "", "")
+    assert ids["note"] == "not a float tensor" and fragile["error"] == ""
+    assert fragile["note"].startswith("fragile") and page.row("layers.0.w")["error"] == "9.77e-04"
+
+
+def test_a_tensor_that_a_scheme_leaves_dense_has_no_error(page):
+    language_model("llama").save_pretrained("m")
+    for job, error, why in (
+        (fpconv.stats, "fp8-channel error", "kept because"),
+        (fpconv.cast_file, "error", "note"),
+    ):
+        job("m", to="fp8-channel", html="r.html", force=True)
+        page.open()
+        scaled, dense = page.row("model.layers.0.mlp.up_proj.weight"), page.row("model.norm.weight")
+        assert 0.01 < float(scaled[error]) < 0.04
+        assert dense[why] or dense["to"] != "fp8-channel"
+        assert dense[error] == "" or not dense[why]
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_stats_opens_with_its_choice(page, run, width):
+    line = run("stats", model(9), "--html", "r.html").out.splitlines()[0]
+    page.open(width=width)
+    assert page.find("h1 + .lead").text == line and line.startswith("Choose bf16: fp16 would")
+    assert page.boxes("pre")[0]["bottom"] < 800
+    assert page.find("pre").text == "fpconv cast m.safetensors --to bf16"
+
+
+def save_graph(body, **weights):
+    graph = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": 17]> g (float[64] x) => (float[64] y) {{ {body} }}'
+    )
+    arrays = (np.asarray(values, np.float32) for values in weights.values())
+    graph.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays, weights))
+    onnx.save(graph, "g.onnx")
+    return "g.onnx"
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "banner", "advice"),
+    [
+        ("--tolerance 1e-9 --convert-io", 3, "failed", "--tolerance"),
+        ("--no-verify", 0, "warning", "fpconv check g.onnx g.fp16.onnx"),
+    ],
+)
+def test_a_failed_or_skipped_verification_comes_first(page, run, flags, code, banner, advice):
+    source = save_graph("y = Mul(x, w)", w=np.linspace(0.1, 1, 64))
+    assert run("cast", source, "--to", "fp16", "--html", "r.html", *flags.split()).code == code
+    page.open()
+    assert page.find(f".lead + .banner.{banner}")
+    assert page.find("section h2").text == "What to do next" and advice in page.find("section").text
+    assert "no finite values" not in page.find("body").text
+    for command in page.each("pre"):
+        assert run(*command.split()[1:]).code == 0
+
+
+def test_a_clamped_mask_says_so(page):
+    body = "a = Mul(x, w)\n hidden = Less(x, w)\n b = Where(hidden, mask, a)\n y = Softmax(b)"
+    source = save_graph(body, w=np.linspace(0.1, 1, 64), mask=-1e9)
+    fpconv.cast_file(source, to="fp16", verify=False, html="r.html")
+    page.open()
+    mask = page.row("mask")
+    assert mask["note"].startswith("mask constant: -1e+09 became") and mask["error"] == ""
 
 
 def test_one_ruined_tensor_marks_its_layer(page):

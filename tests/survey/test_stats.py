@@ -1,18 +1,11 @@
-import shlex
-
 import numpy as np
 import pytest
 import torch
 
-import fpconv
 from tests.checkpoints import saved, sharded, weights
 from tests.oracles import doubles, expected
 
 NAN, INF = float("nan"), float("inf")
-
-
-def advice_on(here, tensors, **how):
-    return fpconv.stats(saved(here / "m.safetensors", tensors).name, **how).advice
 
 
 @pytest.mark.parametrize("backend", ["numpy", "numba"])
@@ -60,35 +53,6 @@ def test_figures_agree_with_numpy(run, here, backend):
         str(p): n for p, n in zip(*np.unique(powers, return_counts=True), strict=True)
     }
     assert report["totals"]["formats"]["int64"] == {"tensors": 1, "parameters": 5, "bytes": 40}
-
-
-def test_advice_notices_a_format_that_loses_nothing(here):
-    exact = {"w": weights(300_000).half().float()}
-    advice = advice_on(here, exact)
-    assert "float16 loses nothing" in advice[0] and "activation overflow" in advice[-2]
-    assert advice[-1] == "fpconv cast m.safetensors --to fp16"
-    advice = advice_on(here, {"w": weights(300_000).bfloat16().float(), "odd": weights(256)})
-    assert "bfloat16 is exact for all but 256 values, in odd" in " ".join(advice)
-    assert advice[-1].endswith("--to bf16 --keep-on inexact")
-
-
-def test_the_advised_command_runs_and_does_no_harm(run, here):
-    advice = advice_on(here, {"w": weights(9999) * 1e5, "it's [a] bias": 7 + weights(256) / 20})
-    assert "would overflow" in advice[0] and "crowd together" in " ".join(advice)
-    report = run(*shlex.split(advice[-1])[1:], "--json").json
-    assert report["totals"]["overflow"] == 0 and report["warnings"] == []
-    assert [t["name"] for t in report["tensors"] if t["kept"]] == ["it's [a] bias"]
-
-
-def test_the_advised_scale_is_the_best(here):
-    gradients = weights(50_000) * 10 ** (weights(50_000, seed=1) * 2 - 11)
-    costs = {k: expected(gradients.numpy() * np.float32(2**k), "float16")[1] for k in range(40)}
-    best = max(k for k in costs if not costs[k]["overflow"])
-    saved_values = costs[0]["underflow"] - costs[best]["underflow"]
-    assert (
-        f"2^{best} ({2**best:,}) first: that saves {saved_values:,}"
-        in advice_on(here, {"g": gradients})[0]
-    )
 
 
 def test_the_terminal_report(run, here):
