@@ -91,7 +91,8 @@ def _draw(blocks: Iterable[Block]) -> Iterator[str]:
                 case Table(noun=str(noun)):
                     yield _sortable(block, noun)
                 case Table() if rows := block.ordered_rows(notable=True):
-                    yield f'<div class="scroll plain" tabindex="0">{plain_table(block.columns, rows)}</div>'
+                    table = plain_table(block.columns, rows)
+                    yield f'<div class="scroll plain" tabindex="0">{table}</div>'
                 case Histogram():
                     yield draw_histogram(block)
                 case LayerChart():

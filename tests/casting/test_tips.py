@@ -1,15 +1,15 @@
 """A tip is a command that works when it is pasted, and that helps."""
 
 import shlex
+from math import inf
+from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 
 import fpconv
 from tests.checkpoints import saved, weights
-from tests.onnx.graphs import softmax_layer
 
 
 def commands(outcome):
@@ -20,10 +20,24 @@ def commands(outcome):
     ]
 
 
+def worst_error(source, output):
+    """Measure an output against its source. An infinity that it gained is past any error."""
+    found = [tensor.difference for tensor in fpconv.diff(source, output).tensors]
+    return max(inf if tensor.new_inf else tensor.relative_error for tensor in found)
+
+
+def follow_tips(run, source, *flags):
+    """Cast, then run each tip, and yield the worst error and the size of its output."""
+    for tip in commands(run("cast", source, *flags)):
+        done = run(*(word for word in tip if word != "--dry-run"), "--json")
+        assert done.code == 0, (tip, done.err)
+        yield worst_error(source, done.json["output"]), done.json["totals"]["bytes_out"]
+
+
 @pytest.fixture
 def model(here):
     big = {f"layers.{n}.it's [big]": weights(50, seed=n) * 1e6 for n in range(6)}
-    small = {f"layers.{n}.small": weights(50, seed=n) * 1e-8 for n in range(6)}
+    small = {f"layers.{n}.small": weights(50, seed=n) * 3e-7 for n in range(6)}
     return saved(here / "my model.safetensors", big | small | {"w": weights(999)}).name
 
 
@@ -31,18 +45,41 @@ def model(here):
     "flags",
     [
         "",
+        "--all",
         "-o out.npz",
         "--dry-run",
         "--fail-on overflow,underflow",
         "--rule w=fp32 --keep layers.0.*",
+        "--drop w",
     ],
 )
 def test_each_tip_of_a_cast_mends_what_it_met(run, model, flags):
-    tips = commands(run("cast", model, "--to", "fp16", *flags.split()))
-    assert len(tips) == 2
-    for tip in tips:
-        outcome = run(*tip, "--json")
-        assert (outcome.code, outcome.json["totals"]["overflow"]) == (0, 0), tip
+    tips = list(follow_tips(run, model, "--to", "fp16", *flags.split()))
+    assert len(tips) == (1 if "--drop" in flags else 2)
+    assert all(error < 0.003 and size < Path(model).stat().st_size for error, size in tips)
+
+
+@pytest.mark.parametrize(("to", "scale"), [("fp8", 0.002), ("fp8", 900), ("fp4", 0.05)])
+@pytest.mark.parametrize("name", ["table.npy", "table.safetensors"])
+def test_the_tip_for_a_matrix_out_of_range_ends_the_matter(run, here, name, to, scale):
+    fpconv.save({"table": weights(64, 384) * scale}, name)
+    tips = commands(run("cast", name, "--to", to))
+    assert len(tips) == 1 and commands(run(*tips[0], "--dry-run")) == []
+    done = run(*tips[0], "--json").json
+    assert worst_error(name, done["output"]) < (0.03 if to == "fp8" else 0.11)
+    assert done["totals"]["bytes_out"] < 0.55 * Path(name).stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("tensors", "to"),
+    [
+        ({"w": weights(64, 384) / 20}, "fp8"),  # a scheme would be no closer
+        ({"w": weights(99).bfloat16() * 1e6}, "fp16"),  # bfloat16, or keeping it, is only a copy
+        ({"w": weights(99).double() * 1e60}, "fp16"),  # bfloat16 would overflow too
+    ],
+)
+def test_no_tip_is_offered_that_would_not_help(run, here, tensors, to):
+    assert commands(run("cast", saved(here / "m.safetensors", tensors), "--to", to)) == []
 
 
 def test_a_tip_forces_only_the_output_that_was_just_written(run, model):
@@ -51,38 +88,10 @@ def test_a_tip_forces_only_the_output_that_was_just_written(run, model):
     assert commands(run("cast", model, "--to", "fp16", "-o", model, "--force")) == []
 
 
-def test_the_tip_for_values_that_vanish(run, model):
-    *_, tip = commands(run("cast", model, "--to", "fp16", "--drop", "*big*"))
-    assert run(*tip, "--json").json["totals"]["underflow"] == 0
-
-
 def test_the_tip_for_nan_shows_where(run, here):
     np.array([0, np.nan], "f4").tofile("x.raw")
     (tip,) = commands(run("cast", "x.raw", "--from", "fp32", "--to", "bf16"))
     assert "first at [1]" in run(*tip).out
-
-
-@pytest.mark.parametrize("flags", ["", "--select w", "--select layers.0.*", "--drop w"])
-def test_the_advised_command_leaves_no_overflow(run, model, flags):
-    (tip,) = commands(run("stats", model, "--to", "fp16", *flags.split()))
-    totals = run(*tip, "--json").json["totals"]
-    assert totals["overflow"] == 0 and ("select" in flags or totals["underflow"] == 0)
-
-
-def test_an_old_graph_is_not_advised_a_format_that_it_lacks(run, here):
-    model = softmax_layer()
-    model.opset_import[0].version = 11
-    w = (weights(16, 16).bfloat16().float() * 1e-3).bfloat16().float()
-    model.graph.initializer[0].raw_data = w.numpy().tobytes()
-    onnx.save(model, "old.onnx")
-    (tip,) = commands(run("stats", "old.onnx"))
-    assert [tensor["to"] for tensor in run(*tip, "--json").json["tensors"]] == ["float16"]
-
-
-def test_tensors_that_a_cast_keeps_raise_no_alarm(here):
-    tensors = {"w": weights(999), "bn.running_var": torch.tensor([9e9])}
-    advice = " ".join(fpconv.stats(saved(here / "m.safetensors", tensors)).advice)
-    assert "running_var" not in advice and "float16 has the range" in advice
 
 
 @pytest.mark.parametrize(
@@ -127,4 +136,3 @@ def test_float16_from_bfloat16_warns_of_activations(run, here):
     )
     (tip,) = commands(run("cast", "m", "--to", "fp16"))
     assert tip[:2] == ["check", "m"] and run(*tip).code == 0
-    assert f"`fpconv {' '.join(tip)}`" in " ".join(fpconv.stats("m").advice)

@@ -138,3 +138,12 @@ def test_an_old_graph_is_not_advised_a_format_that_it_lacks(run, here):
     model.graph.initializer.append(onnx.numpy_helper.from_array(exact, "w"))
     onnx.save(model, "old.onnx")
     assert follow(run, "old.onnx")[0].startswith("Choose fp16: bf16 has no operators.")
+
+
+def test_the_manual_shows_the_real_report(run, here):
+    root = Path(__file__).parents[2]
+    (here / "model.safetensors").write_bytes((root / "fixtures/tiny.safetensors").read_bytes())
+    shown = (root / "docs/stats.md").read_text().split("```text\n")[1].split("```")[0]
+    first, last = shown.split("...\n")
+    out = run("stats", "model.safetensors").out
+    assert out.startswith(first) and out.endswith(last)
