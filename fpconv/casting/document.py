@@ -225,7 +225,7 @@ def _columns(report: Report) -> list[Column]:
         Column("NaN", "alarm", measured("nan")),
         Column("inf", "alarm", measured("inf")),
         Column("largest", "figure", measured("max_abs")),
-        Column("note", "choice", lambda t: t.kept or clamped.get(t.name), detail=True),
+        Column("note", "choice", lambda t: clamped.get(t.name, t.kept), detail=True),
         Column("from", "choice", attrgetter("source"), detail=True),
         Column("subnormal", "count", measured("subnormal"), detail=True),
         Column("shape", "text", lambda tensor: "×".join(map(str, tensor.shape)), detail=True),

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from fpconv.arrays.dtypes import stored_as
+from fpconv.containers.base import DType
 from fpconv.core.errors import Error, counted
 from fpconv.core.formats import FLOAT16, Format
 from fpconv.core.globs import Glob
@@ -100,12 +102,20 @@ def _try(
         trial.obstacle = "needs finite values"
     elif isinstance(target, Format) and not target.has_nan and trial.cost.nan:
         trial.obstacle = "has no NaN"
+    elif isinstance(target, Format) and not _can_store(target, models):
+        trial.saving, trial.obstacle = 0, "saves nothing"  # it would be written as float32
     elif trial.saving <= WORTHWHILE * held:
         would_save = sum(t.size - t.size_as(to) for t in tensors if to not in t.kept_in)
         trial.obstacle = "saves little" if trial.saving > 0 else "saves nothing"
         if trial.harm and would_save > WORTHWHILE * held:
             trial.obstacle = trial.harm
     return trial
+
+
+def _can_store(target: Format, models: Sequence[Model]) -> bool:
+    paths = {shard.container: shard.path for model in models for shard in model.shards}
+    dtype = DType.of(stored_as(target))
+    return all(own.writer(path).stores(dtype) for own, path in paths.items() if own.writable)
 
 
 def _spare_tensors(

@@ -134,7 +134,8 @@ def _columns(report: StatsReport) -> list[Column]:
     if report.sorted_by and (key := sort_column(report.sorted_by)[1]) != "name":
         is_own = key in ("from", *report.totals.figures())
         main += [(None, key)] if is_own else product(targets, [key])
-    main += [*product(overflowing, ["overflow"]), *product(targets, ["spread_error"])]
+    main += [(targets[0], "spread_error"), *product(overflowing, ["overflow"])]
+    main += product(targets, ["spread_error"])
     main.append((None, "max_abs"))
     details = [
         *product([None], ["nan", "inf"]),

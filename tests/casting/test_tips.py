@@ -38,7 +38,7 @@ def follow_tips(run, source, *flags):
 def model(here):
     big = {f"layers.{n}.it's [big]": weights(50, seed=n) * 1e6 for n in range(6)}
     small = {f"layers.{n}.small": weights(50, seed=n) * 3e-7 for n in range(6)}
-    return saved(here / "my model.safetensors", big | small | {"w": weights(999)}).name
+    return saved(here / "my model.safetensors", big | small | {"w": weights(9999)}).name
 
 
 @pytest.mark.parametrize(

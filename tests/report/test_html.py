@@ -156,7 +156,7 @@ def test_a_layer_that_overflows_is_the_worst(page, job):
     page.open()
     (overflowed,) = page.boxes("circle.overflow")
     assert overflowed["bottom"] < min(box["top"] for box in page.boxes("circle.series0"))
-    assert page.find("text.worst").text.endswith("source.1")
+    assert f"The worst is {HOSTILE[:-2]}: 1 value" in page.find("body").text
     assert re.search("(leaves out|not counting) .* overflow", page.find("body").text)
 
 
@@ -285,7 +285,7 @@ def test_a_failed_or_skipped_verification_comes_first(page, run, flags, code, ba
 
 
 def test_a_clamped_mask_says_so(page):
-    body = "a = Mul(x, w)\n hidden = Less(x, w)\n b = Where(hidden, mask, a)\n y = Softmax(b)"
+    body = "a = Mul(x, w)\n keep = Less(x, w)\n b = Where(keep, a, mask)\n y = Softmax(b)"
     source = save_graph(body, w=np.linspace(0.1, 1, 64), mask=-1e9)
     fpconv.cast_file(source, to="fp16", verify=False, html="r.html")
     page.open()
@@ -356,7 +356,9 @@ def test_a_cast_shows_its_check_and_its_shifts():
 def test_a_target_that_is_not_a_format():
     tensor = fpconv.TensorReport("w", (16,), "float32", "nvfp4", None, Stats(16, overflow=1))
     html = page_html(fpconv.Report("m", "out", "nvfp4", [tensor], exponents={0: 16}).document())
-    assert "w: overflow in nvfp4" in html and "Histogram of exponents" in html
+    assert (
+        "w: 1 value, up to 0, would overflow in nvfp4" in html and "Histogram of exponents" in html
+    )
 
 
 def test_a_notebook_gets_a_small_table_with_no_script(here):

@@ -84,7 +84,13 @@ def test_no_cast_is_advised_where_none_pays(here, tensors, to, why):
 def test_a_16_bit_model_is_led_to_a_scheme(run, here):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(99, 256, 512, 1, 2)
+    config = LlamaConfig(
+        vocab_size=99,
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
     LlamaForCausalLM(config).bfloat16().save_pretrained("m")
     report = fpconv.stats("m", ["fp16", "e4m3", "nvfp4"])
     assert report.choice == "nvfp4" and report.advice[-1] == "fpconv cast m --to nvfp4"
