@@ -53,11 +53,9 @@ def test_the_hub_from_a_fresh_process_online_and_off(spawn, monkeypatch):
 
 
 def test_advice_on_models_that_are_secretly_16_bit():
-    assert "float16 loses nothing" in fpconv.stats("hf://openai/whisper-tiny").advice[0]
+    assert "Choose fp16: it loses nothing" in fpconv.stats("hf://openai/whisper-tiny").advice[0]
     advice = fpconv.stats("hf://google-t5/t5-small@main/model.safetensors").advice
-    assert (
-        "bfloat16 is exact for all but 256 values" in " ".join(advice) and "--to bf16" in advice[-1]
-    )
+    assert "Choose bf16: it loses nothing" in advice[0] and "--keep-on inexact" in advice[-1]
 
 
 @pytest.mark.parametrize("preset", ["FP8_BLOCK", "FP8_DYNAMIC", "MXFP4A16", "NVFP4A16"])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
 from math import ceil, log10
+from shlex import quote
 
 from fpconv.casting.destination import find_destination, parse_output
 from fpconv.casting.passes import plan_cast
@@ -31,6 +32,7 @@ def find_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iterat
         where = command_line("stats", [plan.model for plan in plans], reading)
         text = "The NaNs were in the source already." + " This shows where:" * bool(where)
         yield Tip(text, where)
+    yield from _unverified_tips(report, plans)
     if options.target == FLOAT16 and not (options.runs_model or report.graphs):
         yield from _activation_tips(report, plans)
 
@@ -147,6 +149,17 @@ def _again(
     if not command or is_piped or any(isinstance(sample, Mapping) for sample in options.inputs):
         return Tip(f"{text}.")
     return Tip(f"{text}:", command)
+
+
+def _unverified_tips(report: Report, plans: Sequence[Plan]) -> Iterator[Tip]:
+    """Offer to compare a lone graph with its source, if --no-verify left that undone."""
+    (plan, *others), output = plans, report.output
+    if others or plan.model.folder or plan.destination.in_place or not plan.destination.path:
+        return
+    if output and any(graph.unverified == "--no-verify" for graph in report.graphs):
+        check = command_line("check", [plan.model], {})
+        path = f"./{output}" if output.startswith("-") else output
+        yield Tip("This runs both graphs, to compare them:", check and f"{check} {quote(path)}")
 
 
 def _activation_tips(report: Report, plans: Sequence[Plan]) -> Iterator[Tip]:

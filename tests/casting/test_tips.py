@@ -55,7 +55,7 @@ def model(here):
 )
 def test_each_tip_of_a_cast_mends_what_it_met(run, model, flags):
     tips = list(follow_tips(run, model, "--to", "fp16", *flags.split()))
-    assert len(tips) == (1 if "--drop" in flags else 2)
+    assert len(tips) == (1 if "--drop" in flags or "--rule" in flags else 2)  # as w is not cast
     assert all(error < 0.003 and size < Path(model).stat().st_size for error, size in tips)
 
 

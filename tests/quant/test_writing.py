@@ -275,7 +275,7 @@ def test_a_weight_that_is_not_finite_is_named(run, here, scheme, value, word):
     sharded(here / "in", [source], LLAMA)
     run("cast", "in", "--to", scheme, "-o", "out").refused(K, word)
     assert not Path("out").exists()
-    assert "would stop at" in fpconv.stats("in", scheme).advice[1]
+    assert f"{scheme} needs finite values" in fpconv.stats("in", scheme).advice[0]
 
 
 def test_a_resumed_cast_keeps_the_global_scale_of_finished_shards(here):

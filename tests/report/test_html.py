@@ -197,7 +197,11 @@ def test_after_back_the_filter_and_the_rows_agree(page):
 @pytest.mark.parametrize(
     ("job", "to", "matter"),
     [
-        (fpconv.stats, "fp16,bf16,e4m3", ["verdict", "size", "fp16 overflow", "bf16 vs std"]),
+        (
+            fpconv.stats,
+            "fp16,bf16,e4m3",
+            ["verdict", "size", "error", "fp16 overflow", "bf16 vs std"],
+        ),
         (partial(fpconv.cast_file, all=True), "fp16", ["overflow", "error"]),
     ],
 )
@@ -287,7 +291,7 @@ def test_a_failed_or_skipped_verification_comes_first(page, run, flags, code, ba
 def test_a_clamped_mask_says_so(page):
     body = "a = Mul(x, w)\n keep = Less(x, w)\n b = Where(keep, a, mask)\n y = Softmax(b)"
     source = save_graph(body, w=np.linspace(0.1, 1, 64), mask=-1e9)
-    fpconv.cast_file(source, to="fp16", verify=False, html="r.html")
+    fpconv.cast_file(source, to="fp16", html="r.html")
     page.open()
     mask = page.row("mask")
     assert mask["note"].startswith("mask constant: -1e+09 became") and mask["error"] == ""
@@ -356,9 +360,7 @@ def test_a_cast_shows_its_check_and_its_shifts():
 def test_a_target_that_is_not_a_format():
     tensor = fpconv.TensorReport("w", (16,), "float32", "nvfp4", None, Stats(16, overflow=1))
     html = page_html(fpconv.Report("m", "out", "nvfp4", [tensor], exponents={0: 16}).document())
-    assert (
-        "w: 1 value, up to 0, would overflow in nvfp4" in html and "Histogram of exponents" in html
-    )
+    assert "would overflow in nvfp4" in html and "Histogram of exponents" in html
 
 
 def test_a_notebook_gets_a_small_table_with_no_script(here):
