@@ -236,6 +236,9 @@ def _caveats(
         check = check_command(models)
         way = "To run the model and see" if check else "Test it on real inputs"
         yield _step(f"Weights cannot show whether activations pass 65504. {way}", check)
+    elif not isinstance(best.target, Format) and check_command(models):
+        error = figure(best.cost.relative_error)
+        yield f"Add --check to see what an error of {error} does to the model's outputs.", None
 
 
 def _step(text: str, command: str | None) -> tuple[str, str | None]:

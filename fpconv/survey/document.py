@@ -37,9 +37,9 @@ _COSTS_NOTE = (
 _CANDIDATE_COLUMNS = [
     Column("cast to", "name", lambda tried: get_target(tried.target).short_name),
     Column("verdict", "text", attrgetter("verdict")),
-    Column("size", "text", lambda tried: size(tried.size)),
     Column("error", "figure", attrgetter("cost.relative_error")),
     Column("overflow", "alarm", attrgetter("cost.overflow")),
+    Column("size", "text", lambda tried: size(tried.size)),
     Column("underflow", "count", attrgetter("cost.underflow")),
     Column("worst\nvs std", "figure", attrgetter("spread_error")),
     Column("largest error", "figure", attrgetter("cost.max_abs_error"), detail=True),

@@ -200,7 +200,7 @@ def test_after_back_the_filter_and_the_rows_agree(page):
         (
             fpconv.stats,
             "fp16,bf16,e4m3",
-            ["verdict", "size", "error", "fp16 overflow", "bf16 vs std"],
+            ["verdict", "overflow", "error", "fp16 overflow", "bf16 vs std"],
         ),
         (partial(fpconv.cast_file, all=True), "fp16", ["overflow", "error"]),
     ],

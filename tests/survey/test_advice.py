@@ -99,7 +99,7 @@ def test_a_16_bit_model_is_led_to_a_scheme(run, here):
     line, diff = follow(run, "m", *command.split()[3:])
     assert line.startswith("Choose fp8-channel: it has the least error")
     assert diff.totals.relative_error < 0.03
-    smaller = run("stats", "m", *command.split()[3:]).out.splitlines()[-1]
+    *_, smaller = run("stats", "m", *command.split()[3:]).out.splitlines()
     assert run(*smaller.split()[1:]).code == 0
     assert size_on_disk("m-nvfp4") < 0.7 * size_on_disk("m-fp8-channel")
 
