@@ -147,6 +147,7 @@ def _spare_tensors(
     names = [
         t.name for t in (harmed if share(harmed) < 0.5 else ruined) if t.name not in overflowing
     ]
+    trial.flags["keep_on"] = "overflow" if overflowing else None
     if not can_keep:
         return overflowing | {tensor.name for tensor in ruined if share(ruined) >= 0.5}
     patterns = list(map(glob.escape, names))

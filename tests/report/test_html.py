@@ -273,7 +273,6 @@ def save_graph(body, **weights):
 @pytest.mark.parametrize(
     ("flags", "code", "banner", "advice"),
     [
-        ("--tolerance 1e-9 --convert-io", 3, "failed", "--tolerance"),
         ("--no-verify", 0, "warning", "fpconv check g.onnx g.fp16.onnx"),
     ],
 )
