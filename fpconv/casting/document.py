@@ -76,7 +76,7 @@ def _summary(report: Report) -> Iterator[Block]:
         yield Fact("Values", _events(totals, cast), alarm=bool(cast.overflow or totals.nan))
         yield Fact("Error", [_error(totals, cast), *_typical_error(report.tensors, totals)])
     if not any(graph.file == report.source for graph in report.graphs):  # which says so itself
-        yield Fact("Kept", _kept(report.tensors), most=4)
+        yield _kept(report.tensors)
     by_topic = defaultdict(list)
     for notice in report.notes:
         by_topic[notice.topic or "Note"].append(notice.detail)
@@ -146,7 +146,8 @@ def _error(totals: Stats, cast: Stats) -> str:
     if not cast.inexact:
         return "none: every value is exact"
     return (
-        f"{figure(totals.relative_error)} relative, {figure(cast.max_abs_error)} at most"
+        f"{figure(totals.relative_error)} relative in the tensors that were cast, "
+        f"{figure(cast.max_abs_error)} absolute at most"
         f"{', not counting what overflowed' if cast.overflow else ''}; "
         f"{share(cast.inexact, totals.elements)} of the values changed"
     )
@@ -160,15 +161,20 @@ def _typical_error(tensors: list[TensorReport], totals: Stats) -> list[str]:
     return []
 
 
-def _kept(tensors: list[TensorReport]) -> list[str]:
+def _kept(tensors: list[TensorReport]) -> Fact:
     by_reason = defaultdict(list)
     for tensor in tensors:
         if tensor.kept and tensor.source in BY_NAME:
             again = (
                 f"; from_pretrained narrows it to {tensor.loaded_as}" if tensor.loaded_as else ""
             )
-            by_reason[tensor.kept + again].append(shortened(tensor.name, 56))
-    return [f"{some_of(names, 1)} ({reason})" for reason, names in by_reason.items()]
+            by_reason[tensor.kept + again].append(tensor.name)
+    lines = [
+        f"{some_of([shortened(first, 56), *others], 1)} ({reason})"
+        for reason, (first, *others) in by_reason.items()
+    ]
+    in_full = [f"{', '.join(names)} ({reason})" for reason, names in by_reason.items()]
+    return Fact("Kept", lines, most=4, in_full=in_full)
 
 
 def _suffered(tensor: TensorReport) -> bool:

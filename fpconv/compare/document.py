@@ -27,7 +27,8 @@ def diff_document(report: DiffReport) -> Document:
     formats = Counter(" → ".join(dict.fromkeys(tensor.formats)) for tensor in report.tensors)
     changes = some_of((f"{count:,} {change}" for change, count in formats.most_common()), _MOST)
     error = (
-        f"{figure(totals.relative_error)} relative, {figure(totals.max_abs_error)} at most; "
+        f"{figure(totals.relative_error)} relative over all float tensors, "
+        f"{figure(totals.max_abs_error)} absolute at most; "
         f"{share(totals.different, totals.elements)} of the values differ"
     )
     broke = bool(totals.new_nan or totals.new_inf)

@@ -42,6 +42,7 @@ class Fact:
     lines: Sequence[str]
     alarm: bool = False
     most: int | None = None  # lines in a terminal, without --verbose
+    in_full: Sequence[str] = ()  # what --verbose shows, if `lines` are abridged
 
 
 @dataclass

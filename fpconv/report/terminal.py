@@ -100,6 +100,8 @@ class _View:
     def _fact(self, fact: Fact | Banner) -> Iterator[str]:
         shown = list(fact.lines if self.verbose else fact.lines[: fact.most])
         shown += _and_more(len(fact.lines) - len(shown))
+        if self.verbose and isinstance(fact, Fact):
+            shown = list(fact.in_full) or shown
         alarm = fact.alarm if isinstance(fact, Fact) else fact.tone != "passed"
         lines = (line for text in shown for line in self._wrap(text))
         return self._beside(fact.label, lines, f"{_BOLD};{_YELLOW}" if alarm else _BOLD)
@@ -124,12 +126,10 @@ class _View:
             [""] * (depth - len(title)) + title + [printable(column.spell(row)) for row in shown]
             for title, column in zip(titles, table.main_columns, strict=True)
         )
-        if self.verbose:
-            parts = [others]
-        else:
-            if _width_of([names, *others]) > self.width:  # names need the room more than zeros do
-                others[1:] = [cells for cells in others[1:] if set(cells[depth:]) - {"0", "-"}]
-            parts = _split_to_fit(others, self.width - min(_width_of([names]), _NAME_WIDTH))
+        if _width_of([names, *others]) > self.width:  # names need the room more than zeros do
+            others[1:] = [cells for cells in others[1:] if set(cells[depth:]) - {"0", "-"}]
+        room = self.width - min(_width_of([names]), _NAME_WIDTH)
+        parts = [others] if self.verbose else _split_to_fit(others, room)
         for part in parts:
             room = max(self.width - _width_of([[""], *part]), _NAME_WIDTH)
             first = names if self.verbose else names[:depth] + shortened_apart(names[depth:], room)

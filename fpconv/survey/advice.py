@@ -115,7 +115,8 @@ def _try(
 def _can_store(target: Format, models: Sequence[Model]) -> bool:
     paths = {shard.container: shard.path for model in models for shard in model.shards}
     dtype = DType.of(stored_as(target))
-    return all(own.writer(path).stores(dtype) for own, path in paths.items() if own.writable)
+    streamed = (own for own in paths if own.writable and not own.holds_graph)
+    return all(own.writer(paths[own]).stores(dtype) for own in streamed)
 
 
 def _spare_tensors(
