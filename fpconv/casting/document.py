@@ -34,6 +34,7 @@ from fpconv.report.text import figure, share, shortened, size
 from fpconv.stream.report import TensorReport
 
 _NOTABLE_ERROR = 0.01
+_NOTABLE_COPIES = 0.05  # of the output
 
 
 def cast_document(report: Report) -> Document:
@@ -53,8 +54,9 @@ def cast_document(report: Report) -> Document:
     if report.check:
         blocks.append(Section("Running the output", report.check.document().blocks))
     ways_out = dict.fromkeys(gate.way_out for gate in gates if not gate.passed and gate.way_out)
+    # A tip says what a gate's way out does, and has the command too.
     steps = [(f"{way[0].upper()}{way[1:]}.", None) for way in ways_out]
-    blocks.append(Steps("Next", [*steps, *report.tips]))
+    blocks.append(Steps("Next", report.tips or steps))
     return Document("cast", report.source, blocks, report.warnings)
 
 
@@ -121,12 +123,16 @@ def _sizes(report: Report) -> str:
         if report.bytes_in > 1e7 and report.seconds
         else ""
     )
-    change = f" → {size(report.bytes_out)}" if report.bytes_out else ""
-    line = f"{size(report.bytes_in - report.bytes_omitted)}{change} in {report.seconds:.2f} s{rate}"
+    copied = report.bytes_copied
+    before, after = report.bytes_in - report.bytes_omitted + copied, report.bytes_out + copied
+    change = f" → {size(after)}" if report.bytes_out else ""
+    line = f"{size(before)}{change} in {report.seconds:.2f} s{rate}"
+    if copied > _NOTABLE_COPIES * after:
+        line += f", with {size(copied)} of files that are only copied"
     if report.bytes_omitted:
         line += f", not counting the {size(report.bytes_omitted)} left out"
     elif any(item.left_out for item in report.unread):
-        line += ", counting only the files that were cast"
+        line += ", not counting what was left out"
     return line
 
 

@@ -40,6 +40,7 @@ class Report(Documented):
     bytes_in: int = 0
     bytes_out: int = 0
     bytes_omitted: int = 0  # the part of `bytes_in` that belongs to tensors that were left out
+    bytes_copied: int = 0  # a folder's other files, which are in neither of those counts
     seconds: float = 0.0
     graphs: list[GraphReport] = field(default_factory=list)
     # How many source values lie in [2^e, 2^(e+1)). Only counted for an HTML report.
@@ -98,6 +99,7 @@ class Report(Documented):
         """Add what became of an ONNX model. `prefix` goes before each of its warnings."""
         self.add_file(cast.tensors, cast.bytes_out, cast.exponents)
         self.graphs.append(cast.graph)
+        self.gates += cast.verdicts
         self.bytes_in += cast.bytes_in
         self.warnings += (prefix + warning for warning in cast.warnings)
 

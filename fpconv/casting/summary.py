@@ -14,6 +14,7 @@ from fpconv.kernels.conversion import nan_refusal
 from fpconv.options import Options
 from fpconv.source.folder import left_out_warnings
 from fpconv.source.loaders import LOADER_NAME, weights_of
+from fpconv.source.model import Model
 from fpconv.source.reading import read_side_files
 from fpconv.storage.jsonfile import CONFIG
 from fpconv.stream.report import TensorReport
@@ -48,6 +49,7 @@ def add_results(
         report.add_file(result.tensors, result.size, result.exponents)
     bytes_in = sum(model.size_of(shard) for weights in plan.sets for shard in weights.shards)
     report.bytes_in += bytes_in
+    report.bytes_copied += copied_bytes(model) if copies else 0
     is_partial = any(s.dropped or any(u.left_out for u in s.unread) for s in model.shards)
     if is_partial or model.options.key is not None:
         read = sum(step.tensor.size for step in plan.steps if not step.tensor.tied_to)
@@ -76,6 +78,14 @@ def add_results(
         ),
         *model.missing,
     )
+
+
+def copied_bytes(model: Model) -> int:
+    """Add up the files of a folder that go along with its weights, as far as they are fetched."""
+    if not (folder := model.folder):
+        return 0
+    paths = (folder.root / path for path in (*folder.files.copied, *folder.files.indexes))
+    return sum(path.stat().st_size for path in paths if path.is_file())
 
 
 def _collisions(results: Sequence[FileResult]) -> Iterator[str]:

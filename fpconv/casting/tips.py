@@ -39,7 +39,7 @@ def find_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iterat
 
 def _range_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iterator[Tip]:
     """Offer other ways to cast the tensors whose values are out of the target's range."""
-    verdicts = list(zip(options.fail_on, report.gates, strict=False))
+    verdicts = [(gate, report.judge(gate)) for gate in options.fail_on]
     failed = [gate for gate, verdict in verdicts if not verdict.passed]
     if any(gate.event not in ("overflow", "underflow") for gate in failed):
         return  # no wider range would pass that gate
@@ -50,7 +50,9 @@ def _range_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iter
     harmed = [
         t
         for t in report.tensors
-        if t.stats.overflow or t.name in failing or (minds_underflow and _vanishes(t, options))
+        if t.stats.is_ruined
+        or t.name in failing
+        or (minds_underflow and _suffers_underflow(t, options))
     ]
     if not harmed:
         return
@@ -73,7 +75,7 @@ def _range_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iter
         yield _again(text, report, plans, options, keep_on=keep_on)
 
 
-def _vanishes(tensor: TensorReport, options: Options) -> bool:
+def _suffers_underflow(tensor: TensorReport, options: Options) -> bool:
     """Tell whether underflow harms a tensor. In 8 bits or fewer, some is part of the rounding."""
     target, stats = options.target, tensor.stats
     return stats.much_underflow and (target.bits > 8 or stats.relative_error > target.eps / 4)

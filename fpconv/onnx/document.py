@@ -41,14 +41,13 @@ def graph_section(graph: GraphReport, source: str) -> Section:
 def _describe_verification(graph: GraphReport) -> Iterator[Block]:
     if graph.unverified is None:
         errors = _describe_errors(graph)
-        yield Fact("Verified", errors) if graph.verified else Banner("Failed", errors, "failed")
+        yield Fact("Verified" if graph.verified else "Measured", errors, alarm=not graph.verified)
         yield Fact("Covered", _describe_coverage(graph), alarm=not all(graph.branches.values()))
     elif graph.unverified == NOT_ASKED:
         advice = "Large activations may overflow. To check that, leave out --no-verify."
         yield Banner("Unverified", [advice], "warning")
     elif graph.unverified not in (EXACT, NOTHING_CHANGED):
-        is_refused = graph.engine and graph.nodes_converted
-        yield Banner("Unverified", [graph.unverified], "failed" if is_refused else "warning")
+        yield Banner("Unverified", [graph.unverified], "warning")
 
 
 def _describe_conversion(graph: GraphReport) -> list[str]:

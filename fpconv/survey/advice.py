@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fpconv.arrays.dtypes import stored_as
+from fpconv.casting.summary import copied_bytes
 from fpconv.containers.base import DType
 from fpconv.core.errors import Error, counted
 from fpconv.core.formats import FLOAT16, Format
@@ -22,7 +23,7 @@ from fpconv.survey.report import Advice, Candidate, StatsReport, TensorStats
 WORTHWHILE = 0.1  # the share of the tensors' bytes that a cast must save
 FEW = 0.05  # the share of the values that may stay wide to make a cast exact
 CROWDED = 0.1  # an error against the spread at which a tensor is worth keeping
-RUINED = 0.3  # an error, relative or against the spread, at which it has to be kept
+BLURRED = 0.3  # an error, relative or against the spread, at which it has to be kept
 _MOST_KEEPS = 4
 
 
@@ -125,37 +126,42 @@ def _spare_tensors(
     """Name the tensors that should stay as they are, and note the flags and the harm in `trial`."""
     to = trial.target.name
     inexact = [tensor for tensor in narrowed if tensor.costs[to].inexact]
-    overflowing = {tensor.name for tensor in inexact if tensor.costs[to].overflow}
-    vanishing = [tensor for tensor in inexact if tensor.costs[to].much_underflow]
     errors = {t.name: max(t.costs[to].relative_error, t.spread_error(to) or 0) for t in inexact}
-    ruined = [tensor for tensor in inexact if errors[tensor.name] > RUINED]
+    ruined = [tensor for tensor in inexact if tensor.costs[to].is_ruined]
+    vanishing = [tensor for tensor in inexact if tensor.costs[to].much_underflow]
+    blurred = [tensor for tensor in inexact if errors[tensor.name] > BLURRED]
     crowded = [t for t in inexact if errors[t.name] > max(CROWDED, 4 * t.costs[to].relative_error)]
     is_t5 = any(t.name.endswith("DenseReluDense.wo.weight") for m in models for t in m.tensors)
-    if overflowing or (is_t5 and trial.target == FLOAT16):
-        trial.harm = "would overflow" if overflowing else "overflows in T5"
-    elif vanishing or ruined:
-        trial.harm = "would underflow" if vanishing else "is too coarse"
+    harms = {
+        "would overflow": any(tensor.costs[to].overflow for tensor in ruined),
+        "overflows in T5": is_t5 and trial.target == FLOAT16,
+        "would underflow": bool(vanishing or ruined),
+        "is too coarse": bool(blurred),
+    }
+    trial.harm = next(filter(harms.get, harms), None)
 
-    def share(tensors: Sequence[TensorStats]) -> float:
-        return sum(t.parameters for t in tensors) / max(sum(t.parameters for t in narrowed), 1)
+    def share(*groups: Sequence[TensorStats]) -> float:
+        values = {tensor.name: tensor.parameters for group in groups for tensor in group}
+        return sum(values.values()) / max(sum(tensor.parameters for tensor in narrowed), 1)
 
+    if share(ruined, blurred) > 0.5:
+        trial.obstacle = trial.harm
+    by_default = {tensor.name for tensor in ruined}
     # A loader that follows its config would narrow whatever a flag kept, so none can help.
-    can_keep = not any(s.loader.follows_config for model in models for s in model.sets)
-    if can_keep and inexact and share(inexact) <= FEW:
+    if any(weights.loader.follows_config for model in models for weights in model.sets):
+        return by_default
+    if inexact and share(inexact) <= FEW:
         trial.flags["keep_on"] = "inexact"
         return {tensor.name for tensor in inexact}
-    harmed = list({t.name: t for t in (*vanishing, *crowded, *ruined)}.values())
-    names = [
-        t.name for t in (harmed if share(harmed) < 0.5 else ruined) if t.name not in overflowing
-    ]
-    trial.flags["keep_on"] = "overflow" if overflowing else None
-    if not can_keep:
-        return overflowing | {tensor.name for tensor in ruined if share(ruined) >= 0.5}
-    patterns = list(map(glob.escape, names))
+    harmed = [*blurred, *vanishing, *crowded] if share(vanishing, crowded) < 0.5 else blurred
+    names = [tensor.name for tensor in harmed if tensor.name not in by_default]
+    if any(shard.container.one_array for model in models for shard in model.shards):
+        names += sorted(by_default)  # a cast keeps no lone array unless it is told to
+    patterns = list(map(glob.escape, dict.fromkeys(names)))
     if len(patterns) > _MOST_KEEPS:  # one pattern for the same tensor of every layer
         patterns = list(dict.fromkeys(re.sub(r"\d+", "*", pattern) for pattern in patterns))
     trial.flags["keep"], globs = patterns, list(map(Glob, patterns))
-    return overflowing | {t.name for t in narrowed if any(g.matches(t.name) for g in globs)}
+    return by_default | {t.name for t in narrowed if any(g.matches(t.name) for g in globs)}
 
 
 def _candidate(
@@ -259,11 +265,3 @@ def _reading(models: Sequence[Model]) -> dict[str, object]:
         "key": reading.key,
         "drop": [pattern.pattern for pattern in reading.drop],
     }
-
-
-def copied_bytes(model: Model) -> int:
-    folder = model.folder
-    paths = (
-        [folder.root / p for p in (*folder.files.copied, *folder.files.indexes)] if folder else []
-    )
-    return sum(path.stat().st_size for path in paths if path.is_file())

@@ -116,7 +116,7 @@ def test_sizes_claim_no_saving_from_what_was_left_out(run, here):
     for name in ("model.safetensors", "pytorch_model.bin"):
         saved(here / "m" / name, tensors)
     assert "40.1 kB → 20.1 kB" in (out := run("cast", "m", "--to", "bf16").out)
-    assert "only the files that were cast" in " ".join(out.split())
+    assert "not counting what was left out" in " ".join(out.split())
     out = run("cast", "m", "--to", "bf16", "--drop", "ema", "--force").out
     assert "20 kB → 10.1 kB" in out and "20.1 kB left out" in " ".join(out.split())
 

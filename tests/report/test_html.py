@@ -23,7 +23,7 @@ from tests.rescaling.planted import language_model
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">$source.1.w"
 LONG = "model.diffusion_model.input_blocks.{}.transformer_blocks.0.attn1.to_q.weight"
-JOBS = [fpconv.stats, fpconv.cast_file]
+JOBS = [fpconv.stats, partial(fpconv.cast_file, all=True)]
 
 
 def model(count, name="layers.{}.w", **others):
@@ -273,6 +273,7 @@ def save_graph(body, **weights):
 @pytest.mark.parametrize(
     ("flags", "code", "banner", "advice"),
     [
+        ("--tolerance 1e-9 --convert-io", 3, "failed", "--tolerance"),
         ("--no-verify", 0, "warning", "fpconv check g.onnx g.fp16.onnx"),
     ],
 )

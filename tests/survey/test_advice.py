@@ -110,7 +110,15 @@ def test_a_folder_s_size_counts_the_files_that_are_copied(run, here):
     *_, command = (advice := fpconv.stats("m", "bf16").advice)
     total = f"{size_on_disk('m') / 1e6:.3g} MB"
     assert advice[0].endswith(f" of {total}.")
-    assert run(*command.split()[1:]).code == 0
+    out = run(*command.split()[1:]).out
+    assert f"{total} → {size_on_disk('m-bf16') / 1e6:.3g} MB" in out
+
+
+def test_one_array_of_a_data_set_is_kept_by_name(run, here):
+    (here / "data").mkdir()
+    for name, scale in (("a", 1), ("b", 1), ("c", 1e6)):
+        np.save(f"data/{name}.npy", W.numpy() * np.float32(scale))
+    assert follow(run, "data", "--to", "fp16")[1].totals.relative_error < 1e-6
 
 
 def test_no_flag_is_advised_that_the_loader_would_undo(here):
