@@ -92,8 +92,9 @@ def _page_blocks(report: Report) -> Iterator[Block]:
     yield harm_banner("NaN", "came from the source", {t.name: t.stats.nan for t in tensors}, gates)
     by_target = defaultdict(list)
     for tensor in tensors:
-        if not tensor.kept:
-            by_target[tensor.target].append((tensor.name, tensor.stats))
+        if not tensor.kept or tensor.stats.is_ruined:  # the chart shows why it was kept
+            target = report.target if tensor.kept else tensor.target
+            by_target[target].append((tensor.name, tensor.stats))
     if report.exponents:
         # A scheme is left out, as its range moves with each block's scale.
         formats = [BY_NAME[to] for to in by_target or [report.target] if to in BY_NAME]

@@ -90,8 +90,8 @@ def _scheme_tip(
         return None
     # The output may need another container, and so another name, to hold the scales.
     for output in dict.fromkeys((options.output, None)):
-        other = replace(options, to=scheme, output=output)
         try:
+            other = replace(options, to=scheme, output=output)
             spec, alone = parse_output(other), len(plans) == 1
             places = [(p.model, find_destination(p.model, other, spec, alone=alone)) for p in plans]
             steps = [s for at in places for s in plan_cast(*at, other, Measurements()).steps]

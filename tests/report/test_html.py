@@ -364,7 +364,7 @@ def test_a_target_that_is_not_a_format():
 
 
 def test_a_notebook_gets_a_small_table_with_no_script(here):
-    cast = fpconv.cast_file(model(300), to="fp16")
+    cast = fpconv.cast_file(model(300), to="fp16", all=True)
     for report in (cast, fpconv.stats("m.safetensors"), fpconv.diff("m.safetensors", cast.output)):
         html = report._repr_html_()
         assert escaped(HOSTILE) in html and "The worst 10 of 301 tensors" in html
