@@ -77,7 +77,7 @@ def test_the_report_says_what_suffered_and_what_helps(run, model):
     lines = outcome.out.splitlines()
     assert (outcome.code, outcome.err) == (0, "")
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "\x1b" not in outcome.out
-    assert "1 overflow" in outcome.out and "--to bf16" in outcome.out
+    assert "1 would overflow" in outcome.out and "--to bf16" in outcome.out
     assert "fc.bias" in outcome.out and "fc.weight" not in outcome.out
     assert "fc.weight" in run("cast", model, "--to", "fp16", "--dry-run", "-v").out
     assert run("cast", model, "--to", "bf16", "--quiet").out == ""
