@@ -18,7 +18,7 @@ from fpconv.core.errors import OutputError, UsageError
 from fpconv.options import Options
 from fpconv.source.folder import may_hold_numbers
 from fpconv.source.loaders import safetensors_twin, weights_of
-from fpconv.storage.transaction import Input, Output, Place, transaction, writing
+from fpconv.storage.transaction import Input, Output, Place, Readers, transaction, writing
 
 
 class Stage(NamedTuple):
@@ -37,7 +37,7 @@ def stage_outputs(plans: Sequence[Plan], options: Options) -> Iterator[list[Stag
         raise UsageError(f"{twice[0]}: two of the sources would be written there; cast them apart")
     stages: list[Stage | None] = [None] * len(plans)
     by_folder = defaultdict(list)
-    models = [plan.model for plan in plans]
+    everyone = Readers([plan.model for plan in plans]) if plans[1:] else None
     with ExitStack() as stack:
         for number, (plan, place) in enumerate(zip(plans, places, strict=True)):
             if plan.destination.path and not options.dry_run:
@@ -54,9 +54,9 @@ def stage_outputs(plans: Sequence[Plan], options: Options) -> Iterator[list[Stag
             own = [places[number] for number in numbers]
             has_folders = any(place.is_folder for place in own)
             resume = options.resume and has_folders
-            readers: list[Input] = [*models, *_find_bystanders(own)]
+            sources: list[Input] = [*(plans[n].model for n in numbers), *_find_bystanders(own)]
             output = stack.enter_context(
-                transaction(own, readers, force=options.force, resume=resume)
+                transaction(own, sources, force=options.force, resume=resume, others=everyone)
             )
             if has_folders:
                 from fpconv.casting.journal import resumable
@@ -119,6 +119,8 @@ def publish(staged: Sequence[tuple[Plan, Stage]]) -> None:
     """Move each output into its place, or copy it to standard output."""
     places = defaultdict(list)
     for plan, stage in staged:
+        if staged[1:]:  # each transaction checks its own, but by then others may be published
+            plan.model.check_unchanged()
         if stage.output:
             places[stage.output].append(place_of(plan))
     for output, own in places.items():

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 _MOST_BATCHES = 256
+_FLUSHED_AT_ONCE = 1000  # a flush of so many small files takes little longer than that of one
 _SMALL_FILE = 1 << 24  # bytes
 _CONNECT_SECONDS = 10
 _WORKER_WAIT_SECONDS = 60
@@ -86,7 +87,8 @@ def write_folder(
 def _batch_files(files: Sequence[TensorFile]) -> list[slice]:
     """Group files into tasks: one for each shard, with small files batched to share a flush."""
     are_small = sum(file.writer.size for file in files) < len(files) * _SMALL_FILE
-    size = -(-len(files) // _MOST_BATCHES) if are_small else 1
+    size = max(-(-len(files) // _MOST_BATCHES), min(len(files) // 16, _FLUSHED_AT_ONCE))
+    size = size if are_small else 1
     return [slice(first, first + size) for first in range(0, len(files), size)]
 
 

@@ -167,11 +167,34 @@ class Staging:
             raise stuck from error
 
 
+class Readers:
+    """Which sources read which files. One serves all of a job's transactions."""
+
+    def __init__(self, sources: Sequence[Input]) -> None:
+        self._sources = sources
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Input]]:
+        readers: dict[str, list[Input]] = {}
+        for source in self._sources:
+            for file in source.files:
+                for name in {_locate(file), os.path.realpath(file)}:
+                    readers.setdefault(name, []).append(source)
+        return readers
+
+    def of(self, path: Path) -> list[Input]:
+        """List the sources that read a file, by its own name or through a link."""
+        return self._by_name.get(_locate(path), [])
+
+
 class Output:
     """An open `transaction`. Write each place's output at `staged(place)`, then `publish`."""
 
-    def __init__(self, staging: Staging, sources: Sequence[Input], force: bool) -> None:
+    def __init__(
+        self, staging: Staging, sources: Sequence[Input], others: Readers | None, force: bool
+    ) -> None:
         self.staging, self.sources, self.force = staging, sources, force
+        self._readers = [Readers(sources), *filter(None, [others])]
         self.keep = False  # leave the staging folder, for --resume
 
     def staged(self, place: Place) -> Path:
@@ -207,19 +230,9 @@ class Output:
                 f"{path}: it exists; add --force to replace {what}, or choose another name"
             )
 
-    @cached_property
-    def _readers(self) -> dict[str, list[Input]]:
-        """Map each file to the sources that read it, by its own name and its link's target."""
-        readers: dict[str, list[Input]] = {}
-        for model in self.sources:
-            for file in model.files:
-                for name in {_locate(file), os.path.realpath(file)}:
-                    readers.setdefault(name, []).append(model)
-        return readers
-
     def _check_replaced(self, place: Place, paths: Sequence[Path]) -> None:
         for path in filter(os.path.lexists, paths):
-            readers = self._readers.get(_locate(path), ())
+            readers = (model for group in self._readers for model in group.of(path))
             if model := next((model for model in readers if model is not place.source), None):
                 raise OutputError(
                     f"{path}: {model.label} reads this file, and would be ruined; "
@@ -266,16 +279,22 @@ class Output:
 
 @contextmanager
 def transaction(
-    places: Sequence[Place], sources: Sequence[Input], *, force: bool, resume: bool = False
+    places: Sequence[Place],
+    sources: Sequence[Input],
+    *,
+    force: bool,
+    resume: bool = False,
+    others: Readers | None = None,
 ) -> Iterator[Output]:
     """Lock and stage outputs that lie in one folder.
 
+    They are made from `sources`, and may replace no file of those or of `others` by accident.
     Unless `resume` is set, what an earlier cast left in the staging folder is cleared.
     """
     first = places[0].path
     if not first.parent.is_dir():
         raise OutputError(f"{first}: there is no folder {first.parent}; create it first")
-    output = Output(Staging([place.path for place in places]), sources, force)
+    output = Output(Staging([place.path for place in places]), sources, others, force)
     staging = output.staging
     # While it grows, the successor of a private file is private too.
     with writing(first), staging.locked(0o700 if first.is_file() else 0o777):
