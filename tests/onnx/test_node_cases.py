@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 from packaging.version import Version
 
+from fpconv import GateError
 from fpconv.onnx import cast_model
 from tests.onnx.node_cases import agrees, score, usable_cases
 from tests.onnx.oracles import run
@@ -42,9 +43,14 @@ def test_narrowing_and_widening_again(to, convert_io):
 
 @pytest.mark.exhaustive
 def test_with_verification():
-    verified = 0
+    verified = refused = 0
     for case in usable_cases():
-        model, report = cast_model(case.model, "fp16", inputs=case.feed)
+        try:
+            model, report = cast_model(case.model, "fp16", inputs=case.feed)
+        except GateError as error:  # some cases give only zeros, or nothing
+            assert "gives nothing, or only 0" in str(error), case.name
+            refused += 1
+            continue
         verified += report.graphs[0].verified
         assert agrees(run(model, case.feed), case.wanted), case.name
-    assert verified >= 0.75 * len(usable_cases())
+    assert verified >= 0.75 * len(usable_cases()) and refused <= 0.02 * len(usable_cases())

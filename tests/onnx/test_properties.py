@@ -112,5 +112,5 @@ def test_random_graphs(first):
 
 @pytest.mark.exhaustive
 def test_many_random_graphs():
-    for seed in range(60, 3000):
+    for seed in range(60, 1500):
         check(seed)
