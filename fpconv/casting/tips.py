@@ -68,11 +68,15 @@ def _range_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iter
     wanted = [*met, *(gate if gate.is_share else Gate(gate.event) for gate in failed)]
     cast = [tensor for tensor in report.tensors if tensor.was_cast]
     kept = [tensor for tensor in cast if any(gate.is_met(tensor.stats) for gate in wanted)]
-    if kept and len(kept) < len(cast):  # or the cast would only copy its source
+    if kept and _is_minority(kept, cast):  # or the cast would do little but copy its source
         events = " or ".join(dict.fromkeys(gate.event for gate in wanted))
         keep_on = ",".join(map(str, dict.fromkeys((*options.keep_on, *wanted))))
         text = f"--keep-on leaves the tensors that {events} as they are"
         yield _again(text, report, plans, options, keep_on=keep_on)
+
+
+def _is_minority(some: Sequence[TensorReport], tensors: Sequence[TensorReport]) -> bool:
+    return 2 * sum(t.stats.elements for t in some) <= sum(t.stats.elements for t in tensors)
 
 
 def _suffers_underflow(tensor: TensorReport, options: Options) -> bool:
@@ -84,7 +88,7 @@ def _suffers_underflow(tensor: TensorReport, options: Options) -> bool:
 def _scheme_tip(
     harmed: Sequence[TensorReport], report: Report, plans: Sequence[Plan], options: Options
 ) -> Tip | None:
-    """Offer the scheme of the target's width, if a cast to it would scale every harmed tensor."""
+    """Offer the scheme of the target's width, if a cast to it would scale most of what was harmed."""
     scheme = _SCHEME_BY_BITS.get(options.target.bits)
     if not scheme:
         return None
@@ -98,7 +102,8 @@ def _scheme_tip(
         except Error:
             continue
         scaled = {step.tensor.name for step in steps if isinstance(step.action, Quantize)}
-        if all(t.name in scaled and not (t.stats.nan or t.stats.inf) for t in harmed):
+        is_finite = not any(t.stats.nan or t.stats.inf for t in report.tensors if t.name in scaled)
+        if is_finite and _is_minority([t for t in harmed if t.name not in scaled], harmed):
             text = f"{scheme} is as narrow, and its scales bring the values into range"
             return _again(text, report, plans, other, to=scheme.name)
     return None

@@ -57,10 +57,13 @@ def advise(report: StatsReport, models: Sequence[Model], *, selected: bool) -> A
     tied = {tensor.name for model in models for tensor in model.tensors if tensor.tied_to}
     tensors = [tensor for tensor in report.tensors if tensor.name not in tied]
     total = held = sum(tensor.size for tensor in tensors)
+    compression = 1.0
     if not (selected or report.dropped):
-        total = max(held, sum(model.size_of(shard) for model in models for shard in model.shards))
-        total += sum(map(copied_bytes, models))
+        stored = sum(model.size_of(shard) for model in models for shard in model.shards)
+        total, compression = stored + sum(map(copied_bytes, models)), min(stored / held, 1)
     trials = [_try(get_target(to), tensors, models, held) for to in report.targets]
+    for trial in trials:  # a compressed file's saving is only an estimate
+        trial.saving = round(trial.saving * compression)
     usable = sorted((trial for trial in trials if not trial.obstacle), key=_Trial.rank)
     candidates = [
         _candidate(trial, tensors, total, is_chosen=trial in usable[:1])
@@ -73,7 +76,7 @@ def advise(report: StatsReport, models: Sequence[Model], *, selected: bool) -> A
     line += f" Saves {size(best.saving)} of {size(total)}."
     steps = list(_caveats(report, models, best, selected))
     smallest = max(usable, key=lambda trial: trial.saving)
-    if smallest.saving - best.saving > WORTHWHILE * (held - best.saving):
+    if smallest.saving - best.saving > WORTHWHILE * (held * compression - best.saving):
         text = (
             f"{smallest.target.short_name} is smaller, at {size(total - smallest.saving)}, "
             f"but its error is {figure(smallest.cost.relative_error)}"
@@ -95,10 +98,11 @@ def _try(
     resized = narrowed if isinstance(target, Format) else tensors  # a scheme narrows the rest too
     trial.saving = sum(tensor.size - tensor.size_as(to) for tensor in resized)
     sets = [weights for model in models for weights in model.sets]
+    is_for_loader = any(s.loader.library or any(t.parts for t in s.tensors) for s in sets)
     if all(weights.is_graph and target not in weights.shards[0].origin for weights in sets):
         trial.obstacle = "has no operators"
-    elif isinstance(target, Format) and target.bits < 16 and any(s.loader.library for s in sets):
-        trial.obstacle = "would not load"
+    elif isinstance(target, Format) and target.bits <= 8 and is_for_loader:
+        trial.obstacle = "needs scales"
     elif not isinstance(target, Format) and any(t.profile.nan + t.profile.inf for t in narrowed):
         trial.obstacle = "needs finite values"
     elif isinstance(target, Format) and not target.has_nan and trial.cost.nan:

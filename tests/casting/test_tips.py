@@ -70,6 +70,17 @@ def test_the_tip_for_a_matrix_out_of_range_ends_the_matter(run, here, name, to, 
     assert done["totals"]["bytes_out"] < 0.55 * Path(name).stat().st_size
 
 
+@pytest.mark.parametrize(("to", "scheme"), [("fp8", "fp8-channel"), ("fp4", "nvfp4")])
+def test_a_model_s_weights_are_sent_to_a_scheme(run, here, to, scheme):
+    tensors = {f"model.layers.0.mlp.{n}_proj.weight": weights(64, 64) / 500 for n in ("up", "down")}
+    tensors |= {"model.embed_tokens.weight": weights(8, 64) / 500, "model.norm.weight": weights(64)}
+    source = saved(here / "m.safetensors", tensors).name
+    plain = worst_error(source, fpconv.cast_file(source, "plain.safetensors", to, all=True).output)
+    ((error, size),) = follow_tips(run, source, "--to", to)
+    assert error < plain / 5 and size < 0.35 * Path(source).stat().st_size
+    assert Path(f"m.{scheme}.safetensors").exists()
+
+
 @pytest.mark.parametrize(
     ("tensors", "to"),
     [

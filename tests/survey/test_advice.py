@@ -121,6 +121,11 @@ def test_one_array_of_a_data_set_is_kept_by_name(run, here):
     assert follow(run, "data", "--to", "fp16")[1].totals.relative_error < 1e-6
 
 
+def test_the_saving_of_a_compressed_file_is_not_that_of_its_arrays(run, here):
+    np.savez_compressed("a.npz", w=W.numpy(), zeros=np.zeros(50_000, np.float32))
+    assert follow(run, "a.npz")[0].startswith("Choose fp16")
+
+
 def test_no_flag_is_advised_that_the_loader_would_undo(here):
     model = language_model("llama")
     model.model.norm.weight.data = 7 + weights(model.config.hidden_size) / 20
