@@ -88,7 +88,7 @@ def _suffers_underflow(tensor: TensorReport, options: Options) -> bool:
 def _scheme_tip(
     harmed: Sequence[TensorReport], report: Report, plans: Sequence[Plan], options: Options
 ) -> Tip | None:
-    """Offer the scheme of the target's width, if a cast to it would scale most of what was harmed."""
+    """Offer the scheme of the target's width, if it would scale most of what was harmed."""
     scheme = _SCHEME_BY_BITS.get(options.target.bits)
     if not scheme:
         return None
@@ -98,9 +98,12 @@ def _scheme_tip(
             other = replace(options, to=scheme, output=output)
             spec, alone = parse_output(other), len(plans) == 1
             places = [(p.model, find_destination(p.model, other, spec, alone=alone)) for p in plans]
-            steps = [s for at in places for s in plan_cast(*at, other, Measurements()).steps]
+            planned = [plan_cast(*place, other, Measurements()) for place in places]
         except Error:
             continue
+        if any(plan.scaling and plan.scaling.limits() for plan in planned):
+            return None
+        steps = (step for plan in planned for step in plan.steps)
         scaled = {step.tensor.name for step in steps if isinstance(step.action, Quantize)}
         is_finite = not any(t.stats.nan or t.stats.inf for t in report.tensors if t.name in scaled)
         if is_finite and _is_minority([t for t in harmed if t.name not in scaled], harmed):

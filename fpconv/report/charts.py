@@ -99,6 +99,8 @@ def draw_layers(chart: LayerChart) -> str:
 
     def spelled(point: _Point) -> str:
         name, what = names[point.layer], "overflow" if point.value == inf else figure(point.value)
+        if 1e3 <= point.value < 1e9:  # as its limit is spelled
+            what = f"{point.value:,.0f}"
         if found := chart.overflows.get((point.series, name)):
             what = f"{counted(found[0], 'value')}, up to {figure(found[1])}, would overflow"
         return f"{name}: {what} in {point.series}"

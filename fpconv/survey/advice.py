@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fpconv.arrays.dtypes import stored_as
@@ -49,7 +49,9 @@ class _Trial:
         return 1, -int(self.target.bits), bool(self.harm), self.cost.relative_error
 
 
-def advise(report: StatsReport, models: Sequence[Model], *, selected: bool) -> Advice:
+def advise(
+    report: StatsReport, models: Sequence[Model], unloadable: Container[Target], *, selected: bool
+) -> Advice:
     """Decide which cast to make, if any. `selected` says that only some tensors were read."""
     if not report.totals.profile.finite:
         what = "no value is finite" if report.totals.profile.elements else "it has no float values"
@@ -62,8 +64,9 @@ def advise(report: StatsReport, models: Sequence[Model], *, selected: bool) -> A
         stored = sum(model.size_of(shard) for model in models for shard in model.shards)
         total, compression = stored + sum(map(copied_bytes, models)), min(stored / held, 1)
     trials = [_try(get_target(to), tensors, models, held) for to in report.targets]
-    for trial in trials:  # a compressed file's saving is only an estimate
-        trial.saving = round(trial.saving * compression)
+    for trial in trials:
+        trial.saving = round(trial.saving * compression)  # an estimate, if it is compressed
+        trial.obstacle = "would not load" if trial.target in unloadable else trial.obstacle
     usable = sorted((trial for trial in trials if not trial.obstacle), key=_Trial.rank)
     candidates = [
         _candidate(trial, tensors, total, is_chosen=trial in usable[:1])

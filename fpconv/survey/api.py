@@ -68,12 +68,13 @@ def _survey(models: Sequence[Model], targets: Sequence[Target], options: Options
             f"{label_of(models)}: --select matches no tensor, "
             "so --fail-on would check nothing; mend the pattern"
         )
+    limits = {to: plan.scaling.limits() for to, plan in plans.items() if plan.scaling}
     warnings = [
         *(warning for model in models for warning in model.warnings),
         *unmatched("--select", options.select, [t.names for s in sets for t in s.tensors]),
         *idle_drops(models),
         *map(str, refusals),
-        *(limit for plan in plans.values() if plan.scaling for limit in plan.scaling.limits()),
+        *(limit for found in limits.values() for limit in found),
     ]
     report = StatsReport(
         label_of(models),
@@ -85,7 +86,8 @@ def _survey(models: Sequence[Model], targets: Sequence[Target], options: Options
         dropped=[name for model in models for name in model.dropped],
         sorted_by=options.sort,
     )
-    report.decision = advise(report, models, selected=bool(options.select))
+    unloadable = [to for to in limits if limits[to]]
+    report.decision = advise(report, models, unloadable, selected=bool(options.select))
     if options.sort:
         report.tensors.sort(key=sort_key(options.sort, report.targets))
     globs = list(map(Glob, options.select))

@@ -159,6 +159,11 @@ class StatsReport(Documented):
         return [line, *points, *filter(None, [command])]
 
     @property
+    def command(self) -> str | None:
+        """The command that makes the advised cast."""
+        return self.decision.command
+
+    @property
     def choice(self) -> str | None:
         """The name of the format or scheme to cast to, or None if no cast is worth making."""
         return self.decision.target

@@ -310,7 +310,7 @@ def test_a_chart_marks_what_is_past_its_limit(page):
     peaks = {"float32": [10.0, None, 0.0, 7e4, float("nan"), float("inf")]}
     chart = LayerChart("Peaks", list("abcdef"), peaks, limit=("limit", 65504.0))
     page.open(page_html(Document("check", "m", [chart])))
-    assert page.each("circle.series0") == ["a: 10 in float32", "d: 7e+04 in float32"]
+    assert page.each("circle.series0") == ["a: 10 in float32", "d: 70,000 in float32"]
     assert [title[0] for title in page.each("circle.over-limit, circle.overflow")] == list("def")
     assert page.find("text.worst").text == "e"
 
