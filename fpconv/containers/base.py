@@ -133,6 +133,11 @@ class Checkpoint:
     data_files: list[Path] = field(default_factory=list)  # what it reads besides `path`
     dropped: list[str] = field(default_factory=list)  # the names that `ReadOptions.drop` took out
 
+    @property
+    def folder(self) -> Path:
+        """Where its config would lie."""
+        return self.path if self.container.is_folder else self.path.parent
+
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Wrap a pass over its tensors, to verify what was read and then close the files."""

@@ -38,6 +38,7 @@ class Container:
     one_array: bool = False  # it holds a single array, which is named after the file
     is_data: bool = False  # a folder of these is a data set, and not a model
     headerless: bool = False  # bare values, which only --from can explain; any name suits it
+    is_folder: bool = False  # a checkpoint is a folder of files
     on_disk: bool = True
     loader_name: str | None = None  # the file that transformers looks for in a model's folder
 
@@ -108,7 +109,7 @@ TORCH = Container(
     rb"|\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19",
     zip_member=r"[^/]*/data\.pkl",
 )
-DCP = Container("dcp", holds_trees=True)
+DCP = Container("dcp", holds_trees=True, is_folder=True)
 NPY = Container("npy", (".npy",), title="NumPy", one_array=True, is_data=True, magic=rb"\x93NUMPY")
 NPZ = Container(
     "npz", (".npz",), title="NumPy", is_data=True, magic=rb"PK\x05\x06", zip_member=r".*\.npy"

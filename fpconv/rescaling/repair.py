@@ -50,9 +50,7 @@ def rescale_saved(source: Model, saved: SavedModel, options: Options) -> Rescale
     progress.stage(saved.about("loading"))
     module, target = load(saved).module, options.target
     samples = _choose_samples(saved, module, options)
-    tensors = [
-        t for shard in source.shards if shard.path.parent == saved.folder for t in shard.tensors
-    ]
+    tensors = [t for shard in source.shards if shard.folder == saved.folder for t in shard.tensors]
     names = StoredNames(module, {tensor.local_name: tensor.shape for tensor in tensors})
     progress.stage(saved.about("tracing"))
     trace = _trace(module, samples, saved.label)

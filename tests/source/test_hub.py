@@ -149,12 +149,13 @@ def test_a_part_of_one(run, hub, inner, fetched, output):
 
 @pytest.mark.parametrize("why", ["offline", "down"])
 def test_without_the_hub_only_a_full_cache_will_do(run, hub, here, monkeypatch, why):
+    hub.files["config.json"] = b'{"model_type": "llama"}'
     run("stats", "hf://org/model")
     hub.down = True
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", why == "offline")
     assert run("stats", "hf://org/model", "--json").json["totals"]["tensors"] == 3
     outcome = run("cast", "hf://org/model", "--to", "bf16")
-    assert outcome.code == 1 and "the cache lacks tokenizer.json" in outcome.err
+    assert outcome.code == 1 and re.search("the cache lacks (a )?tokenizer", outcome.err)
     assert not (here / "model-bf16").exists()
 
 
