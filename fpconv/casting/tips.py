@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from itertools import islice
 from math import ceil, log10
 from shlex import quote
 
@@ -54,10 +53,13 @@ def _range_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iter
         or t.name in failing
         or (minds_underflow and _suffers_underflow(t, options))
     ]
-    if not harmed:
-        return
-    tips = (offer(harmed, report, plans, options) for offer in (_scheme_tip, _bf16_tip))
-    yield from islice(filter(None, tips), 1)
+    cast = [tensor for tensor in report.tensors if tensor.was_cast]
+    # A model gains from a scheme even in range, as that leaves its norms and embeddings alone.
+    is_model = any(weights.loader.library for plan in plans for weights in plan.sets)
+    to_scale = cast if is_model and not harmed else harmed
+    tip = to_scale and _scheme_tip(to_scale, report, plans, options)
+    if tip := tip or (harmed and _bf16_tip(harmed, report, plans, options)):
+        yield tip
     narrowed = [tensor for tensor in harmed if tensor.was_cast]
     met = [Gate("overflow")] * any(t.stats.overflow for t in narrowed) + _underflow_gate(narrowed)
     # transformers would narrow again whatever is kept for any reason but overflow.
@@ -66,7 +68,6 @@ def _range_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iter
         if any(gate.event != "overflow" for gate in failed):
             return
     wanted = [*met, *(gate if gate.is_share else Gate(gate.event) for gate in failed)]
-    cast = [tensor for tensor in report.tensors if tensor.was_cast]
     kept = [tensor for tensor in cast if any(gate.is_met(tensor.stats) for gate in wanted)]
     if kept and _is_minority(kept, cast):  # or the cast would do little but copy its source
         events = " or ".join(dict.fromkeys(gate.event for gate in wanted))
@@ -107,7 +108,7 @@ def _scheme_tip(
         scaled = {step.tensor.name for step in steps if isinstance(step.action, Quantize)}
         is_finite = not any(t.stats.nan or t.stats.inf for t in report.tensors if t.name in scaled)
         if is_finite and _is_minority([t for t in harmed if t.name not in scaled], harmed):
-            text = f"{scheme} is as narrow, and its scales bring the values into range"
+            text = f"{scheme} is as narrow, and with its scales it loses less"
             return _again(text, report, plans, other, to=scheme.name)
     return None
 

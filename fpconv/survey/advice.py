@@ -25,6 +25,7 @@ FEW = 0.05  # the share of the values that may stay wide to make a cast exact
 CROWDED = 0.1  # an error against the spread at which a tensor is worth keeping
 BLURRED = 0.3  # an error, relative or against the spread, at which it has to be kept
 _MOST_KEEPS = 4
+_NO_SAVING, _SMALL_SAVING = "saves nothing", "saves little"
 
 
 @dataclass
@@ -111,10 +112,10 @@ def _try(
     elif isinstance(target, Format) and not target.has_nan and trial.cost.nan:
         trial.obstacle = "has no NaN"
     elif isinstance(target, Format) and not _can_store(target, models):
-        trial.saving, trial.obstacle = 0, "saves nothing"  # it would be written as float32
+        trial.saving, trial.obstacle = 0, _NO_SAVING  # it would be written as float32
     elif trial.saving <= WORTHWHILE * held:
         would_save = sum(t.size - t.size_as(to) for t in tensors if to not in t.kept_in)
-        trial.obstacle = "saves little" if trial.saving > 0 else "saves nothing"
+        trial.obstacle = _SMALL_SAVING if trial.saving > 0 else _NO_SAVING
         if trial.harm and would_save > WORTHWHILE * held:
             trial.obstacle = trial.harm
     return trial
@@ -208,7 +209,7 @@ def _objections(trials: Sequence[_Trial]) -> str:
 
 
 def _why_none(report: StatsReport, trials: Sequence[_Trial]) -> str:
-    if all(str(trial.obstacle).startswith("saves") for trial in trials):
+    if all(trial.obstacle in (_NO_SAVING, _SMALL_SAVING) for trial in trials):
         main, *_ = report.formats()
         is_narrow = any(trial.target.name == main for trial in trials)
         why = f"it is {main} already" if is_narrow else "none tried saves a tenth of its size"

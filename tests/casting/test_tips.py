@@ -81,6 +81,26 @@ def test_a_model_s_weights_are_sent_to_a_scheme(run, here, to, scheme):
     assert Path(f"m.{scheme}.safetensors").exists()
 
 
+def test_the_scheme_offered_for_a_model_in_range_brings_its_logits_closer(run, here):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=32, num_hidden_layers=2, initializer_range=0.1, **shape)
+    LlamaForCausalLM(config).save_pretrained("m")
+    (tip,) = commands(run("cast", "m", "--to", "fp8"))
+    assert run(*tip).code == 0
+
+    def logits(folder):
+        model = LlamaForCausalLM(config)
+        weights = fpconv.load(fpconv.cast_file(folder, "w.safetensors", "fp32", force=True).output)
+        model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        return model(torch.arange(32)[None]).logits.detach()
+
+    plain, scaled = ((logits(name) - logits("m")).norm() for name in ("m-e4m3", "m-fp8-channel"))
+    assert scaled < 0.95 * plain
+
+
 @pytest.mark.parametrize(
     ("tensors", "to"),
     [
