@@ -156,7 +156,7 @@ def _spare_tensors(
         trial.obstacle = trial.harm
     by_default = {tensor.name for tensor in ruined}
     # A loader that follows its config would narrow whatever a flag kept, so none can help.
-    if any(weights.loader.follows_config for model in models for weights in model.sets):
+    if any(s.loader.follows_config for model in models if model.folder for s in model.sets):
         return by_default
     if inexact and share(inexact) <= FEW:
         trial.flags["keep_on"] = "inexact"
