@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -58,16 +59,16 @@ class Step(NamedTuple):
     @property
     def target(self) -> Format | None:
         """The format that its values or elements are rounded to, unless it is kept."""
-        if isinstance(self.action, Quantize):
-            return self.action.encoder.scheme.element
-        return self.action.target if isinstance(self.action, Convert) else None
+        if isinstance(action := self.action, Convert):
+            return action.target
+        return action.encoder.scheme.element if isinstance(action, Quantize) else None
 
     @property
     def stored(self) -> DType:
         """The type of its values or elements in the output."""
-        if isinstance(self.action, Quantize):
-            return self.outputs[0][1]
-        return self.action.stored if isinstance(self.action, Convert) else self.tensor.dtype
+        if isinstance(action := self.action, Convert):
+            return action.stored
+        return self.outputs[0][1] if isinstance(action, Quantize) else self.tensor.dtype
 
     @property
     def outputs(self) -> list[tuple[Tensor, DType]]:
@@ -153,8 +154,8 @@ Pass = Callable[[Plan, Options, Measurements], Plan]
 def by_subfolder(steps: Iterable[Step]) -> dict[PurePosixPath, list[Step]]:
     """Group steps by the folder of their weights, and so by the config that describes them."""
     groups: dict[PurePosixPath, list[Step]] = {}
-    for step in steps:
-        groups.setdefault(step.weights.name.parent, []).append(step)
+    for weights, members in groupby(steps, lambda step: step.weights):
+        groups.setdefault(weights.name.parent, []).extend(members)
     return groups
 
 

@@ -100,16 +100,20 @@ def scan_kept(steps: Sequence[Step], shard: Checkpoint, runner: Runner) -> list[
 def _jobs_for(
     steps: Sequence[Step], rounding: Rounding, writes: Iterator[Write] | None
 ) -> Iterator[Job]:
-    for step in steps:
-        own = list(islice(writes, len(step.outputs))) if writes else []
-        if isinstance(step.action, Quantize):
-            encoder = step.action.encoder
-            encode = partial(encoder.encode, writes=own)
-            yield Job(step.tensor, (), encode=encode, granule=encoder.granule)
-        else:
-            source = step.tensor.dtype.format
-            conversions = _conversions(source, step.target, step.stored, step.loaded_as, rounding)
-            yield Job(step.tensor, conversions, own[0] if own else None, step.target is None)
+    for (action, dtype, loaded_as), alike in groupby(
+        steps, lambda step: (step.action, step.tensor.dtype, step.loaded_as)
+    ):
+        if isinstance(action, Quantize):
+            for step in alike:
+                own = list(islice(writes, len(step.outputs))) if writes else []
+                encode = partial(action.encoder.encode, writes=own)
+                yield Job(step.tensor, (), encode=encode, granule=action.encoder.granule)
+            continue
+        target, stored = action if isinstance(action, Convert) else (None, dtype)
+        conversions = _conversions(dtype.format, target, stored, loaded_as, rounding)
+        for step in alike:
+            write = next(writes) if writes and step.written else None
+            yield Job(step.tensor, conversions, write, target is None)
 
 
 @cache

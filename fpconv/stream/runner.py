@@ -6,7 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from fpconv.containers.base import Tensor, Write
@@ -70,10 +70,11 @@ class Runner:
         """Pick back ends by the size of all the jobs. `run` does so for what is new to it."""
         sizes: Counter[tuple[Conversion, ...]] = Counter()
         sources: Counter[Format | None] = Counter()
-        for job in jobs:
-            count = job.tensor.count if job.tensor.count > _SMALL else 0
-            sizes[job.conversions] += count
-            sources[job.tensor.dtype.format] += count
+        # Neighbours are mostly alike, and comparing them is far quicker than hashing each.
+        for kind, alike in groupby(jobs, lambda job: (job.conversions, job.tensor.dtype.format)):
+            count = sum(job.tensor.count for job in alike if job.tensor.count > _SMALL)
+            sizes[kind[0]] += count
+            sources[kind[1]] += count
         for conversions, elements in sizes.items():
             for conversion in conversions:
                 if conversion in self._kernels:  # the calls for many small files add up too
@@ -211,9 +212,12 @@ def _tasks(jobs: Sequence[Job], in_order: bool) -> Iterator[list[Piece]]:
     """Cut the jobs into threads' tasks: spans of large tensors, and batches of small ones."""
     batches: dict[object, list[Piece]] = {}
     filled: Counter[object] = Counter()
+    kinds: dict[object, int] = {}
+    last, kind = None, 0
     for index, job in enumerate(jobs):
         count = job.tensor.count
-        kind = (job.tensor.dtype.word, job.conversions)
+        if (key := (job.tensor.dtype.word, job.conversions)) != last:
+            last, kind = key, kinds.setdefault(key, len(kinds))
         alone = count > _SMALL or job.encode
         if in_order and (alone or kind not in batches):
             yield from batches.values()

@@ -47,6 +47,8 @@ def choose_config_types(plan: Plan, options: Options, measured: Measurements) ->
             plan = plan.warn(
                 ["some weights keep their scales, so loading still needs quantisation support"]
             )
+        if not (plan.model.folder or steps[-1].weights.loader.library):
+            continue  # no config describes them
         values: Counter[str] = Counter()
         for step in steps:
             if isinstance(step.action, Convert):
@@ -72,7 +74,7 @@ def choose_config_types(plan: Plan, options: Options, measured: Measurements) ->
         step._replace(loaded_as=narrowed[step.tensor]) if step.tensor in narrowed else step
         for step in plan.steps
     )
-    return replace(plan, steps=tuple(marked), config_types=types)
+    return replace(plan, steps=tuple(marked) if narrowed else plan.steps, config_types=types)
 
 
 def _has_optimizer(plan: Plan, subfolder: PurePosixPath) -> bool:

@@ -70,7 +70,7 @@ def fit_containers(plan: Plan, options: Options, measured: Measurements) -> Plan
     for weights, members in groupby(plan.steps, lambda step: step.weights):
         own = _keep_scales(list(map(fit, members)))
         omits_ties = asked and asked.omits_ties and weights.loader.ties_weights
-        steps += _write_ties_once(own) if omits_ties else own
+        steps += _write_ties_once(own) if omits_ties and any(s.tensor.tied_to for s in own) else own
     return replace(plan, steps=tuple(steps)).warn(_storage_warnings(plan.steps, steps))
 
 
@@ -260,9 +260,9 @@ def _build_index(path: PurePosixPath, old: dict[str, Any], drafts: list[_Draft])
 
 def _lay_out(draft: _Draft, output: type[Writer], options: Options) -> TensorFile:
     steps, source = draft.steps, draft.source
-    for step in steps:
-        if not output.stores(step.stored):
-            raise _cannot_hold(step, step.stored.name)
+    for dtype, step in {step.stored: step for step in reversed(steps)}.items():
+        if not output.stores(dtype):
+            raise _cannot_hold(step, dtype.name)
     entries = [
         Entry(tensor, dtype, _changes_bits(step, options))
         for step in steps
@@ -294,7 +294,7 @@ def _cannot_hold(step: Step, kind: str) -> InputError:
 
 
 def _changes_bits(step: Step, options: Options) -> bool:
-    if isinstance(step.action, Keep):
-        return False
-    is_same = step.target == step.stored.format == step.tensor.dtype.format
+    if not isinstance(action := step.action, Convert):
+        return not isinstance(action, Keep)
+    is_same = step.tensor.dtype.format == action.target == action.stored.format
     return not is_same or options.flush_subnormals or bool(step.tensor.parts)

@@ -13,7 +13,7 @@ from fpconv.core.errors import InputError, UsageError, some_of
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from fpconv.core.globs import Glob
 from fpconv.core.reasons import Kind, Reason
-from fpconv.core.schemes import Target
+from fpconv.core.schemes import Scheme, Target
 from fpconv.options import Options
 from fpconv.source.loaders import LOADER_NAME, Loader, is_plain, plain_name
 from fpconv.source.model import WeightSet
@@ -117,21 +117,26 @@ class Selector:
 
     def choose(self, tensor: Tensor, loader: Loader) -> Keep | Convert:
         """Decide what becomes of a tensor if no scheme takes it."""
-        choice = _why_uncastable(tensor) or self.asked(tensor)
-        if not isinstance(choice, Format | Reason):
+        choice = _why_uncastable(tensor) or (self.asked(tensor) if self._asks else None)
+        if choice is None or isinstance(choice, Scheme):
             choice = self._by_default(tensor, loader)
-        if isinstance(choice, Format):
-            choice = self._held.get(tensor.name, choice)
-        return Keep(choice) if isinstance(choice, Reason) else Convert(choice, DType.of(choice))
+        if isinstance(choice, Reason):
+            return Keep(choice)
+        return Keep(self._held[tensor.name]) if tensor.name in self._held else _convert_to(choice)
 
     def _by_default(self, tensor: Tensor, loader: Loader) -> Format | Reason:
         options, source = self._options, tensor.dtype.format
-        if options.scheme:
+        if isinstance(target := options.to, Scheme):
             return UNSCALED
-        is_safe = options.narrows_fragile or tensor.parts or holds(options.target, source)
-        if not is_safe and (why := _why_fragile(tensor, options.target, loader)):
+        is_safe = options.narrows_fragile or tensor.parts or holds(target, source)
+        if not is_safe and (why := _why_fragile(tensor, target, loader)):
             return Reason(Kind.FRAGILE, f"fragile: {why}")
-        return options.target
+        return target
+
+
+@cache
+def _convert_to(target: Format) -> Convert:
+    return Convert(target, DType.of(target))
 
 
 def _why_uncastable(tensor: Tensor) -> Reason | None:
