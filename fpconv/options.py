@@ -331,6 +331,14 @@ class Options:
     )
     key_b: str | None = option(None, Use.DIFF, "The same for B.", metavar="KEY")
 
+    runtime: str | None = option(
+        None,
+        Use.CAST,
+        "One of {choices}. By default, transformers and each server that can load the same.",
+        Group.SCHEMES,
+        "RUNTIME",
+        keyword="for_",
+    )
     layout: str | None = option(
         None,
         Use.CAST,

@@ -33,6 +33,6 @@ def test_an_install_outside_the_checkout(here, kind):
     assert "exactly the rounding" in fpconv("diff", "tiny.safetensors", "m.pt").stdout
     with_numba = fpconv("cast", "tiny.safetensors", "--to", "bf16", "--backend", "numba")
     assert "fpconv[numba]" in with_numba.stderr
-    for table in ("source/float32_modules.json", "quant/write_limits.json"):
+    for table in ("source/float32_modules.json", "quant/architectures.json"):
         assert list(here.glob(f"env/lib/*/site-packages/fpconv/{table}"))
     assert "fpconv[hub]" in fpconv("stats", "hf://org/model").stderr

@@ -139,10 +139,10 @@ def _parse(dst: StrPath | None, to: object, flags: Mapping[str, Any]) -> Options
     for target in options.targets:
         if isinstance(target, Format):
             carrier_of(target)
-    if options.schemes or "layout" in options.given:
-        from fpconv.quant.plan import check_layout
+    if options.schemes or options.layout or options.runtime:
+        from fpconv.quant.plan import list_layouts
 
-        check_layout(options)
+        list_layouts(options)
     return options
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fpconv.core.gates import SCHEMA, Gate, Unread, Verdict, findings_to_dict
 from fpconv.core.reasons import Notice
 from fpconv.core.rounding import Mode
+from fpconv.core.schemes import SCHEMES
 from fpconv.core.stats import Stats
 from fpconv.options import Options
 from fpconv.report.result import Documented
@@ -57,8 +58,12 @@ class Report(Documented):
 
     @property
     def totals(self) -> Stats:
-        """The counts of all the tensors, with the errors of those that were cast."""
-        cast = Stats.total(tensor.stats for tensor in self.tensors if tensor.was_cast)
+        """The counts of all the tensors, with the errors of those that were cast.
+
+        For a scheme, these are the scaled weights: a large dense embedding would hide their error.
+        """
+        kinds = SCHEMES if self.target in SCHEMES else {t.target for t in self.tensors}
+        cast = Stats.total(t.stats for t in self.tensors if t.was_cast and t.target in kinds)
         whole = Stats.total(tensor.stats for tensor in self.tensors)
         return replace(whole, value_norm=cast.value_norm, error_norm=cast.error_norm)
 

@@ -102,8 +102,6 @@ def _scheme_tip(
             planned = [plan_cast(*place, other, Measurements()) for place in places]
         except Error:
             continue
-        if any(plan.scaling and plan.scaling.limits() for plan in planned):
-            return None
         steps = (step for plan in planned for step in plan.steps)
         scaled = {step.tensor.name for step in steps if isinstance(step.action, Quantize)}
         is_finite = not any(t.stats.nan or t.stats.inf for t in report.tensors if t.name in scaled)

@@ -83,7 +83,12 @@ class FloatScale(ScaleRule):
         self._for_zeros = _codes(np.array([stored.eps], np.float32), stored)
 
     def plain(self, amaxes: Words) -> Words:
-        codes = _codes(amaxes / np.float32(self.element.max), self.stored)
+        exact = amaxes / np.float32(self.element.max)
+        codes = _codes(exact, self.stored)
+        # A subnormal scale may be rounded down so far that the largest values would be clipped.
+        # The next one up costs nothing, as the elements are floats.
+        if codes.min() < self.stored.min_normal_code:
+            codes = codes + (self.divisors(codes) < exact * np.float32(1 - self.element.eps / 4))
         return np.where(codes == 0, self._for_zeros, codes)
 
     def divisors(self, codes: Words) -> Words:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from fpconv.core.schemes import FP8_BLOCK, FP8_TENSOR, SCHEMES, Scheme
+from fpconv.core.schemes import FP8_BLOCK, FP8_TENSOR, MXFP4, MXFP8, SCHEMES, Scheme
 
 if TYPE_CHECKING:
     from fpconv.containers.base import Tensor
@@ -24,12 +24,12 @@ class Producer(NamedTuple):
 
 # Each has a module of its name in layouts/. The first to recognise a weight reads it.
 LAYOUTS = {
-    "gpt-oss": Producer(),
+    "gpt-oss": Producer(writes=(MXFP4,)),
     "torchao": Producer(),
     "comfyui": Producer(writes=(FP8_TENSOR,)),
     "modelopt": Producer(config_file="hf_quant_config.json"),
     "compressed-tensors": Producer(writes=tuple(SCHEMES.values())),
-    "deepseek": Producer(writes=(FP8_BLOCK,)),
+    "deepseek": Producer(writes=(FP8_BLOCK, MXFP8)),
     "mistral": Producer(config_file="params.json"),
     "fbgemm": Producer(),
 }
@@ -38,6 +38,7 @@ WRITTEN_LAYOUTS = sorted(
     (name for name in reversed(LAYOUTS) if LAYOUTS[name].writes),
     key=lambda name: -len(LAYOUTS[name].writes),
 )
+RUNTIME_NAMES = ("transformers", "vllm", "sglang", "comfyui")  # those of runtimes.py
 CONFIG_FILES = ("config.json", *filter(None, (each.config_file for each in LAYOUTS.values())))
 CONFIG_KEYS = ("quantization_config", "compression_config")
 

@@ -5,11 +5,20 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from fpconv.quant import CONFIG_FILES as CONFIG_FILES
 from fpconv.quant import CONFIG_KEYS, LAYOUTS
-from fpconv.quant.layouts import Json, all_layouts, find_stated, get_layout, layout_of
-from fpconv.storage.jsonfile import objects_in
+from fpconv.quant.layouts import (
+    Json,
+    all_layouts,
+    find_stated,
+    get_layout,
+    layout_of,
+    read_settings,
+)
+from fpconv.quant.runtimes import LAZY_BFLOAT16
+from fpconv.storage.jsonfile import CONFIG, objects_in
 
 
 def config_after(
@@ -47,5 +56,8 @@ def metadata_after(
 
 def runs_in_bfloat16_only(config: Json) -> bool:
     """Whether the loader of this config decodes weights to bfloat16, whatever the model is."""
-    layouts = ((layout_of(s), s) for s in find_stated(config) if isinstance(s, dict))
-    return any(layout and layout.needs_bfloat16(stated) for layout, stated in layouts)
+    for stated in find_stated(config):
+        settings = read_settings(Path(CONFIG), stated, config)
+        if (layout := layout_of(settings.stated)) and layout.lazy_schemes(settings) & LAZY_BFLOAT16:
+            return True
+    return False

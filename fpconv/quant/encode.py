@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -19,6 +19,7 @@ from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, ScaleRule, TwoLevelScale
 from fpconv.kernels.scaled_write import TILE, ScalingKernel, UnscalableError, find_amax
 from fpconv.kernels.threads import scratch
+from fpconv.quant.experts import Stack
 from fpconv.quant.layouts import Layout, StoredPart
 from fpconv.quant.weight import QuantizedRows
 
@@ -91,52 +92,101 @@ class WeightEncoder:
         tensor: Tensor,
         packer: Packer,
         kernel: Callable[[], ScalingKernel],
-        amaxes: Sequence[Amax],
         search: bool,
+        amaxes: Sequence[Amax] = (),
     ) -> None:
         self.where, self.tensor, self.packer, self.scheme = where, tensor, packer, packer.scheme
         self._kernel, self._amaxes = kernel, amaxes
         self._whole = self.scheme.block == PER_TENSOR
         # Across a whole tensor, every candidate for a scale gives almost the same error.
         self._search = search and not self._whole
-        self._columns = tensor.shape[-1]
-        block = (1, None) if self._whole else self.scheme.block
-        self._block = extents(block, *tensor.shape[-2:])
-        band = self._block[0] * self._columns  # the values under one row of scales
-        self.granule = max(TILE // band, 1) * band
+        self._columns = packer.shape[-1]
+        self._block = extents((1, None) if self._whole else self.scheme.block, *packer.shape[-2:])
+        height = self._block[0]
+        self._rows = max(TILE // (height * self._columns), 1) * height  # to round at once
+        self.granule = self._rows * self._columns
 
     def parts(self, weight: Tensor) -> list[Tensor]:
         """List what is written, named after `weight`, which is our tensor or that one renamed."""
-        named = zip(*map(self.packer.parts, (weight.name, weight.local_name)), strict=True)
+        named = zip(self._parts(weight.name), self._parts(weight.local_name), strict=True)
         return [
             Tensor(part.name, part.shape, part.dtype, weight.read, local_name=local.name)
             for part, local in named
         ]
 
-    def _amax(self) -> float:
-        return max(amax() for amax in self._amaxes)
-
-    @cached_property
-    def _rule(self) -> ScaleRule:
-        scheme, working = self.scheme, self.packer.float_scale
-        if scheme.has_global_scale:
-            return TwoLevelScale(scheme.element, scheme.scale, working, self._amax(), self._search)
-        if scheme.scale == E8M0:
-            return PowerOfTwoScale(scheme.element)
-        return FloatScale(scheme.element, working)
+    def _parts(self, name: str) -> list[StoredPart]:
+        return self.packer.parts(name)
 
     def encode(self, start: int, words: Words, writes: Sequence[Write] = ()) -> Stats:
         """Round a run of rows. `writes` has a function for each part, or none to only measure."""
         if any(amax.value is None for amax in self._amaxes):
             words = words.copy()  # it may lie in a buffer that the next read fills
-            self._amax()  # not inside `_rule`, which Python 3.11 locks for all encoders at once
-        amax, rule = self._amax() if self._whole else None, self._rule
+        amax = max((amax() for amax in self._amaxes), default=0.0)
+        return self._round(words.reshape(-1, self._columns), start // self._columns, amax, writes)
+
+    def _round(self, rows: Words, first: int, amax: float, writes: Sequence[Write]) -> Stats:
+        """Round rows that start at `first`. `amax` is that under their one or global scale."""
+        shared = amax if self.scheme.has_global_scale else 0.0
+        rule = _make_rule(self.scheme, self.packer.float_scale, shared, self._search)
         with _naming(self.where, self.tensor):
             codes, scales, stats = self._kernel().scale(
-                words.reshape(-1, self._columns), self._block, rule, search=self._search, amax=amax
+                rows, self._block, rule, search=self._search, amax=amax if self._whole else None
             )
         if writes:
             divisor = rule.global_scale.view(np.uint32) if isinstance(rule, TwoLevelScale) else None
-            rows = QuantizedRows(codes, scales[:1] if self._whole else scales, divisor)
-            self.packer.write(start // self._columns, rows, writes)
+            quantized = QuantizedRows(codes, scales[:1] if self._whole else scales, divisor)
+            self.packer.write(first, quantized, writes)
         return stats
+
+
+class StackEncoder(WeightEncoder):
+    """Rounds stacked experts, a whole expert at a time."""
+
+    def __init__(
+        self,
+        where: object,
+        tensor: Tensor,
+        packer: Packer,
+        kernel: Callable[[], ScalingKernel],
+        search: bool,
+        stack: Stack,
+    ) -> None:
+        super().__init__(where, tensor, packer, kernel, search)
+        self._stack, self.granule = stack, prod(tensor.shape[1:])
+
+    def _parts(self, name: str) -> list[StoredPart]:
+        weights = self._stack.weights(name, self.tensor.shape[0])
+        return [part for weight in weights for part in self.packer.parts(weight)]
+
+    def encode(self, start: int, words: Words, writes: Sequence[Write] = ()) -> Stats:
+        height, per_weight = self.packer.shape[-2], len(self.packer.parts("weight"))
+        experts, stats = words.reshape(-1, *self.tensor.shape[1:]), []
+        for number, expert in enumerate(experts, start // self.granule):
+            # A runtime fuses the gate and the up projection, so they share one scale.
+            amax = self._find_amax(expert.reshape(-1))
+            upright = expert.T if self._stack.transposed else expert
+            matrices = np.split(upright, len(upright) // height)
+            for index, matrix in enumerate(matrices, number * len(matrices)):
+                top, own = index * height, writes
+                if self._stack.is_split:
+                    top, own = 0, writes[index * per_weight : (index + 1) * per_weight]
+                for first in range(0, height, self._rows):
+                    rows = np.ascontiguousarray(matrix[first : first + self._rows])
+                    stats.append(self._round(rows, top + first, amax, own))
+        return Stats.total(stats)
+
+    def _find_amax(self, words: Words) -> float:
+        source = self.tensor.dtype.format
+        if not (source and (self._whole or self.scheme.has_global_scale)):
+            return 0.0
+        with _naming(self.where, self.tensor):
+            return max(find_amax(words[i : i + CHUNK], source) for i in range(0, words.size, CHUNK))
+
+
+@lru_cache(maxsize=64)
+def _make_rule(scheme: Scheme, float_scale: Format, amax: float, search: bool) -> ScaleRule:
+    if scheme.has_global_scale:
+        return TwoLevelScale(scheme.element, scheme.scale, float_scale, amax, search)
+    if scheme.scale == E8M0:
+        return PowerOfTwoScale(scheme.element)
+    return FloatScale(scheme.element, float_scale)

@@ -5,18 +5,19 @@ of them is unknown, and never taken for a Linear.
 """
 
 import re
+from collections.abc import Iterable, Mapping
 
 from fpconv.core.reasons import Kind, Reason
 
 UNKNOWN = Reason(Kind.LAYER, "its name does not say what kind of layer it is")
-CONV1D = Reason(Kind.LAYER, "a Conv1D, which is stored transposed and which no loader scales")
+CONV1D = Reason(Kind.LAYER, "a Conv1D, which is a Linear that is stored transposed")
 EMBEDDING = Reason(Kind.VOCABULARY, "an embedding")
 HEAD = Reason(Kind.VOCABULARY, "a head")
 IN_TOWER = Reason(Kind.LAYER, "part of a vision or audio tower")
-STACKED = Reason(Kind.LAYER, "stacked experts, which are not Linear layers")
+STACKED = Reason(Kind.LAYER, "stacked experts, in a form that this layout has no scales for")
 
 # These also go into configs, where they match a module's name from its start.
-OUTSIDE_LAYERS = r"(?!(.*\.)?\d+\.)"
+OUTSIDE_LAYERS = r"(?=\w)(?!(.*\.)?\d+\.)"
 TOWER = r"(.*[._])?(vision|visual|image|vit|vpm|sam|audio|speech|sound|projector|connector)[._]"
 ROUTER = r".*router|(.*\.)?(gate|shared_expert_gate|weights_proj)(\.wg)?$"
 
@@ -32,7 +33,7 @@ _DENSE = (
     (OUTSIDE_LAYERS, Reason(Kind.LAYER, "outside the repeated layers")),
     (r".*DenseReluDense\.wo$", Reason(Kind.LAYER, "T5's wo, which its loader keeps in float32")),
     (
-        r".*\.(dt_proj|x_proj|wo_a)$|.*\.(compressor|\w+_message_gate)\.",
+        r".*\.(dt_proj|x_proj|wo_a|eh_proj)$|.*\.(compressor|\w+_message_gate)\.",
         Reason(Kind.LAYER, "its loader reads it bare"),
     ),
     (r"(.*[._])?lora[._]", Reason(Kind.LAYER, "a LoRA adapter")),
@@ -55,25 +56,36 @@ _GPT2_NAMES = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc(_[01])?)$")
 _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _LINEAR_MODELS = ("gpt_bigcode", "gpt_neo", "starcoder2", "exaone", "qwen")
 
-# What runtimes join into one matrix, where they lie side by side in one module.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"),
-    ("query", "key", "value"),
-    ("q", "k", "v"),
-    ("wq", "wk", "wv"),
-    ("to_q", "to_k", "to_v"),
-    ("add_q_proj", "add_k_proj", "add_v_proj"),
-    ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"),
-    ("wq_a", "wkv_a_with_mqa", "wkv"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-    ("c_fc_0", "c_fc_1"),
-)
-_FIRST_OF_FUSED = {name: names[0] for names in _FUSED for name in names}
+# What runtimes join into one matrix, where they lie side by side in one module, and their names
+# for that matrix.
+_FUSED = {
+    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"): ("qkv_proj",),
+    ("query", "key", "value"): ("qkv_proj",),
+    ("q", "k", "v"): ("qkv_proj", "qkv"),
+    ("wq", "wk", "wv"): ("qkv_proj", "wqkv"),
+    ("to_q", "to_k", "to_v"): ("to_qkv",),
+    ("add_q_proj", "add_k_proj", "add_v_proj"): ("to_added_qkv",),
+    ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"): (
+        "fused_qkv_a_proj",
+        "fused_qkv_a_proj_with_mqa",
+    ),
+    ("wq_a", "wkv_a_with_mqa", "wkv"): ("fused_wqa_wkv", "wqkv_a"),
+    ("in_proj_qkv", "in_proj_z"): ("in_proj_qkvz",),
+    ("in_proj_b", "in_proj_a"): ("in_proj_ba",),
+    ("gate_proj", "up_proj"): ("gate_up_proj",),
+    ("w1", "w3"): ("gate_up_proj", "w13"),
+    ("wi_0", "wi_1"): (),
+    ("c_fc_0", "c_fc_1"): ("gate_up_proj",),
+}
+_GROUP_OF = {name: names for names in _FUSED for name in names}
 EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
+
+# ComfyUI renames such a model's weights as it loads them (`comfy/model_detection.py`).
+_DIFFUSERS_NAME = re.compile(
+    r"((single|joint)_transformer_blocks|down_blocks|pos_embed\.proj|condition_embedder)\."
+    r"|noise_refiner\.\d+\.attention\.to_k\."
+)
+_ORIGINAL_IN_DIFFUSERS = "QwenImageTransformer2DModel"  # which has no other names
 
 
 def why_not_a_matrix(name: str, shape: tuple[int, ...]) -> Reason | None:
@@ -82,7 +94,7 @@ def why_not_a_matrix(name: str, shape: tuple[int, ...]) -> Reason | None:
         return Reason(Kind.LAYER, "a norm, bias or other vector")
     if len(shape) > 2:
         other = Reason(Kind.LAYER, "a convolution or other non-matrix")
-        return STACKED if re.search("expert|moe", name) else other
+        return STACKED if len(shape) == 3 and re.search("expert|moe", name) else other
     bare = Reason(Kind.LAYER, "a bare matrix, not a layer's weight")
     return None if name.endswith(".weight") else bare
 
@@ -108,10 +120,25 @@ def in_tower(module: str) -> bool:
 def fused_group(module: str) -> str:
     """Give the key of the layers that a runtime joins into one matrix."""
     parent, dot, leaf = module.rpartition(".")
-    return parent + dot + _FIRST_OF_FUSED.get(leaf, leaf)
+    return parent + dot + _GROUP_OF.get(leaf, (leaf,))[0]
 
 
-def all_or_none_group(module: str) -> str:
-    """Give the key of the layers that must share a scheme: a fused group, or a layer's experts."""
-    expert = EXPERT.match(module)
-    return expert[1] if expert else fused_group(module)
+def fused_names(module: str) -> list[str]:
+    """Name the matrix that a runtime may join this layer into."""
+    parent, dot, leaf = module.rpartition(".")
+    return [parent + dot + name for name in _FUSED.get(_GROUP_OF.get(leaf, ()), ())]
+
+
+def experts_module(name: str, *, is_stack: bool) -> str | None:
+    """Name the module of experts that a matrix or a stack belongs to, as runtimes call it."""
+    if not is_stack:
+        return expert[1] if (expert := EXPERT.match(name)) else None
+    parent, found, _ = name.rpartition(".experts.")
+    return f"{parent if found else name.removesuffix('.weight').rpartition('.')[0]}.experts"
+
+
+def has_diffusers_names(names: Iterable[str], config: Mapping[str, object]) -> bool:
+    """Whether a diffusion model has diffusers' names, and not those of its original release."""
+    if "_diffusers_version" in config:
+        return config.get("_class_name") != _ORIGINAL_IN_DIFFUSERS
+    return any(map(_DIFFUSERS_NAME.match, names))

@@ -16,11 +16,9 @@ from fpconv.core.schemes import (
     E4M3,
     E8M0,
     FP8_BLOCK,
-    FP8_CHANNEL,
-    FP8_TENSOR,
-    MXFP8,
     PER_ROW,
     PER_TENSOR,
+    SCHEMES,
     Block,
     extents,
     grid,
@@ -29,7 +27,7 @@ from fpconv.quant import views
 from fpconv.quant.layouts import Naming, Settings, StoredModel, all_layouts, unsupported
 from fpconv.quant.weight import QuantizedWeight, ScaledTensor, decode
 
-FP8_SCHEMES = (FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, MXFP8)
+FP8_SCHEMES = tuple(scheme for scheme in SCHEMES.values() if scheme.element.bits == 8)
 BYTES = ("uint8", "int8", "float4_e2m1fn_x2")  # the types in which two fp4 codes are stored
 
 
@@ -250,6 +248,8 @@ def _fitting_blocks(
     yield [block for block in blocks if scale_shape(block, codes) == padded]
     if len(scale.shape) == 4 and scale.shape[1::2] == (1, 1):  # shaped to broadcast over blocks
         yield [block for block in blocks if scale_shape(block, codes) == scale.shape[::2]]
+    if scale.shape[-1:] == (1,):  # shaped to broadcast over each group of a row
+        yield [block for block in blocks if scale_shape(block, codes) == scale.shape[:-1]]
     if by_count:
         yield [block for block in blocks if prod(scale_shape(block, codes)) == scale.count]
     if codes.name.endswith("gate_up_proj") and len(codes.shape) == 3 and padded[1] == 2:

@@ -6,6 +6,7 @@ from pathlib import Path
 from fpconv.containers.base import Checkpoint, Tensor
 from fpconv.core.errors import InputError, some_of
 from fpconv.core.schemes import E8M0
+from fpconv.quant.experts import restack
 from fpconv.quant.layouts import (
     Json,
     Layout,
@@ -45,7 +46,7 @@ def pair_scales(shards: Sequence[Checkpoint], where: Path, backend: str) -> None
     that fpconv does not decode, and for parts that do not fit together.
     """
     model = _open_model(shards, where, backend)
-    weights = list(_unpack(model))
+    weights = restack(model, list(_unpack(model)))
     paired = {part for weight in weights for part in weight.parts}
     unpaired = {name: tensor for name, tensor in model.tensors.items() if tensor not in paired}
     _check_unpaired(model, unpaired, bool(weights))
@@ -74,7 +75,7 @@ def find_disagreement(shards: Sequence[Checkpoint], config: Json) -> str | None:
     if is_stated and not any(_may_be_codes(t) and len(t.shape) > 1 for t in tensors):
         return _NONE_SCALED
     try:
-        model = _open_model(shards, shards[0].path.parent, "numpy", config)
+        model = _open_model(shards, shards[0].folder, "numpy", config)
     except InputError:  # codes beside the settings of a scheme that fpconv does not decode
         return None
     try:
@@ -114,7 +115,7 @@ def _open_model(
 ) -> StoredModel:
     """Gather a set's tensors and settings. `config` stands in for its config.json."""
     tensors = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
-    endings, folder = _scale_endings(), where if where.is_dir() else where.parent
+    endings, folder = _scale_endings(), shards[0].folder
     model = StoredModel(
         where,
         shards[0].path,

@@ -1,69 +1,284 @@
-"""Where transformers falls short of loading a sound scaled checkpoint."""
+"""What each runtime loads, as data, and why it would not load a given model.
+
+The rules are those of each runtime's loader. `architectures.json` adds what loading small models
+showed, which no rule foretells; `python -m tests.quant.sweep` writes it.
+"""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from fpconv.core.formats import FLOAT32
-from fpconv.core.schemes import FP8_BLOCK, MXFP8, NVFP4
-from fpconv.quant.layers import EXPERT
-from fpconv.quant.layouts import get_layout
-from fpconv.quant.layouts.compressed_tensors import group_by_scheme
-from fpconv.quant.select import Selection
-from fpconv.storage.jsonfile import DTYPE_KEYS
+from fpconv.core.formats import BFLOAT16, Format
+from fpconv.core.schemes import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    SCHEMES,
+    Scheme,
+)
+from fpconv.quant.experts import SPLITTABLE
 
-# Model types, which scripts/list_scaling_limits.py finds by building every architecture.
-LIMITS_FILE = Path(__file__).with_name("write_limits.json")
+Schemes = frozenset[Scheme]
 
-_EXPERTS = {
-    FP8_BLOCK: "fails to load experts in fp8-block; add --layout deepseek",
-    MXFP8: "fails to load experts in mxfp8; use --to fp8-channel",
-    NVFP4: (
-        "drops the global scales of experts in nvfp4, and gives wrong results with no error; "
-        "use --to mxfp4"
+TABLE = Path(__file__).with_name("architectures.json")
+MIXED = "mixed"  # in the table, several schemes among a model's Linear layers
+
+_ALL, _NONE = frozenset(SCHEMES.values()), Schemes()
+_FP8 = _ALL - {MXFP4, NVFP4}
+_FP4 = _ALL - _FP8
+# If transformers decodes these on the first call, it gives bfloat16 whatever the model's type is.
+LAZY_BFLOAT16 = _FP4 | {MXFP8}
+_ANY_TYPE = ("",)
+
+
+class Support(NamedTuple):
+    """What a runtime loads in one layout."""
+
+    linear: Schemes = _NONE
+    experts: Schemes = _NONE
+    heads: Schemes = _NONE
+    other_layers: bool = False  # such as embeddings and routers, if the Linears are not mixed
+    stacks: tuple[str, ...] = ()  # the starts of the model types whose stacked experts it takes
+    # The schemes that load with no settings for activations.
+    weight_only_linear: Schemes = _ALL
+    weight_only_experts: Schemes = _ALL
+    mixes_experts: bool = True  # each layer's experts may have a scheme of their own
+    beside_dense_experts: Schemes = _ALL  # if some stay dense, the others or some Linears need one
+    needs_all_stacks: bool = False  # none may stay dense
+    # The model types whose experts it turns into Linear layers, so that none may stay stacked.
+    linear_experts: tuple[str, ...] = ()
+    bfloat16_only: Schemes = _NONE
+    bfloat16_only_if_mixed: Schemes = _NONE
+
+
+class Contents(NamedTuple):
+    """What decides whether a runtime loads one scaled model."""
+
+    layout: str
+    model_type: str
+    dtype: Format
+    linear: Schemes
+    experts: Schemes
+    head: Scheme | None
+    other_layer: str | None  # a scaled weight that is no Linear's
+    layer_names: frozenset[str]  # the last parts of the scaled modules' names
+    scales_stacks: bool
+    has_dense_stacks: bool
+    has_dense_experts: bool  # stored one by one
+    has_diffusers_names: bool
+    activations: Schemes = _NONE  # those whose config has the runtime round activations too
+
+
+class Runtime(NamedTuple):
+    title: str
+    version: str  # whose rules these are
+    takes: Mapping[str, Support]  # by layout
+    caveat: str | None = None  # what has not been verified, if that is more than the architecture
+    fuses: bool = False  # it joins q, k and v, so they must share a scheme
+    has_fp8_kernels: bool = False  # it multiplies in fp8 if the config says so
+    drops_diffusers_scales: bool = False  # as it renames the weights
+    split_layers: Mapping[str, str] = {}  # by model type, one that it splits without its scales
+
+
+_SERVER = Support(
+    linear=_ALL,
+    experts=_ALL,
+    heads=_ALL,
+    stacks=SPLITTABLE,
+    weight_only_experts=_FP4 | {MXFP8},
+    bfloat16_only=frozenset({MXFP8, MXFP4}),
+)
+_SERVED_GPT_OSS = Support(
+    experts=frozenset({MXFP4}),
+    stacks=("gpt_oss",),
+    needs_all_stacks=True,
+    bfloat16_only=frozenset({MXFP4}),
+)
+_BLOCKS = frozenset({FP8_BLOCK})
+_BLOCKS_AND_MX = frozenset({FP8_BLOCK, MXFP8})
+_SPLIT_FOR_TRANSFORMERS = ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe")
+_NO_GPU = "no GPU has run it; only the config was checked, against the loader's own code"
+
+# The first is the one that every output is for, unless --for names another.
+RUNTIMES = {
+    "transformers": Runtime(
+        "transformers",
+        "5.27",
+        {
+            "compressed-tensors": Support(
+                linear=_ALL,
+                # It multiplies an fp8 expert by its scales as they are, and drops a global scale.
+                experts=frozenset({FP8_TENSOR, FP8_CHANNEL, MXFP4}),
+                heads=_ALL,
+                other_layers=True,
+                stacks=(*_SPLIT_FOR_TRANSFORMERS, "llama4"),
+                mixes_experts=False,
+                beside_dense_experts=_FP8,
+                linear_experts=("llama4",),
+                bfloat16_only_if_mixed=LAZY_BFLOAT16,
+            ),
+            "deepseek": Support(
+                _BLOCKS_AND_MX, _BLOCKS_AND_MX, _BLOCKS_AND_MX, stacks=_SPLIT_FOR_TRANSFORMERS
+            ),
+            "gpt-oss": Support(experts=frozenset({MXFP4}), stacks=_ANY_TYPE),
+        },
+        split_layers={
+            **dict.fromkeys(("nomic_bert", "jina_embeddings_v3"), "Wqkv"),
+            **dict.fromkeys(("param2moe", "sarvam_moe"), "query_key_value"),
+        },
+    ),
+    "vllm": Runtime(
+        "vLLM",
+        "0.36",
+        {
+            "compressed-tensors": _SERVER,
+            "deepseek": Support(_BLOCKS, _BLOCKS, stacks=SPLITTABLE),
+            "gpt-oss": _SERVED_GPT_OSS,
+        },
+        _NO_GPU,
+        fuses=True,
+        has_fp8_kernels=True,
+    ),
+    "sglang": Runtime(
+        "SGLang",
+        "1.0",
+        {
+            "compressed-tensors": _SERVER._replace(
+                experts=_ALL - {MXFP8},
+                heads=_ALL - _BLOCKS,
+                weight_only_linear=_ALL - _BLOCKS_AND_MX,
+            ),
+            "deepseek": Support(
+                _BLOCKS_AND_MX, _BLOCKS_AND_MX, stacks=SPLITTABLE, bfloat16_only=frozenset({MXFP8})
+            ),
+            "gpt-oss": _SERVED_GPT_OSS,
+        },
+        _NO_GPU,
+        fuses=True,
+        has_fp8_kernels=True,
+    ),
+    "comfyui": Runtime(
+        "ComfyUI",
+        "",
+        {"comfyui": Support(_ALL, _ALL, _ALL, other_layers=True)},
+        "it follows the loader's source, and has not been run",
+        drops_diffusers_scales=True,
     ),
 }
+DEFAULT = next(iter(RUNTIMES))
 
 
-def needs_bfloat16(selection: Selection) -> bool:
-    """compressed-tensors decodes a weight with 8-bit scales to bfloat16, whatever the model is."""
-    return any(scheme.scale != FLOAT32 for scheme in selection.scaled.values())
+@cache
+def read_table() -> dict[str, Any]:
+    """Read what the sweep found, by model type.
+
+    An entry has the runtimes in which it `runs`, the schemes that `fail` in each layout, and the
+    sweep's casts that were `refused`, for that reason or another.
+    """
+    table: dict[str, Any] = json.loads(TABLE.read_bytes())["architectures"]
+    return table
 
 
-def changes_dtype(selection: Selection) -> bool:
-    return needs_bfloat16(selection) and "bfloat16" not in map(selection.config.get, DTYPE_KEYS)
+def has_seen(runtime: str, model_type: str) -> bool:
+    """Whether the sweep loaded this architecture, and this runtime has code for it."""
+    return runtime in read_table().get(model_type, {}).get("runs", ())
 
 
-def transformers_limits(selection: Selection) -> Iterator[str]:
-    config, scaled = selection.config, selection.scaled
-    if not (config and scaled) or get_layout(selection.layout).one_file:
+def was_loaded(contents: Contents) -> bool:
+    """Whether the sweep loaded this architecture in these schemes, and did not just refuse it."""
+    refused = read_table().get(contents.model_type, {}).get("refused", ())
+    cells = {contents.layout, *map(str, contents.linear | contents.experts)}
+    return cells.union([MIXED] if is_mixed(contents) else []).isdisjoint(refused)
+
+
+def default_runtime(layout: str | None) -> str:
+    """Name the runtime that a layout is for, when --for names none."""
+    return next((name for name, each in RUNTIMES.items() if layout in each.takes), DEFAULT)
+
+
+def is_mixed(contents: Contents) -> bool:
+    """Whether the Linear layers have several schemes, so transformers cannot decode on loading."""
+    support = RUNTIMES[DEFAULT].takes.get(contents.layout, Support())
+    are_linear = contents.model_type.startswith(support.linear_experts)
+    return len(contents.linear | (contents.experts if are_linear else _NONE)) > 1
+
+
+def needs_bfloat16(runtime: str, contents: Contents) -> bool:
+    support = RUNTIMES[runtime].takes.get(contents.layout, Support())
+    only = support.bfloat16_only | (support.bfloat16_only_if_mixed if is_mixed(contents) else _NONE)
+    return bool(only & (contents.linear | contents.experts))
+
+
+def choose_activations(runtime: str | None, contents: Contents) -> Schemes:
+    """List the schemes that are to round activations too. `runtime` is what --for names.
+
+    By default, these are only those without which some runtime would not load the model.
+    """
+    if runtime:
+        wanted = _FP8 if RUNTIMES[runtime].has_fp8_kernels else _NONE
+        return wanted & (contents.linear | contents.experts)
+    supports = filter(None, (each.takes.get(contents.layout) for each in RUNTIMES.values()))
+    return _FP8 & _NONE.union(*(_needing_activations(support, contents) for support in supports))
+
+
+def _needing_activations(support: Support, contents: Contents) -> Schemes:
+    linear = contents.linear - support.weight_only_linear
+    return linear | (contents.experts - support.weight_only_experts)
+
+
+def find_obstacle(runtime: str, contents: Contents) -> str | None:
+    """Say what a runtime does not load of a model, to follow the words "does not load"."""
+    return next(_obstacles(runtime, contents), None)
+
+
+def _obstacles(runtime: str, contents: Contents) -> Iterator[str]:
+    layout, kind = contents.layout, contents.model_type
+    if not (support := RUNTIMES[runtime].takes.get(layout)):
+        yield f"the {layout} layout"
         return
-    limits = json.loads(LIMITS_FILE.read_bytes())
-    library, kind = f"transformers {limits['transformers']}", config.get("model_type")
-    if kind in limits["unloadable"]:
-        yield f"{library} fails to load {kind} with scaled weights; use --to bf16"
-        return
-    is_deepseek = selection.layout == "deepseek"  # whose exemptions the loader renames too
-    is_renamed = kind in limits["renamed"] and not (selection.is_uniform or is_deepseek)
-    if kind in limits["regrouped"] or is_renamed:
-        yield (
-            f"{library} renames or regroups the layers of {kind} as it loads them, and may then "
-            "mismatch weights and scales with no error; try --check"
-        )
-    if is_deepseek:
-        return
-    packed = any(scheme.per_byte > 1 for scheme in scaled.values())
-    if packed and kind in limits["needs_weight"]:
-        yield (
-            f"{library} fails to load {kind} with fp4 weights, unless it is told dequantize=True; "
-            "--to fp8-channel needs no such flag"
-        )
-    experts = {scaled.get(t) for t in selection.matrices if EXPERT.match(t.local_name)}
-    # It reads all experts in the first group's scheme, and lets dense ones through only in fp8.
-    first, *_ = group_by_scheme(selection.modules().scaled)
-    if (first.per_byte > 1 and None in experts) or len(experts - {None}) > 1:
-        yield (
-            f"{library} fails to load this model, as not all its experts are scaled in one scheme; "
-            "leave out the --keep or --rule that matches experts"
-        )
-    yield from (f"{library} {limit}" for scheme, limit in _EXPERTS.items() if scheme in experts)
+    if RUNTIMES[runtime].drops_diffusers_scales and contents.has_diffusers_names:
+        yield "the scales of weights that have diffusers' names"
+    if contents.scales_stacks and not kind.startswith(support.stacks):
+        yield f"the stacked experts of {kind} in {_name(contents.experts)}"
+    linear, experts = contents.linear, contents.experts
+    are_linear = kind.startswith(support.linear_experts)
+    if are_linear:
+        linear, experts = linear | experts, _NONE
+    if contents.has_dense_stacks and (are_linear or support.needs_all_stacks):
+        yield f"{kind} with some of its experts left dense"
+    if refused := linear - support.linear:
+        yield f"{_name(refused)} in the {layout} layout"
+    if refused := experts - support.experts:
+        yield f"experts in {_name(refused)}"
+    if len(experts) > 1 and not support.mixes_experts:
+        yield "experts in several schemes"
+    if contents.has_dense_experts and (experts or linear).isdisjoint(support.beside_dense_experts):
+        yield f"dense experts beside weights in {_name(experts or linear)}"
+    if (split := RUNTIMES[runtime].split_layers.get(kind)) in contents.layer_names:
+        yield f"the scales of {split}, which it splits"
+    if contents.head and contents.head not in support.heads:
+        yield f"a head in {contents.head}"
+    if contents.other_layer and not support.other_layers:
+        yield f"{contents.other_layer} with scales"
+    if contents.other_layer and is_mixed(contents):
+        yield f"{contents.other_layer} with scales in a model of several schemes"
+    if refused := _needing_activations(support, contents) - contents.activations:
+        yield f"{_name(refused)} for weights alone"
+    if contents.dtype != BFLOAT16 and needs_bfloat16(runtime, contents):
+        yield f"{_name(linear | experts)} in a {contents.dtype.name} model"
+    failing = (
+        read_table().get(kind, {}).get("fail", {}).get(layout, ()) if runtime == DEFAULT else ()
+    )
+    if refused := frozenset(scheme for scheme in linear | experts if scheme.name in failing):
+        yield f"{kind} in {_name(refused)}"
+    if MIXED in failing and is_mixed(contents):
+        yield f"{kind} with Linear layers in several schemes"
+
+
+def _name(schemes: Schemes) -> str:
+    return " and ".join(sorted(map(str, schemes)))

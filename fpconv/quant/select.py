@@ -2,68 +2,81 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from fpconv.containers.base import Tensor
-from fpconv.core.errors import InputError, UsageError, counted, some_of
+from fpconv.core.errors import InputError, UsageError, counted
+from fpconv.core.formats import Format
 from fpconv.core.reasons import Kind, Reason
 from fpconv.core.schemes import Scheme
 from fpconv.quant import layers
-from fpconv.quant.layouts import Modules, get_layout
+from fpconv.quant.experts import find_stacks
+from fpconv.quant.layouts import Json, Modules, get_layout
+from fpconv.quant.runtimes import Contents
 from fpconv.storage.jsonfile import objects_in
 
 Choice = Scheme | Reason  # a reason is why it stays dense
-Asked = Callable[[Tensor], Choice | None]
 
 _MOST_UNKNOWN = 0.25  # of the values in a model's layers; with more, it is refused
 _RENAMED_TO_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)$")
 _DIFFUSION_MODEL = "model.diffusion_model."
 
 
+class Wishes(NamedTuple):
+    """What the user asked of a model's tensors."""
+
+    default: Scheme | None  # for each Linear layer of which `asked` says nothing
+    asked: Callable[[Tensor], Choice | None]  # what a --rule or a --keep says
+    layout: str
+    fuses: bool  # the layers that a runtime joins into one matrix must share a scheme
+    split_layers: Mapping[str, str]  # by model type, a layer that the runtime loads only dense
+
+
 def module_of(tensor: Tensor) -> str:
     return tensor.local_name.removesuffix(".weight")
 
 
-def group_key(tensor: Tensor, group: Callable[[str], str]) -> tuple[str, str]:
+def group_key(tensor: Tensor, group: str) -> tuple[str, str]:
     """Key a tensor by its group, in a folder that may hold one model twice."""
-    return tensor.name.removesuffix(tensor.local_name), group(module_of(tensor))
+    return tensor.name.removesuffix(tensor.local_name), group
+
+
+def count_values(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.count for tensor in tensors)
 
 
 class Selection:
-    """The choice for the tensors that lie beside one config, which is {} if there is none.
+    """The choice for each of the tensors that lie beside one config, which is {} if there is none.
 
-    `default` is the scheme for each Linear layer of which `asked` says nothing. Raises InputError
-    if the layers cannot be told, and UsageError if what was asked cannot be done.
+    Raises InputError if the layers cannot be told, and UsageError if a wish cannot be met.
     """
 
-    def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        config: dict[str, Any],
-        default: Scheme | None,
-        layout: str,
-        asked: Asked,
-    ) -> None:
-        self.config, self.layout = config, layout
-        types = (node.get("model_type") for node in objects_in(config))
-        self.model_types = frozenset(name for name in types if isinstance(name, str))
+    def __init__(self, tensors: Sequence[Tensor], config: Json, wishes: Wishes) -> None:
+        self.config, self.wishes, self.layout = config, wishes, get_layout(wishes.layout)
+        self.model_type = str(config.get("model_type") or "")
         self._tied = {t for tensor in tensors if tensor.tied_to for t in (tensor, tensor.tied_to)}
         self._has_scales = {t.name.rpartition(".weight_")[0] for t in tensors if "scale" in t.name}
-        self.matrices = [t for t in tensors if not layers.why_not_a_matrix(t.local_name, t.shape)]
-        self.kinds = self._kinds()
-        self.asked = {tensor: choice for tensor in tensors if (choice := asked(tensor))}
-        self.choices = {tensor: self._choose(tensor, default) for tensor in tensors}
+        self.stacks = find_stacks(tensors, self.model_type, whole=self.layout.keeps_stacks)
+        self.kinds = self._find_kinds(tensors)
+        self.asked = {tensor: choice for tensor in tensors if (choice := wishes.asked(tensor))}
+        self.choices = {tensor: self._choose(tensor) for tensor in tensors}
         self._join_groups()
         self.scaled = {t: c for t, c in self.choices.items() if isinstance(c, Scheme)}
-        self._refuse_unknown(default)
+        self._refuse_unknown()
 
-    def _kinds(self) -> dict[Tensor, Reason | None]:
-        """Say what each matrix is, with None for a Linear layer to scale."""
-        kinds = {t: layers.why_not_linear(module_of(t), self.model_types) for t in self.matrices}
-        for tensor, kind in kinds.items():
-            if kind == layers.UNKNOWN and tensor.parts:  # whoever scaled it before could tell
-                kinds[tensor] = None
+    def _find_kinds(self, tensors: Sequence[Tensor]) -> dict[Tensor, Reason | None]:
+        """Say what each matrix or stack is, with None for a Linear or experts to scale."""
+        types = frozenset(str(node.get("model_type")) for node in objects_in(self.config))
+        kinds: dict[Tensor, Reason | None] = {}
+        for tensor in tensors:
+            other = layers.why_not_a_matrix(tensor.local_name, tensor.shape)
+            if tensor in self.stacks or other == layers.STACKED:
+                kinds[tensor] = None if tensor in self.stacks else other
+            elif not other:
+                kind = layers.why_not_linear(module_of(tensor), types)
+                # Whoever scaled it before could tell.
+                kinds[tensor] = None if kind == layers.UNKNOWN and tensor.parts else kind
         # An all-in-one checkpoint's other parts have loaders of their own.
         if any(t.local_name.startswith(_DIFFUSION_MODEL) for t in kinds):
             others = (t for t in kinds if not t.local_name.startswith(_DIFFUSION_MODEL))
@@ -72,18 +85,21 @@ class Selection:
             )
         layered = [t for t, kind in kinds.items() if kind in (None, layers.UNKNOWN, layers.CONV1D)]
         tower = [tensor for tensor in layered if layers.in_tower(module_of(tensor))]
-        if len(tower) < len(layered):  # or else the tower is the model
+        if 2 * count_values(tower) <= count_values(layered):  # or else the tower is the model
             kinds |= dict.fromkeys(tower, layers.IN_TOWER)
         return kinds
 
-    def _choose(self, tensor: Tensor, default: Scheme | None) -> Choice:
-        asked = self.asked.get(tensor)
+    def _choose(self, tensor: Tensor) -> Choice:
+        asked, default = self.asked.get(tensor), self.wishes.default
         if isinstance(asked, Reason):
             return asked
         if asked is None:
             if default is None:
                 return Reason(Kind.ASKED, "no --rule gives it a scheme")
-            return self.kinds.get(tensor) or self._obstacle(tensor, default) or default
+            kind = self.kinds.get(tensor)
+            if kind and kind != layers.CONV1D:
+                return kind
+            return self._obstacle(tensor, default) or default
         obstacle = self._obstacle(tensor, asked)
         if obstacle and tensor in self.kinds:
             raise UsageError(
@@ -92,68 +108,79 @@ class Selection:
             )
         return obstacle or asked  # a layer's pattern also takes in its bias
 
+    def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
+        """Give the shape of the weight, or of each of the weights, that a tensor is written as."""
+        return self.stacks[tensor].shape(tensor.shape) if tensor in self.stacks else tensor.shape
+
     def _obstacle(self, tensor: Tensor, scheme: Scheme) -> Reason | None:
-        """Say why this tensor would not load in this scheme, whoever asks for it."""
-        if reason := layers.why_not_a_matrix(tensor.local_name, tensor.shape):
-            return reason
+        """Say why this tensor cannot be stored in this scheme, whoever asks for it."""
+        other = layers.why_not_a_matrix(tensor.local_name, tensor.shape)
+        if other and tensor not in self.stacks:
+            return other
         if tensor.dtype.format is None or tensor.layout != "dense" or not tensor.count:
             return Reason(Kind.NOT_FLOAT, "not a full matrix of floats")
         if tensor.fixed:
             return Reason(Kind.FIXED, tensor.fixed)
-        if self.kinds[tensor] == layers.CONV1D:
-            return layers.CONV1D
+        if module_of(tensor).rpartition(".")[2] == self.wishes.split_layers.get(self.model_type):
+            return Reason(Kind.RUNTIME, "its loader splits it, and would drop its scales")
         if tensor.name.removesuffix(".weight") in self._has_scales:
             return Reason(Kind.FIXED, "it has scales beside it already")
         if tensor in self._tied:
             return Reason(Kind.FIXED, "tied to another tensor")
-        layout, width = get_layout(self.layout), scheme.block[1]
-        if "_diffusers_version" in self.config and not layout.one_file:
-            return Reason(Kind.RUNTIME, f"diffusers does not load the {self.layout} layout")
-        if tensor.shape[-1] % (width or 1):
+        if "_diffusers_version" in self.config and not self.layout.one_file:
+            return Reason(Kind.RUNTIME, f"diffusers does not load the {self.wishes.layout} layout")
+        shape, width = self.shape_of(tensor), scheme.block[1]
+        if shape[-1] % (width or 1):
             return Reason(Kind.SHAPE, f"its width is no multiple of {width}")
-        obstacle = layout.obstacle(tensor.shape, scheme)
-        return Reason(Kind.SHAPE, obstacle) if obstacle else None
+        return self.layout.obstacle(shape, scheme)
+
+    def _experts_of(self, tensor: Tensor) -> str | None:
+        """Name the module of experts that a matrix or a stack belongs to, if any."""
+        if tensor in self.stacks:
+            return self.stacks[tensor].module(tensor.local_name)
+        return layers.experts_module(tensor.local_name, is_stack=len(tensor.shape) > 2)
 
     def _join_groups(self) -> None:
         groups = defaultdict(list)
-        for tensor in self.matrices:
-            groups[group_key(tensor, layers.all_or_none_group)].append(tensor)
+        for tensor in self.kinds:
+            fused = layers.fused_group(module_of(tensor)) if self.wishes.fuses else tensor.name
+            groups[group_key(tensor, self._experts_of(tensor) or fused)].append(tensor)
         for members in groups.values():
             if len({self.choices[tensor] for tensor in members}) > 1:
                 self._join(members)
 
     def _join(self, members: list[Tensor]) -> None:
         """Make all follow a member that a rule names, or else one that stays dense."""
-        ruled = next((t for t in members if isinstance(self.asked.get(t), Scheme)), None)
-        if ruled is None:
-            dense = next(t for t in members if isinstance(self.choices[t], Reason))
-            leaf = module_of(dense).rpartition(".")[2]
-            reason = Reason(Kind.RUNTIME, f"fused with {leaf}, which stays dense")
-            self.choices |= {t: reason for t in members if isinstance(self.choices[t], Scheme)}
-            return
-        scheme = self.choices[ruled]
-        assert isinstance(scheme, Scheme)
-        for tensor in members:
-            if self.asked.get(tensor, scheme) != scheme or self._obstacle(tensor, scheme):
-                raise UsageError(
-                    f"runtimes fuse {ruled.name} with {tensor.name}, so it cannot be {scheme} "
-                    "alone; give both the same --rule"
-                )
-            self.choices[tensor] = scheme
+        for ruled in members:
+            if isinstance(scheme := self.asked.get(ruled), Scheme):
+                for tensor in members:
+                    if self.asked.get(tensor, scheme) != scheme or self._obstacle(tensor, scheme):
+                        raise UsageError(
+                            f"runtimes fuse {ruled.name} with {tensor.name}, so it cannot be "
+                            f"{scheme} alone; give both the same --rule"
+                        )
+                    self.choices[tensor] = scheme
+                return
+        dense, why = next((t, c) for t in members if isinstance(c := self.choices[t], Reason))
+        leaf = module_of(dense).rpartition(".")[2]
+        reason = Reason(why.kind, f"fused with {leaf}, which stays dense")
+        self.choices |= {t: reason for t in members if isinstance(self.choices[t], Scheme)}
 
-    def _with(self, reason: Reason) -> list[Tensor]:
-        return [tensor for tensor, choice in self.choices.items() if choice == reason]
+    @property
+    def unknown(self) -> list[Tensor]:
+        """The tensors that stay dense because their names do not say what they are."""
+        return [tensor for tensor, choice in self.choices.items() if choice == layers.UNKNOWN]
 
-    def _refuse_unknown(self, scheme: Scheme | None) -> None:
-        unknown = self._with(layers.UNKNOWN)
+    def _refuse_unknown(self) -> None:
+        unknown = self.unknown
         known = (t for t, kind in self.kinds.items() if kind is None or t in self.scaled)
-        if _values(unknown) > _MOST_UNKNOWN * _values([*unknown, *known]):
+        if count_values(unknown) > _MOST_UNKNOWN * count_values([*unknown, *known]):
             largest = max(unknown, key=lambda tensor: tensor.count)
             pattern = re.sub(r"(?<![^.])\d+(?=\.)", "*", largest.local_name)
             raise InputError(
                 f"cannot tell the kind of layer of {counted(len(unknown), 'weight')}, such as "
-                f"{largest.name}; if that is a Linear, add --rule '{pattern}={scheme}', "
-                f"and if not, --keep '{pattern}'"
+                f"{largest.name}; if that is a Linear, add --rule "
+                f"'{pattern}={self.wishes.default}', and if not, --keep '{pattern}'"
             )
 
     def reasons(self) -> Counter[Reason]:
@@ -164,36 +191,43 @@ class Selection:
                 values[choice] += tensor.count
         return values
 
-    @property
-    def forced(self) -> list[Tensor]:
-        """The tensors that are scaled only because a rule says so."""
-        return [tensor for tensor in self.scaled if self.kinds[tensor]]
-
-    @property
-    def is_uniform(self) -> bool:
-        """Whether all that may be a Linear layer to scale is scaled, and in one scheme."""
-        layered = (t for t, kind in self.kinds.items() if kind in (None, layers.UNKNOWN))
-        return len({self.choices[tensor] for tensor in layered}) == 1
+    def contents(self, dtype: Format) -> Contents:
+        """Sum up what decides whether a runtime loads the output, as a model of this type."""
+        experts = {tensor for tensor in self.kinds if self._experts_of(tensor)}
+        dense_ranks = {len(tensor.shape) for tensor in experts - self.scaled.keys()}
+        heads = (s for t, s in self.scaled.items() if _RENAMED_TO_HEAD.match(module_of(t)))
+        linear_kinds = (None, layers.UNKNOWN, layers.HEAD, layers.IN_TOWER)
+        names = (tensor.local_name for tensor in self.choices)
+        return Contents(
+            self.wishes.layout,
+            self.model_type,
+            dtype,
+            linear=frozenset(s for t, s in self.scaled.items() if t not in experts),
+            experts=frozenset(s for t, s in self.scaled.items() if t in experts),
+            head=next(heads, None),
+            other_layer=next(
+                (t.name for t in self.scaled if self.kinds[t] not in linear_kinds), None
+            ),
+            layer_names=frozenset(module_of(t).rpartition(".")[2] for t in self.scaled),
+            scales_stacks=any(tensor in self.scaled for tensor in self.stacks),
+            has_dense_stacks=any(rank > 2 for rank in dense_ranks),
+            has_dense_experts=2 in dense_ranks,
+            has_diffusers_names=layers.has_diffusers_names(names, self.config),
+        )
 
     def modules(self) -> Modules:
         """Name the modules that the config has to describe."""
-        scaled = {module_of(tensor): scheme for tensor, scheme in self.scaled.items()}
+        scaled: dict[str, Scheme] = {}
+        for tensor, scheme in self.scaled.items():
+            names, stack = [tensor.local_name], self.stacks.get(tensor)
+            names = stack.weights(tensor.local_name, tensor.shape[0]) if stack else names
+            scaled |= dict.fromkeys((name.removesuffix(".weight") for name in names), scheme)
         if head := next(filter(_RENAMED_TO_HEAD.match, scaled), None):
             scaled["lm_head"] = scaled[head]  # as transformers calls it on loading
-        dense = [name for name in map(module_of, self.matrices) if name not in scaled]
-        stacks = (tensor.local_name for tensor in self.choices if len(tensor.shape) == 3)
-        experts = [name.rpartition(".")[0] for name in stacks if ".experts." in name]
-        return Modules(scaled, dense, experts, [module_of(tensor) for tensor in self.forced])
-
-    def warnings(self) -> Iterator[str]:
-        if unknown := self._with(layers.UNKNOWN):
-            yield (
-                f"{counted(len(unknown), 'weight')} stayed dense, as fpconv cannot tell their "
-                f"kind of layer: {some_of((t.name for t in unknown), 2)}; --rule scales them"
-            )
-        if risky := [t.name for t in self.forced if self.kinds[t] != layers.UNKNOWN]:
-            yield f"--rule scaled {some_of(risky, 2)}, which loaders may expect dense; try --check"
-
-
-def _values(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.count for tensor in tensors)
+        dense = [tensor for tensor in self.kinds if tensor not in self.scaled]
+        return Modules(
+            scaled,
+            dense=[module_of(t) for t in dense if not self._experts_of(t)],
+            dense_experts=list(dict.fromkeys(filter(None, map(self._experts_of, dense)))),
+            forced=[module_of(tensor) for tensor in self.scaled if self.kinds[tensor]],
+        )

@@ -119,7 +119,8 @@ def test_with_no_search_the_bytes_are_those_of_compressed_tensors(tmp_path, sche
 
 
 @pytest.mark.parametrize(
-    ("scheme", "layout"), [*((s, "compressed-tensors") for s in SCHEMES), ("fp8-block", "deepseek")]
+    ("scheme", "layout"),
+    [*((s, None) for s in SCHEMES), ("fp8-block", "deepseek"), ("mxfp8", "deepseek")],
 )
 def test_transformers_runs_it_unedited(llama, tmp_path, scheme, layout):
     report = fpconv.cast_file(llama, tmp_path / "out", scheme, layout=layout)
@@ -139,7 +140,7 @@ def test_transformers_runs_it_unedited(llama, tmp_path, scheme, layout):
         ({"dtype": torch.float32}, "nvfp4", {}),
         ({"dtype": torch.float16}, "mxfp8", {}),
         ({"intermediate_size": 192}, "fp8-block", {}),
-        ({"intermediate_size": 192}, "fp8-block", {"layout": "deepseek"}),
+        ({"intermediate_size": 64}, "fp8-block", {"layout": "deepseek"}),
         ({"num_hidden_layers": 2}, "nvfp4", {"keep": "*.1.self_attn.q_proj.weight"}),
         ({}, "nvfp4", {"rule": "*.q_proj.*=fp8-channel"}),
         ({}, "fp8-channel", {"rule": "lm_head.*=fp8-channel"}),
@@ -148,7 +149,12 @@ def test_transformers_runs_it_unedited(llama, tmp_path, scheme, layout):
         ({"kind": "gpt_neox"}, "fp8-block", {"rule": "embed_out.*=mxfp4"}),
         ({}, "bf16", {"rule": "*.mlp.*=mxfp4"}),
         ({"kind": "mixtral", "num_local_experts": 2}, "fp8-channel", {"rule": "*experts*=mxfp4"}),
-        ({"kind": "mixtral", "num_local_experts": 2}, "fp8-block", {"layout": "deepseek"}),
+        (
+            {"kind": "mixtral", "num_local_experts": 2},
+            "nvfp4",
+            {"keep": "*.experts.*", "rule": "*.o_proj.*=fp8-channel"},
+        ),
+        ({}, "fp8-block", {"rule": "*.o_proj.*=mxfp8", "for_": "transformers"}),
     ],
     ids=str,
 )
@@ -156,35 +162,6 @@ def test_other_models_and_flags_run_too(tmp_path, model, scheme, flags):
     report = fpconv.cast_file(tiny(tmp_path / "in", **model), tmp_path / "out", scheme, **flags)
     assert 0.02 < max(tensor.stats.relative_error for tensor in report.tensors) < 0.12
     assert_runs_as_decoded(tmp_path / "out")
-
-
-def test_what_transformers_would_misload_is_said(tmp_path):
-    moe = tiny(tmp_path / "in", "mixtral", num_local_experts=2)
-    (warning,) = fpconv.cast_file(moe, tmp_path / "out", "nvfp4").warnings
-    assert "drops the global scales" in warning
-    for kind, words in (("t5", "fp4 weights"), ("dinov2", "fails to load"), ("zamba", "regroups")):
-        folder = sharded(tmp_path / kind, [{Q: weights(32, 32)}], LLAMA | {"model_type": kind})
-        (warning,) = fpconv.cast_file(folder, tmp_path / "out", "mxfp4", force=True).warnings
-        assert words in warning
-
-
-@pytest.mark.parametrize(
-    ("kind", "words"), [("dinov2", ["fails to load"]), ("nomic_bert", ["regroups"]), ("t5", [])]
-)
-def test_some_limits_of_transformers_hold_for_the_deepseek_layout_too(here, kind, words):
-    folder = sharded(here / kind, [{Q: weights(128, 128)}], LLAMA | {"model_type": kind})
-    report = fpconv.cast_file(folder, "out", "fp8-block", layout="deepseek")
-    for word, warning in zip(words, report.warnings, strict=True):
-        assert word in warning
-
-
-def test_the_way_out_for_experts_in_two_schemes_is_named(tmp_path):
-    moe = tiny(tmp_path / "in", "mixtral", num_local_experts=2, num_hidden_layers=2)
-    (warning,) = fpconv.cast_file(moe, tmp_path / "out", "mxfp4", keep="*.layers.0.*").warnings
-    assert "leave out the --keep" in warning
-    flags = {"keep": "*.experts.*", "rule": "*.o_proj.*=nvfp4"}
-    assert fpconv.cast_file(moe, tmp_path / "fp8", "fp8-channel", **flags).warnings == []
-    assert_runs_as_decoded(tmp_path / "fp8")
 
 
 def test_packed_experts_are_not_decoded_while_other_weights_stay_scaled(run, here):
@@ -198,17 +175,6 @@ def test_packed_experts_are_not_decoded_while_other_weights_stay_scaled(run, her
     fpconv.cast_file(moe, "m", "mxfp4", rule="*.experts.*=fp8-channel", force=True)
     assert run(*command).code == 0
     assert_runs_as_decoded(here / "out")
-
-
-def test_the_share_that_stayed_dense_is_of_all_float_values(tmp_path):
-    source = {
-        "lm_head.weight": weights(160, 32),
-        "model.embed_tokens.weight": weights(128, 32),
-        "model.layers.0.mask": torch.ones(1, 1, 99, 99, dtype=torch.uint8),
-        Q: weights(32, 32),
-    }
-    report = fpconv.cast_file(sharded(tmp_path / "in", [source], LLAMA), tmp_path / "o", "nvfp4")
-    assert report.warnings == ["90% of the values stayed dense (the main reason: a head)"]
 
 
 def test_each_dense_tensor_has_its_reason(tmp_path):
@@ -230,7 +196,7 @@ def test_each_dense_tensor_has_its_reason(tmp_path):
         K: ((32, 192), "no multiple of 128"),
         DOWN: ((512, 128), None),
     }
-    source = {name: weights(*shape) for name, (shape, _) in wanted.items()}
+    source = {name: weights(*shape).bfloat16() for name, (shape, _) in wanted.items()}
     report = fpconv.cast_file(
         sharded(tmp_path / "in", [source], LLAMA), tmp_path / "o", "fp8-block"
     )
@@ -247,11 +213,11 @@ def test_gpt2s_names_are_told_by_the_config(run, here):
     source = {"h.0.attn.c_attn.weight": weights(32, 96), "wte.weight": weights(200, 32)}
     for kind in ("gpt2", "gpt_bigcode", "unheard_of"):
         sharded(here / kind, [source], {"model_type": kind})
-    run("cast", "gpt2", "--to", "fp8-channel").refused("gpt2", "Conv1D", "bf16")
-    run("cast", "gpt2", "--to", "mxfp4", "--rule", "h.*=mxfp4").refused("Conv1D", code=2)
-    assert run("cast", "gpt_bigcode", "--to", "fp8-channel").code == 0
+    for_vllm = ("--to", "fp8-channel", "--for", "vllm")
+    run("cast", "gpt2", *for_vllm).refused("vLLM does not load h.0.attn.c_attn.weight")
+    assert run("cast", "gpt_bigcode", *for_vllm).code == 0
 
-    command = ("cast", "unheard_of", "--to", "fp8-channel", "-o", "out")
+    command = ("cast", "unheard_of", "--to", "fp8-channel", "--for", "transformers", "-o", "out")
     refusal = run(*command)
     refusal.refused("unheard_of", "cannot tell", "c_attn")
     assert not Path("out").exists()
@@ -295,9 +261,10 @@ def test_a_resumed_cast_keeps_the_global_scale_of_finished_shards(here):
 def test_a_pipelines_diffusers_parts_stay_dense(run, here):
     config = {"_class_name": "FluxTransformer2DModel", "_diffusers_version": "0.30.0"}
     sharded(here / "in/transformer", [{"blocks.0.attn.to_q.weight": weights(64, 64)}], config)
-    run("cast", "in", "--to", "mxfp4").refused("diffusers does not load", "--layout comfyui")
+    run("cast", "in", "--to", "mxfp4").refused("diffusers does not load", "original names")
     sharded(here / "in/text_encoder", [{Q: weights(32, 32)}], LLAMA)
-    assert "diffusers does not load" in fpconv.cast_file("in", "out", "mxfp4").warnings[0]
+    run("cast", "in", "--to", "mxfp4").refused("80% of its values", "diffusers does not load")
+    fpconv.cast_file("in", "out", "mxfp4", keep="transformer/*")
     assert settings_of(here / "out/text_encoder")["format"] == "mxfp4-pack-quantized"
     assert json.loads(Path("out/transformer/config.json").read_text()) == config
 
@@ -329,6 +296,11 @@ def test_comfyuis_layout(run, here):
         ("--to nvfp4 --layout deepsek", "deepseek"),
         ("--to bf16 --layout deepseek", "scheme"),
         ("--to fp8-tensor --layout comfyui", "one file"),
+        ("--to nvfp4 --for vlm", "vllm"),
+        ("--to nvfp4 --for comfyui", "--to fp8-tensor"),
+        ("--to fp8-tensor --for vllm --layout comfyui", "leave out --layout"),
+        ("--to fp8-block --layout deepseek --rule *.mlp.*=mxfp8", "only one scheme"),
+        ("--to nvfp4 --for vllm -o out.safetensors", "no config.json"),
         ("--to nvfp4 --rounding stochastic", "nearest"),
         ("--to nvfp4 -o out.npz", "safetensors"),
         ("--to nvpf4", "nvfp4"),
@@ -342,10 +314,11 @@ def test_one_file_has_no_config_and_says_so(tmp_path):
     source = saved(tmp_path / "in.safetensors", {Q: weights(32, 32)})
     (warning,) = fpconv.cast_file(source, to="mxfp4").warnings
     assert "no config.json" in warning
-    folder = sharded(tmp_path / "in", [{Q: weights(32, 32)}], LLAMA | {"dtype": "float16"})
-    assert "now says bfloat16" in fpconv.cast_file(folder, tmp_path / "out", "mxfp4").warnings[0]
-    warnings = fpconv.cast_file(folder, tmp_path / "out.safetensors", "mxfp4").warnings
-    assert "no config.json" in warnings[0] and "now says" not in str(warnings)
+    folder = sharded(tmp_path / "in", [{Q: weights(32, 32)}], LLAMA)
+    assert (
+        "no config.json"
+        in fpconv.cast_file(folder, tmp_path / "o.safetensors", "mxfp4").warnings[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -373,7 +346,8 @@ def test_threads_back_ends_and_workers_write_the_same_bytes(llama, tmp_path):
 def test_stats_advises_a_scheme_that_loads_and_skips_one_that_cannot_be(run, here):
     tiny(here / "moe", "mixtral", num_local_experts=2)
     report = fpconv.stats("moe", "fp8-block,mxfp4,nvfp4")
-    assert len(report.warnings) == 2
+    (warning,) = report.warnings
+    assert "does not load experts in nvfp4" in warning
     assert run(*shlex.split(report.command)[1:], "-o", "out").code == 0
     assert_runs_as_decoded(here / "out")
 
@@ -385,7 +359,7 @@ def test_stats_advises_a_scheme_that_loads_and_skips_one_that_cannot_be(run, her
 
 @pytest.mark.parametrize("to", ["fp16", "fp32"])
 def test_kept_fp4_weights_keep_the_model_in_bfloat16(llama, tmp_path, to):
-    fpconv.cast_file(llama, tmp_path / "first", "nvfp4")
+    fpconv.cast_file(llama, tmp_path / "first", "nvfp4", rule="*.o_proj.*=fp8-channel")
     fpconv.cast_file(tmp_path / "first", tmp_path / "out", to, keep="*.mlp.*")
     assert_runs_as_decoded(tmp_path / "out")
 

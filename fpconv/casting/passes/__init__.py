@@ -1,5 +1,7 @@
 """The passes that make a cast's plan. None of them reads a tensor's values."""
 
+from dataclasses import replace
+
 from fpconv.casting.destination import Destination
 from fpconv.casting.passes.configs import choose_config_types, plan_side_files
 from fpconv.casting.passes.files import arrange_files, fit_containers
@@ -7,6 +9,7 @@ from fpconv.casting.passes.select import select_formats, select_sets
 from fpconv.casting.plan import Measurements, Pass, Plan
 from fpconv.options import Options
 from fpconv.source.model import Model
+from fpconv.storage.jsonfile import CONFIG
 
 
 def _quantize(plan: Plan, options: Options, measured: Measurements) -> Plan:
@@ -17,10 +20,23 @@ def _quantize(plan: Plan, options: Options, measured: Measurements) -> Plan:
     return quantize(plan, options, measured)
 
 
+def _confirm_runtimes(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    """Refuse a scaled output that would not work where it is meant to, and note where it does."""
+    if not plan.scaling:
+        return plan
+    destination, folder = plan.destination, plan.model.folder
+    has_config = any(path.name == CONFIG for path in folder.files.copied) if folder else False
+    notices = plan.scaling.confirm(
+        is_folder=destination.is_folder, writes_configs=destination.writes_configs and has_config
+    )
+    return replace(plan, notices=(*plan.notices, *notices))
+
+
 PASSES: tuple[Pass, ...] = (
     select_sets,
     select_formats,
     _quantize,
+    _confirm_runtimes,
     fit_containers,
     choose_config_types,
     arrange_files,

@@ -1,6 +1,9 @@
 """The pass that has a scheme take the weights that it can."""
 
+from collections import defaultdict
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 from fpconv.casting.passes.select import UNSCALED, Selector
 from fpconv.casting.plan import Convert, Keep, Measurements, Plan, Quantize, Step
@@ -9,35 +12,47 @@ from fpconv.core.formats import Format
 from fpconv.core.reasons import Kind, Reason
 from fpconv.core.schemes import Scheme
 from fpconv.options import Options
-from fpconv.quant.plan import ScaledPlan
-from fpconv.storage.jsonfile import CONFIG
+from fpconv.quant.plan import Component, ScaledPlan
+from fpconv.storage.jsonfile import CONFIG, read_json_object
 
 
 def quantize(plan: Plan, options: Options, measured: Measurements) -> Plan:
     """Scale each weight that --to or a --rule gives a scheme, and say why others stay dense."""
     selector = Selector(options, measured.held)
+    plain = cache(lambda target: Selector(replace(options, to=target), measured.held))
 
     def asked(tensor: Tensor) -> Scheme | Reason | None:
         wish = measured.held.get(tensor.name) or selector.asked(tensor)
         return Reason(Kind.ASKED, f"--rule makes it {wish}") if isinstance(wish, Format) else wish
 
-    model, shards = plan.model, [shard for weights in plan.sets for shard in weights.shards]
-    scaling = ScaledPlan(model.label, shards, options, asked)
-    scaling.check_output(not plan.destination.is_folder)
-    steps = tuple(step._replace(action=_choose_action(step, scaling)) for step in plan.steps)
-    copied = model.folder.files.copied if model.folder else ()
-    has_config = any(path.name == CONFIG for path in copied)  # unless it was dropped
-    warnings = scaling.warnings(plan.destination.writes_configs and has_config)
-    return replace(plan, steps=steps, scaling=scaling).warn(warnings)
+    scaling = ScaledPlan(plan.model.label, _find_components(plan), options, asked)
 
-
-def _choose_action(step: Step, scaling: ScaledPlan) -> Keep | Convert | Quantize:
-    tensor, action = step.tensor, step.action
-    if encoder := scaling.encoder(tensor):
-        return Quantize(encoder)
-    if isinstance(action, Keep) and tensor.parts:  # the new config cannot describe its old scales
+    def choose(step: Step) -> Keep | Convert | Quantize:
+        tensor, action = step.tensor, step.action
+        if encoder := scaling.encoder(tensor):
+            return Quantize(encoder)
         dense = scaling.dense_format(tensor)
-        return Convert(dense, DType.of(dense))
-    if action == Keep(UNSCALED):
+        if isinstance(action, Keep) and tensor.parts:  # the new config has no place for its scales
+            return Convert(dense, DType.of(dense))
+        if action != Keep(UNSCALED):
+            return action
+        if scaling.narrows(tensor):
+            return plain(dense).choose(tensor, step.weights.loader)
         return Keep(scaling.reason(tensor))
-    return action
+
+    steps = tuple(step._replace(action=choose(step)) for step in plan.steps)
+    return replace(plan, steps=steps, scaling=scaling)
+
+
+def _find_components(plan: Plan) -> dict[Path, Component]:
+    """Group the tensors by the folder whose config describes them."""
+    steps_in: dict[Path, list[Step]] = defaultdict(list)
+    for step in plan.steps:
+        steps_in[step.shard.folder].append(step)
+    components = {}
+    for folder, own in steps_in.items():
+        has_config = own[0].shard.container.on_disk and (folder / CONFIG).is_file()
+        config = read_json_object(folder / CONFIG) if has_config else {}
+        tensors = [step.tensor for step in own]
+        components[folder] = Component(tensors, config, own[0].weights.loader.in_pipeline)
+    return components

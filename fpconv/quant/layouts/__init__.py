@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from fpconv.containers.base import DType, Tensor
 from fpconv.core.errors import InputError, UsageError
 from fpconv.core.formats import FLOAT32, Format
+from fpconv.core.reasons import Reason
 from fpconv.core.schemes import E8M0, PER_TENSOR, Block, Scheme, grid
 from fpconv.kernels.conversion import Words
 from fpconv.quant import CONFIG_KEYS, LAYOUTS
@@ -64,7 +65,11 @@ class StoredModel:
 
 
 class Naming(NamedTuple):
-    """The endings of the names that a weight's parts have. They share a stem."""
+    """The endings of the names that a weight's parts have. They share a stem, dots and all.
+
+    `Naming(schemes, "weight_packed", "weight_scale")` stores `fc.weight` as `fc.weight_packed` and
+    `fc.weight_scale`. `Naming(schemes, "", "_scale", dense="")` stores `X` as `X` and `X_scale`.
+    """
 
     schemes: tuple[Scheme, ...]  # those that are stored under these names
     codes: str
@@ -86,13 +91,29 @@ class Modules(NamedTuple):
     """The modules that a config has to describe, by name."""
 
     scaled: Mapping[str, Scheme]
-    dense: Sequence[str]  # those with a matrix that is not scaled
-    dense_experts: Sequence[str]  # those that hold a layer's experts stacked, and not scaled
+    dense: Sequence[str]  # those with a matrix that is not scaled, but for experts
+    dense_experts: Sequence[str]  # those that hold a layer's experts, which are not scaled
     forced: Sequence[str]  # those of `scaled` that may be no Linear
+
+
+class Loading(NamedTuple):
+    """How a config is to have its model loaded."""
+
+    model_type: str
+    activations: frozenset[Scheme]  # the schemes whose layers round their inputs too
+    decodes_at_once: bool  # transformers can decode the weights as it loads them
 
 
 class Layout:
     """One producer's way to store quantised weights. Only `unpack` has no default.
+
+    This one reads and writes fp8 with its scales under `fc.scale_fp8`:
+
+        class Mine(Layout):
+            written = (Naming(FP8_SCHEMES, "weight", "scale_fp8"),)
+
+            def unpack(self, model):
+                return (match.claim() for match in match_all(model, *self.written))
 
     `decoded` and `kept` are the names of a source's scaled weights, by what a cast does to them.
     """
@@ -100,6 +121,9 @@ class Layout:
     methods: tuple[str, ...] = ()  # what its configs give as `quant_method`
     written: tuple[Naming, ...] = ()  # the names for the schemes that it is registered to write
     one_file: bool = False  # it writes one file that needs no config
+    mixes_schemes: bool = False  # its config can describe several schemes
+    keeps_stacks: bool = False  # it stores stacked experts whole and transposed, and not one by one
+    rounds_activations: bool = False  # its config always has a runtime round activations
 
     # Endings of names: those that can only be a weight's scale, those of tensors beside a weight
     # that mean nothing once it is decoded, and those of such tensors for the whole model.
@@ -128,6 +152,10 @@ class Layout:
         """
         raise NotImplementedError
 
+    def lazy_schemes(self, settings: Settings) -> frozenset[Scheme]:
+        """List the schemes that these settings have transformers decode on the first call."""
+        return frozenset()
+
     def describes(self, settings: Settings, weight: Tensor, reader: "Layout") -> bool:
         """Whether settings that it parsed tell a loader of a weight that `reader` unpacked."""
         return True
@@ -137,7 +165,7 @@ class Layout:
 
     # Writing
 
-    def obstacle(self, shape: tuple[int, ...], scheme: Scheme) -> str | None:
+    def obstacle(self, shape: tuple[int, ...], scheme: Scheme) -> Reason | None:
         """Say why a weight of this shape cannot be stored, though the scheme's blocks fit it."""
         return None
 
@@ -149,7 +177,8 @@ class Layout:
         self, name: str, shape: tuple[int, ...], scheme: Scheme, scale: Format
     ) -> list[StoredPart]:
         """List the tensors to write for a weight whose scales have the format `scale`."""
-        naming = next(each for each in self.written if scheme in each.schemes)
+        if not (naming := next((each for each in self.written if scheme in each.schemes), None)):
+            raise NotImplementedError(f"{type(self).__name__}.written has no Naming for {scheme}")
         stem, (rows, columns) = name.removesuffix(naming.dense), shape
         codes = DType.of(scheme.element) if scheme.per_byte == 1 else BYTE
         scales = (1,) if scheme.block == PER_TENSOR else grid(scheme.block, rows, columns)
@@ -167,13 +196,9 @@ class Layout:
         divisor = [] if rows.divisor is None else [rows.divisor]
         return [rows.codes, rows.scales, *divisor]
 
-    def config(self, modules: Modules) -> Json:
+    def config(self, modules: Modules, loading: Loading) -> Json:
         """Make the entries of config.json that tell a loader of the scales."""
         return {}
-
-    def needs_bfloat16(self, stated: Json) -> bool:
-        """Whether a loader decodes these weights to bfloat16, whatever the model's type is."""
-        return False
 
     # Cleaning up after a cast that decodes weights
 

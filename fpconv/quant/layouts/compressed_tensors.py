@@ -1,8 +1,7 @@
 """The layout of compressed-tensors, which llmcompressor writes and which vLLM prefers."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -12,13 +11,26 @@ import numpy as np
 from fpconv.containers.base import DType, Tensor
 from fpconv.core.errors import InputError, UsageError
 from fpconv.core.formats import Format
-from fpconv.core.schemes import E2M1, E8M0, MXFP4, MXFP8, NVFP4, PER_ROW, PER_TENSOR, Block, Scheme
+from fpconv.core.schemes import (
+    E2M1,
+    E8M0,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    PER_ROW,
+    PER_TENSOR,
+    SCHEMES,
+    Block,
+    Scheme,
+)
 from fpconv.kernels.conversion import Words
 from fpconv.quant import views
-from fpconv.quant.layers import EXPERT, OUTSIDE_LAYERS, ROUTER, TOWER
+from fpconv.quant.experts import stacking_of
+from fpconv.quant.layers import EXPERT, OUTSIDE_LAYERS, ROUTER, TOWER, fused_names
 from fpconv.quant.layouts import (
     Json,
     Layout,
+    Loading,
     Modules,
     Naming,
     Settings,
@@ -40,8 +52,7 @@ from fpconv.quant.matching import (
     misfit,
     scale_shape,
 )
-from fpconv.quant.weight import Integer, QuantizedWeight, ScaledTensor, decode, to_float64
-from fpconv.storage.jsonfile import objects_in
+from fpconv.quant.weight import Integer, QuantizedWeight, ScaledTensor, to_float64
 
 _PACKED = Naming((MXFP4,), "weight_packed", "weight_scale")
 _NAMINGS = (
@@ -61,13 +72,14 @@ _FORMATS = (
     "nvfp4-pack-quantized",
 )
 _HEAD = "lm_head"  # when it is tied, it is in the model but not in the files
-_LLAMA4_EXPERT = re.compile(r"(.*\.experts\.)(\d{1,6})\.(gate|up|down)_proj\.weight")
-_LLAMA4_STACKS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
+# The names under which servers look up a layer's experts, whatever the checkpoint calls them.
+_EXPERT_PROBES = ("0.gate_proj", "0.up_proj", "0.down_proj", "0.w1", "0.w2", "0.w3")
 
 
 class CompressedTensors(Layout):
     methods = ("compressed-tensors",)
     written = _NAMINGS
+    mixes_schemes = True
     scale_endings = ("weight_scale", "weight_global_scale")
     companions = (
         "input_scale",
@@ -96,15 +108,18 @@ class CompressedTensors(Layout):
     def unpack(self, model: StoredModel) -> Iterator[Tensor]:
         is_stated = model.settings.method in self.methods
         matches = match_all(model, *_NAMINGS, *[_BARE] * is_stated)
-        weights: list[Tensor] = [_unpack_floats(match, is_stated) for match in matches]
+        yield from (_unpack_floats(match, is_stated) for match in matches)
         for stored in list(model.unclaimed) if is_stated else ():
             scale = model.tensors.get(stored.name.removesuffix("packed") + "scale")
             if scale and stored.dtype.name == "int32" and stored.name.endswith(_PACKED.codes):
                 match = Match(model, _PACKED, E2M1, stored, scale)
-                weights.append(match.claim(_fit_integers(match)))
-        if weights and is_stated and _splits_experts(model.settings.architecture):
-            weights = _stack_llama4_experts(model, weights)
-        yield from weights
+                yield match.claim(_fit_integers(match))
+
+    def lazy_schemes(self, settings: Settings) -> frozenset[Scheme]:
+        stated = () if settings.stated.get("dequantize") else SCHEMES.values()
+        return frozenset(
+            s for s in stated if s.block in settings.blocks.get(f"fp{s.element.bits}", ())
+        )
 
     def describes(self, settings: Settings, weight: Tensor, reader: Layout) -> bool:
         module = weight.name.removesuffix(".weight")
@@ -115,44 +130,49 @@ class CompressedTensors(Layout):
     def scale_format(self, model_format: Format) -> Format:
         return model_format  # as that is the type in which a scale is loaded
 
-    def config(self, modules: Modules) -> Json:
-        scaled, groups = modules.scaled, dict[str, Json]()
-        # The first group takes every Linear that no other names. transformers gives its scheme to
-        # all experts, unless another group's targets hold the word "experts".
-        for scheme, own in group_by_scheme(scaled).items():
-            targets = [] if groups else ["Linear"]
-            listed = own if groups else [name for name in modules.forced if scaled[name] == scheme]
-            others = [*modules.dense, *(name for name in scaled if scaled[name] != scheme)]
-            patterns = _make_patterns(listed, others)
-            groups[f"group_{len(groups)}"] = {
-                "targets": [*targets, *(p.replace("experts", "expert[s]") for p in patterns)],
+    def config(self, modules: Modules, loading: Loading) -> Json:
+        scaled = _with_aliases(modules.scaled)
+        probes = [
+            f"{module}.{probe}" for module in modules.dense_experts for probe in _EXPERT_PROBES
+        ]
+        dense, by_scheme = [*modules.dense, *probes], _group_by_scheme(scaled, bool(probes))
+        # The last group takes every Linear that no other names. transformers gives its scheme to
+        # all experts, unless another group's targets hold the word "experts", and if it decodes as
+        # it loads, it gives the first group's scheme to every other layer.
+        groups: dict[str, Json] = {}
+        for scheme, own in by_scheme.items():
+            is_last = len(groups) == len(by_scheme) - 1
+            listed = [name for name in modules.forced if scaled[name] == scheme] if is_last else own
+            others = [*dense, *(name for name in scaled if scaled[name] != scheme)]
+            patterns = _make_targets(listed, modules.scaled, others)
+            group = groups[f"group_{len(groups)}"] = {
+                "targets": ["Linear", *patterns] if is_last else patterns,
                 "format": _format_name(scheme),
                 "weights": _describe_weights(scheme),
             }
+            if scheme in loading.activations:
+                group["input_activations"] = _describe_activations(scheme)
         formats = {group["format"] for group in groups.values()}
-        stated = {
+        stated: Json = {
             "quant_method": self.methods[0],
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": groups,
-            "ignore": _make_ignore(modules.dense, list(scaled)),
+            "ignore": _make_ignore(dense, list(scaled)),
         }
+        # Otherwise transformers decodes on the top module's first call, which `generate` and a
+        # submodule may not make. The servers take no notice of this key.
+        if loading.decodes_at_once:
+            stated["dequantize"] = True
         return {"quantization_config": stated}
-
-    def needs_bfloat16(self, stated: Json) -> bool:
-        return any(
-            node.get("type") == "float" and node.get("strategy") in ("group", "tensor_group")
-            for node in objects_in(stated)
-        )
 
     def exempt(self, stated: Json, decoded: Sequence[str], kept: Sequence[str]) -> None:
         extend_list(stated, "ignore", decoded_modules(decoded, kept, each_expert=True))
 
     def check_mixture(self, config: Json, decoded: Sequence[str], kept: Sequence[str]) -> None:
-        # transformers takes no notice of `ignore` for these experts.
-        if _splits_experts(architecture_of(config)):
-            is_lost = any(".experts." in name for name in decoded)
-        else:
+        if stacking := stacking_of(architecture_of(config)):  # its loaders want them one by one
+            is_lost = any(name.endswith(stacking[:2]) for name in decoded)
+        else:  # transformers takes no notice of `ignore` for packed experts
             is_lost = any(map(EXPERT.match, decoded)) and _packs_experts(next(find_stated(config)))
         if is_lost:
             raise UsageError(
@@ -287,55 +307,34 @@ def _reorder_groups(
     return scale, zeros, (block[0], 1)
 
 
-def _splits_experts(architecture: str) -> bool:
-    return architecture.startswith("llama4")
-
-
-def _stack_llama4_experts(model: StoredModel, weights: list[Tensor]) -> list[Tensor]:
-    """Replace each layer's experts with the two tensors [E, K, N] that a dense Llama 4 loads."""
-    layers: dict[str, dict[tuple[int, str], Tensor]] = defaultdict(dict)
-    dense = (tensor for tensor in model.tensors.values() if tensor.dtype.bits > 8)
-    for tensor in (*dense, *weights):
-        if found := _LLAMA4_EXPERT.fullmatch(tensor.name):
-            layers[found[1]][int(found[2]), found[3]] = tensor
-
-    def transpose(tensor: Tensor, slot: str) -> Tensor:
-        if isinstance(tensor, ScaledTensor):
-            return decode(tensor.weight.transposed(slot), model.loop)
-        return views.transposed(tensor, slot)
-
-    weights = [weight for weight in weights if not _LLAMA4_EXPERT.fullmatch(weight.name)]
-    for prefix, own in layers.items():
-        experts = range(max(number for number, _ in own) + 1)
-        for name, kinds in _LLAMA4_STACKS.items():
-            members = [own[n, kind] for n in experts for kind in kinds if (n, kind) in own]
-            forms = {(member.shape, member.dtype) for member in members}
-            is_whole = len(members) == len(experts) * len(kinds)
-            if not is_whole or len(forms) != 1 or len(members[0].shape) != 2:
-                raise InputError(
-                    f"{model.where}: {prefix}* are incomplete or unlike; cast the whole folder"
-                )
-            matrices = [[transpose(own[n, kind], kind) for kind in kinds] for n in experts]
-            stack = views.stacked(prefix + name, matrices)
-            stack.parts = tuple(part for each in members for part in each.parts or (each,))
-            stack.element = members[0].element
-            weights.append(stack)
-    return weights
-
-
 # Writing settings
 
 
-def group_by_scheme(scaled: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
-    """List the modules of each scheme, in the order of the config's groups."""
+def _with_aliases(scaled: Mapping[str, Scheme]) -> dict[str, Scheme]:
+    """Add the names by which servers know the scaled modules, once they have fused them."""
+    aliases: dict[str, Scheme] = {}
+    for module, scheme in scaled.items():
+        if expert := EXPERT.match(module):
+            aliases |= dict.fromkeys((f"{expert[1]}.{probe}" for probe in _EXPERT_PROBES), scheme)
+        else:
+            aliases |= dict.fromkeys(fused_names(module), scheme)
+    return aliases | dict(scaled)
+
+
+def _group_by_scheme(
+    scaled: Mapping[str, Scheme], has_dense_experts: bool
+) -> dict[Scheme, list[str]]:
+    """List the modules of each scheme. The last is the experts', or else the commonest."""
     by_scheme: dict[Scheme, list[str]] = {}
     for module, scheme in scaled.items():
         by_scheme.setdefault(scheme, []).append(module)
-    return dict(sorted(by_scheme.items(), key=lambda item: _rank(item[1])))
 
+    def rank(scheme: Scheme) -> tuple[bool, bool, int]:
+        # transformers lets dense experts through only if it takes them for fp8.
+        suits_dense = has_dense_experts and scheme.per_byte == 1
+        return any(map(EXPERT.match, by_scheme[scheme])), suits_dense, len(by_scheme[scheme])
 
-def _rank(modules: Sequence[str]) -> tuple[bool, int]:
-    return not any(map(EXPERT.match, modules)), -len(modules)
+    return {scheme: by_scheme[scheme] for scheme in sorted(by_scheme, key=rank)}
 
 
 def _format_name(scheme: Scheme) -> str:
@@ -357,6 +356,15 @@ def _describe_weights(scheme: Scheme) -> Json:
     }
 
 
+def _describe_activations(scheme: Scheme) -> Json:
+    """Describe inputs that are rounded to fp8 as they come, so that they need no stored scales."""
+    common = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
+    if strategy := {PER_TENSOR: "tensor", PER_ROW: "token"}.get(scheme.block):
+        return common | {"strategy": strategy}
+    grouped = common | {"strategy": "group", "group_size": scheme.block[1]}
+    return grouped | ({"scale_dtype": "torch.uint8"} if scheme.scale == E8M0 else {})
+
+
 def _make_ignore(dense: Sequence[str], scaled: Sequence[str]) -> list[str]:
     """List the dense modules, by whole regions where possible: a loader may add and rename some."""
     regions = [
@@ -368,6 +376,17 @@ def _make_ignore(dense: Sequence[str], scaled: Sequence[str]) -> list[str]:
     rest = [name for name in dense if not any(re.match(pattern, name) for pattern in regions)]
     head = [] if _HEAD in scaled else [_HEAD]
     return [*head, *(f"re:({pattern}).*" for pattern in regions), *_make_patterns(rest, scaled)]
+
+
+def _make_targets(
+    modules: Sequence[str], stored: Container[str], others: Sequence[str]
+) -> list[str]:
+    """Match the modules of a group. Those that are not `stored` are the servers' aliases."""
+    patterns = _make_patterns([name for name in modules if name in stored], others)
+    aliases = _make_patterns([name for name in modules if name not in stored], others)
+    if patterns:  # transformers warns of a pattern that matches nothing, so none stands alone
+        patterns[-1] += "".join(f"|{a.removeprefix('re:')}" for a in aliases if a not in patterns)
+    return [pattern.replace("experts", "expert[s]") for pattern in patterns]
 
 
 def _make_patterns(modules: Sequence[str], others: Sequence[str]) -> list[str]:

@@ -5,8 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fpconv.containers.base import Tensor
+from fpconv.core.reasons import Kind, Reason
 from fpconv.core.schemes import E8M0, FP8_BLOCK, FP8_TENSOR, MXFP4, MXFP8, PER_TENSOR, Scheme
-from fpconv.quant.layouts import Json, Layout, Modules, Naming, Settings, StoredModel, parse_block
+from fpconv.quant.layouts import (
+    Json,
+    Layout,
+    Loading,
+    Modules,
+    Naming,
+    Settings,
+    StoredModel,
+    parse_block,
+)
 from fpconv.quant.matching import FP8_SCHEMES, Match, element_of, is_narrow, match_all
 
 _FP8 = (FP8_BLOCK, FP8_TENSOR, MXFP8)
@@ -23,6 +33,7 @@ _TABLE_PIECE = re.compile(r"(.*\.)shard_\d+\.weight")  # the pieces of an embedd
 class DeepSeek(Layout):
     methods = ("fp8", "mxfp8")
     written = (_NAMING,)
+    rounds_activations = True
     scale_endings = (_NAMING.scale,)
     companions = ("activation_scale",)
 
@@ -52,22 +63,23 @@ class DeepSeek(Layout):
         is_foreign = weight.parts[1].name.endswith(_TABLE.scale) and "embed" not in weight.name
         return not is_foreign
 
-    def obstacle(self, shape: tuple[int, ...], scheme: Scheme) -> str | None:
+    def obstacle(self, shape: tuple[int, ...], scheme: Scheme) -> Reason | None:
         height = scheme.block[0] or 1  # transformers would misread a partial block
-        return f"its height is no multiple of {height}" if shape[0] % height else None
+        if shape[0] % height:
+            return Reason(Kind.SHAPE, f"its height is no multiple of {height}")
+        return None
 
-    def config(self, modules: Modules) -> Json:
-        dense = ("lm_head", *modules.dense, *modules.dense_experts)
-        # A layer's experts are one module to transformers.
-        names = dict.fromkeys(re.sub(r"(?<=\.experts)\.\d+\..*", "", name) for name in dense)
+    def config(self, modules: Modules, loading: Loading) -> Json:
+        (scheme,) = set(modules.scaled.values())
+        names = dict.fromkeys(("lm_head", *modules.dense, *modules.dense_experts))
         stated = {
-            "quant_method": "fp8",
+            "quant_method": "mxfp8" if scheme == MXFP8 else "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
-            "weight_block_size": list(FP8_BLOCK.block),
+            "weight_block_size": list(scheme.block),
             "modules_to_not_convert": [name for name in names if name not in modules.scaled],
         }
-        return {"quantization_config": stated}
+        return {"quantization_config": stated | ({"scale_fmt": "ue8m0"} if scheme == MXFP8 else {})}
 
 
 LAYOUT = DeepSeek()
