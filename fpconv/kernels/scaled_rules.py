@@ -174,6 +174,17 @@ class TwoLevelScale(ScaleRule):
         return rows
 
 
+class OneLevelScale(TwoLevelScale):
+    """An fp8 scale alone, for a file that has no place for the global one.
+
+    Small weights then meet the subnormal scales, and the smallest take the least that there is.
+    """
+
+    def __init__(self, element: Format, stored: Format) -> None:
+        super().__init__(element, stored, FLOAT32, 0.0, headroom=False)
+        self._for_zeros = np.ones(1, np.uint8)
+
+
 @cache
 def _neighbours(stored: Format, steps: tuple[int, ...]) -> Ratios:
     def size(code: int) -> float:

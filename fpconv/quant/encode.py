@@ -1,5 +1,6 @@
 """Writing one weight as its codes and scales, a run of rows at a time."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,12 +17,21 @@ from fpconv.core.schemes import E8M0, PER_TENSOR, Scheme, extents
 from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.kernel import CHUNK
-from fpconv.kernels.scaled_rules import FloatScale, PowerOfTwoScale, ScaleRule, TwoLevelScale
+from fpconv.kernels.scaled_rules import (
+    FloatScale,
+    OneLevelScale,
+    PowerOfTwoScale,
+    ScaleRule,
+    TwoLevelScale,
+)
 from fpconv.kernels.scaled_write import TILE, ScalingKernel, UnscalableError, find_amax
 from fpconv.kernels.threads import scratch
 from fpconv.quant.experts import Stack
 from fpconv.quant.layouts import Layout, StoredPart
 from fpconv.quant.weight import QuantizedRows
+
+# (rows of values, their format, the first's number through every matrix) -> their codes and cost
+CodeSource = Callable[[Words, Format, int], tuple[QuantizedRows, Stats]]
 
 
 @dataclass
@@ -32,13 +42,20 @@ class Packer:
     scheme: Scheme
     shape: tuple[int, ...]
     float_scale: Format  # the format of a scale, where the scheme allows any float
+    has_global_scale: bool = True  # if False, the scheme's global scale is always 1
+    multiplies: bool = False  # the global scale is stored as a factor, and not as a divisor
+
+    @property
+    def scale_format(self) -> Format:
+        return self.float_scale if self.scheme.scale == FLOAT32 else self.scheme.scale
 
     def parts(self, name: str) -> list[StoredPart]:
-        scale = self.float_scale if self.scheme.scale == FLOAT32 else self.scheme.scale
-        return self.layout.parts(name, self.shape, self.scheme, scale)
+        return self.layout.parts(name, self.shape, self.scheme, self.scale_format)
 
     def write(self, first_row: int, rows: QuantizedRows, writes: Sequence[Write]) -> None:
-        """Write rows that start at the top of a block. `writes` has a function for each part."""
+        """Write rows from the top of a block. `writes` has a function for each part, or none."""
+        if not writes:
+            return
         height, packed = prod(self.shape[:-1]), self.layout.pack(rows, self.scheme)
         for part, words, write in zip(self.parts("weight"), packed, writes, strict=True):
             if part.rows:
@@ -86,6 +103,9 @@ class WeightEncoder:
     `amaxes` are those of the weights under its one scale or its global scale, if it has either.
     """
 
+    stack: Stack | None = None
+    _codes: CodeSource | None = None
+
     def __init__(
         self,
         where: object,
@@ -106,6 +126,29 @@ class WeightEncoder:
         self._rows = max(TILE // (height * self._columns), 1) * height  # to round at once
         self.granule = self._rows * self._columns
 
+    @property
+    def rounds(self) -> bool:
+        """Whether it rounds the values itself, and is not given their codes."""
+        return not self._codes
+
+    @property
+    def fused(self) -> list[Tensor]:
+        """The other weights under its global scale."""
+        return [amax.tensor for amax in self._amaxes if amax.tensor is not self.tensor]
+
+    def with_codes(self, packer: Packer, codes: CodeSource) -> "WeightEncoder":
+        """Make a copy that writes the codes that it is given."""
+        other = copy.copy(self)
+        other.packer, other._codes, other._amaxes = packer, codes, ()
+        return other
+
+    def rule(self, amax: float) -> ScaleRule:
+        """Give the rule for its scales. `amax` is that under its global scale, if it has one."""
+        shared = amax if self.scheme.has_global_scale else 0.0
+        if self.scheme.has_global_scale and not self.packer.has_global_scale:
+            return _make_rule(self.scheme, FLOAT32, None, self._search)
+        return _make_rule(self.scheme, self.packer.float_scale, shared, self._search)
+
     def parts(self, weight: Tensor) -> list[Tensor]:
         """List what is written, named after `weight`, which is our tensor or that one renamed."""
         named = zip(self._parts(weight.name), self._parts(weight.local_name), strict=True)
@@ -122,25 +165,36 @@ class WeightEncoder:
         if any(amax.value is None for amax in self._amaxes):
             words = words.copy()  # it may lie in a buffer that the next read fills
         amax = max((amax() for amax in self._amaxes), default=0.0)
-        return self._round(words.reshape(-1, self._columns), start // self._columns, amax, writes)
-
-    def _round(self, rows: Words, first: int, amax: float, writes: Sequence[Write]) -> Stats:
-        """Round rows that start at `first`. `amax` is that under their one or global scale."""
-        shared = amax if self.scheme.has_global_scale else 0.0
-        rule = _make_rule(self.scheme, self.packer.float_scale, shared, self._search)
-        with _naming(self.where, self.tensor):
-            codes, scales, stats = self._kernel().scale(
-                rows, self._block, rule, search=self._search, amax=amax if self._whole else None
-            )
-        if writes:
-            divisor = rule.global_scale.view(np.uint32) if isinstance(rule, TwoLevelScale) else None
-            quantized = QuantizedRows(codes, scales[:1] if self._whole else scales, divisor)
-            self.packer.write(first, quantized, writes)
+        first = start // self._columns
+        quantized, stats = self._quantize(words.reshape(-1, self._columns), first, amax)
+        self.packer.write(first, quantized, writes)
         return stats
+
+    def _quantize(self, rows: Words, first: int, amax: float) -> tuple[QuantizedRows, Stats]:
+        """Find the codes of rows that start at `first`, counted through every matrix.
+
+        `amax` is that under their one or global scale.
+        """
+        with _naming(self.where, self.tensor):
+            if self._codes:
+                assert self.tensor.dtype.format
+                quantized, stats = self._codes(rows, self.tensor.dtype.format, first)
+            else:
+                rule, whole = self.rule(amax), amax if self._whole else None
+                codes, scales, stats = self._kernel().scale(
+                    rows, self._block, rule, search=self._search, amax=whole
+                )
+                divisor = (
+                    rule.global_scale.view(np.uint32) if isinstance(rule, TwoLevelScale) else None
+                )
+                quantized = QuantizedRows(codes, scales, divisor)
+        return quantized._replace(scales=quantized.scales[:1]) if self._whole else quantized, stats
 
 
 class StackEncoder(WeightEncoder):
     """Rounds stacked experts, a whole expert at a time."""
+
+    stack: Stack
 
     def __init__(
         self,
@@ -152,10 +206,10 @@ class StackEncoder(WeightEncoder):
         stack: Stack,
     ) -> None:
         super().__init__(where, tensor, packer, kernel, search)
-        self._stack, self.granule = stack, prod(tensor.shape[1:])
+        self.stack, self.granule = stack, prod(tensor.shape[1:])
 
     def _parts(self, name: str) -> list[StoredPart]:
-        weights = self._stack.weights(name, self.tensor.shape[0])
+        weights = self.stack.weights(name, self.tensor.shape[0])
         return [part for weight in weights for part in self.packer.parts(weight)]
 
     def encode(self, start: int, words: Words, writes: Sequence[Write] = ()) -> Stats:
@@ -164,27 +218,31 @@ class StackEncoder(WeightEncoder):
         for number, expert in enumerate(experts, start // self.granule):
             # A runtime fuses the gate and the up projection, so they share one scale.
             amax = self._find_amax(expert.reshape(-1))
-            upright = expert.T if self._stack.transposed else expert
+            upright = expert.T if self.stack.transposed else expert
             matrices = np.split(upright, len(upright) // height)
             for index, matrix in enumerate(matrices, number * len(matrices)):
                 top, own = index * height, writes
-                if self._stack.is_split:
+                if self.stack.is_split:
                     top, own = 0, writes[index * per_weight : (index + 1) * per_weight]
                 for first in range(0, height, self._rows):
                     rows = np.ascontiguousarray(matrix[first : first + self._rows])
-                    stats.append(self._round(rows, top + first, amax, own))
+                    quantized, cost = self._quantize(rows, index * height + first, amax)
+                    self.packer.write(top + first, quantized, own)
+                    stats.append(cost)
         return Stats.total(stats)
 
     def _find_amax(self, words: Words) -> float:
         source = self.tensor.dtype.format
-        if not (source and (self._whole or self.scheme.has_global_scale)):
+        if not (source and self.rounds and (self._whole or self.scheme.has_global_scale)):
             return 0.0
         with _naming(self.where, self.tensor):
             return max(find_amax(words[i : i + CHUNK], source) for i in range(0, words.size, CHUNK))
 
 
 @lru_cache(maxsize=64)
-def _make_rule(scheme: Scheme, float_scale: Format, amax: float, search: bool) -> ScaleRule:
+def _make_rule(scheme: Scheme, float_scale: Format, amax: float | None, search: bool) -> ScaleRule:
+    if amax is None:
+        return OneLevelScale(scheme.element, scheme.scale)
     if scheme.has_global_scale:
         return TwoLevelScale(scheme.element, scheme.scale, float_scale, amax, search)
     if scheme.scale == E8M0:

@@ -7,6 +7,7 @@ experts as it is written, and stacked again as it is read if the dense model loa
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fpconv.containers.base import Tensor
@@ -71,6 +72,14 @@ class Stack(NamedTuple):
         return stacked[0], rows, columns
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class RestackedTensor(Tensor):
+    """Experts that are stored one by one, presented as a stack."""
+
+    members: Sequence[Tensor]  # each expert's projections in turn
+    transposed: bool  # the stack holds them transposed
+
+
 def find_stacks(tensors: Sequence[Tensor], model_type: str, *, whole: bool) -> dict[Tensor, Stack]:
     """Find the stacks that can be scaled: `whole` and transposed, or else split into experts."""
     layers: dict[str, dict[str, tuple[Tensor, str]]] = defaultdict(dict)
@@ -124,9 +133,17 @@ def restack(model: StoredModel, weights: list[Tensor]) -> list[Tensor]:
                 stack = views.reshaped(
                     stack, len(experts), len(names) * stack.shape[1], stack.shape[2]
                 )
-            stack.parts = tuple(part for each in members for part in each.parts or (each,))
-            stack.element = members[0].element
-            weights.append(stack)
+            restacked = RestackedTensor(
+                stack.name,
+                stack.shape,
+                stack.dtype,
+                stack.read,
+                parts=tuple(part for each in members for part in each.parts or (each,)),
+                element=members[0].element,
+                members=members,
+                transposed=stacking.transposed,
+            )
+            weights.append(restacked)
     return weights
 
 

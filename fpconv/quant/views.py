@@ -49,6 +49,11 @@ def reshaped(tensor: Tensor, *shape: int) -> Tensor:
     return Tensor(tensor.name, shape, tensor.dtype, tensor.read)
 
 
+def sliced(tensor: Tensor, offset: int, shape: tuple[int, ...]) -> Tensor:
+    """View the values from `offset` on, in C order, as a tensor of this shape."""
+    return Tensor(tensor.name, shape, tensor.dtype, lambda at, out: tensor.read(offset + at, out))
+
+
 def retyped(tensor: Tensor, dtype: DType) -> Tensor:
     return Tensor(tensor.name, tensor.shape, dtype, tensor.read)
 

@@ -74,7 +74,20 @@ class QuantizedRows(NamedTuple):
 
     codes: Words  # bytes; two fp4 codes of a row share one, the first in the low bits
     scales: Words  # by rows of blocks, or just one
-    divisor: Words | None = None  # the global scale, as a float32
+    global_scale: Words | None = None  # one float32
+    divides: bool = True  # the global scale is a divisor, and not a factor
+
+    @property
+    def divisor(self) -> Words | None:
+        return self.global_scale if self.divides else _reciprocal(self.global_scale)
+
+    @property
+    def factor(self) -> Words | None:
+        return _reciprocal(self.global_scale) if self.divides else self.global_scale
+
+
+def _reciprocal(words: Words | None) -> Words | None:
+    return None if words is None else (1 / words.view(np.float32)).view(np.uint32)
 
 
 @cache

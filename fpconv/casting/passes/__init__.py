@@ -6,7 +6,7 @@ from fpconv.casting.destination import Destination
 from fpconv.casting.passes.configs import choose_config_types, plan_side_files
 from fpconv.casting.passes.files import arrange_files, fit_containers
 from fpconv.casting.passes.select import select_formats, select_sets
-from fpconv.casting.plan import Measurements, Pass, Plan
+from fpconv.casting.plan import Measurements, Pass, Plan, Quantize
 from fpconv.options import Options
 from fpconv.source.model import Model
 from fpconv.storage.jsonfile import CONFIG
@@ -18,6 +18,14 @@ def _quantize(plan: Plan, options: Options, measured: Measurements) -> Plan:
     from fpconv.casting.passes.quantize import quantize  # a plain cast need not import schemes
 
     return quantize(plan, options, measured)
+
+
+def _keep_codes(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    if not any(step.tensor.parts and isinstance(step.action, Quantize) for step in plan.steps):
+        return plan
+    from fpconv.casting.passes.repack import keep_codes
+
+    return keep_codes(plan, options, measured)
 
 
 def _confirm_runtimes(plan: Plan, options: Options, measured: Measurements) -> Plan:
@@ -36,6 +44,7 @@ PASSES: tuple[Pass, ...] = (
     select_sets,
     select_formats,
     _quantize,
+    _keep_codes,
     _confirm_runtimes,
     fit_containers,
     choose_config_types,
@@ -57,4 +66,6 @@ def plan_cast(
 def plan_tensors(model: Model, options: Options) -> Plan:
     """Decide only what would become of each tensor, for a job that writes no file."""
     plan, measured = Plan(model, Destination(None), tuple(model.sets)), Measurements()
-    return _quantize(select_formats(plan, options, measured), options, measured)
+    for apply in (select_formats, _quantize, _keep_codes):
+        plan = apply(plan, options, measured)
+    return plan
