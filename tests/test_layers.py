@@ -15,7 +15,7 @@ from fpconv.containers.registry import CONTAINERS
 ROOT = Path(__file__).parents[1]
 LAYERS = (
     *("core", "options", "report", "scalar", "kernels", "arrays", "storage", "containers"),
-    *("stream", "quant", "source", "shifts", "graph", "inference", "onnx", "checking"),
+    *("stream", "quant", "source", "llamacpp", "shifts", "graph", "inference", "onnx", "checking"),
     *("rescaling", "calibrate", "casting", "survey", "compare", "tui", "cli", "__main__"),
 )
 # These only re-export, so they stand above every layer.

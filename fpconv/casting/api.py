@@ -52,7 +52,7 @@ def cast_file(
     spec = parse_output(options)
     restored = dst is not None and options.output != STREAM and undo_interrupted(Path(dst))
     reading = read_options(options, flat=not spec.keeps_trees)
-    with open_sources(src, reading, side_files=not spec.is_file) as models:
+    with open_sources(src, reading, side_files=spec.holds_model or not spec.is_file) as models:
         if restored:
             models[0].notices.append(f"a stopped cast had moved files of {dst}; they were put back")
         return _cast(models, options, spec)
@@ -139,7 +139,8 @@ def _parse(dst: StrPath | None, to: object, flags: Mapping[str, Any]) -> Options
     for target in options.targets:
         if isinstance(target, Format):
             carrier_of(target)
-    if options.schemes or options.layout or options.runtime:
+    has_layout = options.schemes or options.layout or options.runtime
+    if has_layout and not parse_output(options).holds_model:
         from fpconv.quant.plan import list_layouts
 
         list_layouts(options)

@@ -13,6 +13,7 @@ from fpconv.containers.registry import (
     Container,
     container_by_extension,
     container_for_output,
+    container_for_runtime,
     container_named,
 )
 from fpconv.core.errors import UsageError
@@ -37,6 +38,10 @@ class Destination:
     warnings: tuple[str, ...] = ()
 
     @property
+    def holds_model(self) -> bool:
+        return bool(self.container and self.container.holds_model)
+
+    @property
     def writes_configs(self) -> bool:
         return self.is_folder and not self.adds_variant
 
@@ -50,6 +55,11 @@ class OutputSpec(NamedTuple):
     is_file: bool  # or only one file
     keeps_trees: bool  # a nested PyTorch file may be written with its structure
 
+    @property
+    def holds_model(self) -> bool:
+        """Whether the output is one file that takes in a folder's config and tokenizer too."""
+        return any(each and each.holds_model for each in (self.container, self.named))
+
 
 def parse_output(options: Options) -> OutputSpec:
     """Read -o and --container. Raise UsageError if no source could be written so."""
@@ -57,7 +67,18 @@ def parse_output(options: Options) -> OutputSpec:
     is_folder = output != STREAM and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
     asked = container_named(options.container) if options.container else None
     named = None if is_folder else container_for_output(Path(output))
+    if needed := container_for_runtime(options.runtime, options.schemes):
+        if (asked or named or needed) != needed:
+            what = (
+                f"--for {options.runtime}"
+                if options.runtime == needed.runtime
+                else needed.targets[-1]
+            )
+            raise UsageError(f"{what} needs a {needed} file; give -o NAME{needed.extensions[0]}")
+        asked = needed
     container, is_file = asked or named, output == STREAM or named is not None
+    if container and container.holds_model:
+        _check_whole_model(container, options)
     if options.schemes and container and not container.holds_scales:
         raise UsageError(
             f"loaders take {options.schemes[0]} from safetensors only; write that instead"
@@ -71,22 +92,42 @@ def parse_output(options: Options) -> OutputSpec:
     return OutputSpec(asked, named, is_folder, is_file, keeps_trees)
 
 
+def _check_whole_model(container: Container, options: Options) -> None:
+    container.check_targets(options.targets)
+    misfits = {
+        "--for": options.runtime not in (None, container.runtime),
+        "--layout": options.layout,
+        "--max-shard-size": options.max_shard_size,
+        "--rescale": options.rescale,
+        "--variant": options.variant,
+    }
+    for flag in filter(misfits.get, misfits):
+        raise UsageError(
+            f"a {container} file is one file, for {container.runtime}; leave out {flag}"
+        )
+
+
 def find_destination(
     model: Model, options: Options, spec: OutputSpec, *, alone: bool
 ) -> Destination:
     """Name a source's output. `alone` says that the cast has no other source."""
     if not alone and spec.is_file:
         raise UsageError(f"{options.output}: several sources need a folder; give -o FOLDER/")
-    graphs = [weights.is_graph for weights in model.sets]
+    graphs, own = [weights.is_graph for weights in model.sets], model.shards[0].container
+    if own.holds_model and not (spec.container or spec.named):
+        _check_whole_model(own, options)
+        spec = spec._replace(container=own)
     if (options.schemes or (options.rescale and not any(graphs))) and not spec.container:
-        spec = spec._replace(container=DEFAULT)  # which holds scales, and the record of shifts
+        spec = spec._replace(
+            container=spec.named if spec.holds_model else DEFAULT
+        )  # which holds scales, and the record of shifts
     writes_graph = all(graphs) and (not spec.container or spec.container.holds_graph)
     if options.max_shard_size and writes_graph and not model.folder:
         raise UsageError(
             f"{model.label}: an ONNX model has no shards; leave out --max-shard-size, or add "
             f"--container {DEFAULT} for its weights without the graph"
         )
-    if options.max_shard_size or (model.folder and not spec.is_file):
+    if options.max_shard_size or (model.folder and not (spec.is_file or spec.holds_model)):
         destination = _name_folder(model, options, spec, alone)
     else:
         destination = _name_file(model, options, spec, alone)

@@ -7,12 +7,12 @@ from fpconv.casting.plan import Keep, Plan, Step, by_subfolder
 from fpconv.casting.report import Report
 from fpconv.casting.write import FileResult, scan_kept
 from fpconv.containers.registry import container_by_extension
-from fpconv.core.errors import OutputError, some_of
+from fpconv.core.errors import InputError, OutputError, some_of
 from fpconv.core.gates import Unread
 from fpconv.core.reasons import Kind, Reason
 from fpconv.kernels.conversion import nan_refusal
 from fpconv.options import Options
-from fpconv.source.folder import left_out_warnings
+from fpconv.source.folder import WITHHELD, left_out_warnings
 from fpconv.source.loaders import LOADER_NAME, weights_of
 from fpconv.source.model import Model
 from fpconv.source.reading import read_side_files
@@ -23,7 +23,12 @@ from fpconv.stream.runner import Runner
 
 def check_nothing_is_lost(plan: Plan) -> None:
     """Refuse a cast in place whose new files would not hold all that the old ones do."""
-    destination = plan.destination
+    destination, source = plan.destination, plan.model.shards[0]
+    if source.container.holds_model and source.unread:
+        raise InputError(
+            f"{plan.model.label}: {source.unread[0].name} cannot be cast, as "
+            f"{source.unread[0].reason}; cast the original model, or a file of it in 16 bits"
+        )
     if not destination.in_place or destination.adds_variant:
         return
     lost = [item.name for item in _unread_inside(plan) if item.left_out]
@@ -148,7 +153,9 @@ def _other_files(plan: Plan) -> Iterator[str]:
     if not folder:
         return
     left_out = folder.files.left_out | dict(plan.left_out)
-    if not destination.is_folder:
+    if destination.holds_model:  # it has what it needs of the config and the tokenizer
+        left_out = {path: why for path, why in left_out.items() if why not in WITHHELD}
+    elif not destination.is_folder:
         left_out |= dict.fromkeys(folder.files.copied, "the output is one file")
     yield from left_out_warnings(left_out, "not converted" if destination.in_place else "left out")
     unread = (item.name for item in model.unread_files if not item.left_out)
@@ -172,7 +179,12 @@ def _other_files(plan: Plan) -> Iterator[str]:
 
 
 def _names(plan: Plan, options: Options) -> Iterator[str]:
-    destination = plan.destination
+    destination, source = plan.destination, plan.model.shards[0].container
+    if source.holds_model and not destination.holds_model:
+        yield (
+            f"the tensors keep {source.runtime}'s names and order of rows, and the settings are "
+            "left out, so this is for reading them and not for running the model"
+        )
     misnamed = [
         str(file.path)
         for file in plan.files

@@ -8,7 +8,7 @@ import click
 
 from fpconv.cli import options
 from fpconv.cli.reporting import run_and_report, warn
-from fpconv.containers.registry import WRITABLE
+from fpconv.containers.registry import GGUF, WRITABLE
 from fpconv.core.errors import some_of
 from fpconv.options import Use
 from fpconv.quant import RUNTIME_NAMES, WRITTEN_LAYOUTS
@@ -48,7 +48,9 @@ class _Cast(options.GroupedCommand):
     help="A file, whose extension picks its container; FOLDER/; or - for standard output.",
 )
 @options.report_options
-@options.flags_of(Use.CAST, container=WRITABLE, layout=WRITTEN_LAYOUTS, for_=RUNTIME_NAMES)
+@options.flags_of(
+    Use.CAST, container=WRITABLE, layout=WRITTEN_LAYOUTS, for_=(*RUNTIME_NAMES, str(GGUF.runtime))
+)
 @click.option("--convert-io-names", multiple=True, hidden=True)
 def command(
     src: tuple[str, ...],

@@ -4,7 +4,7 @@ import filecmp
 from dataclasses import replace
 from typing import Any
 
-from fpconv.compare.pairing import name_sides, read_matching_trees
+from fpconv.compare.pairing import match_runtime_names, name_sides, read_matching_trees
 from fpconv.compare.report import DiffReport, TensorDiff
 from fpconv.compare.values import find_mismatch, measure_differences
 from fpconv.containers.base import Tensor
@@ -44,6 +44,7 @@ def diff(a: Source, b: Source, **flags: Any) -> DiffReport:
 
 def _compare(a: Model, b: Model, options: Options) -> DiffReport:
     read_matching_trees(a, b)
+    match_runtime_names(a, b)
     shifts = shifts_between(read_records(a.shards), read_records(b.shards))
     left, right = name_sides(a, b, shifts)
     tensors = [_describe(n, left[n].tensor, right[n].tensor) for n in left if n in right]

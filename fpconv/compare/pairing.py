@@ -49,6 +49,17 @@ def read_matching_trees(a: Model, b: Model) -> None:
                 return
 
 
+def match_runtime_names(a: Model, b: Model) -> None:
+    """Where one is a GGUF file and the other a model's folder, read the first as the second."""
+    for file, source in ((a, b), (b, a)):
+        if source.folder and file.shards[0].container.holds_model:
+            from fpconv.llamacpp.tensors import read_hyperparameters, view_like
+
+            (shard,) = file.shards
+            viewed, rest = view_like(shard.tensors, source.tensors, read_hyperparameters(source))
+            shard.tensors = viewed + rest
+
+
 def _rename_like(left: Side, right: Side, shards: list[Checkpoint]) -> Side:
     """Give B's tensors A's names, where the two spell them differently but clearly mean one."""
     if left.keys() & right.keys():

@@ -28,6 +28,7 @@ class DType:
     bits: int
     format: Format | None = None
     numpy: np.dtype[Any] | None = None  # for types that only NumPy has, such as strings
+    block: int = 1  # the values that a word holds, along with their scales
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -33,7 +33,6 @@ _FAILED_DOWNLOADS = (
     ),
 )
 _OTHER_FORMATS = (
-    (rb"GGUF", "a GGUF file", "convert it with llama.cpp's tools, or use the original checkpoint"),
     (rb"lmgg|fmgg|tjgg", "a GGML file", "use the original checkpoint"),
     (rb"\x89HDF\r\n", "an HDF5 (Keras or TensorFlow) file", _RESAVE),
     (rb".{4}TFL3", "a TensorFlow Lite model", _RESAVE),

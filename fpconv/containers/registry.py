@@ -34,6 +34,9 @@ class Container:
     holds_graph: bool = False  # it is a program as well, so weights alone cannot make one
     holds_metadata: bool = False  # free text by key, where a cast can record what it did
     holds_scales: bool = False  # runtimes load scaled weights from it
+    # It is a whole model for this runtime, with the runtime's names, its settings and its tokens.
+    runtime: str | None = None
+    targets: tuple[str, ...] = ()  # all that a tensor can be cast to in it, if those are few
     omits_ties: bool = False  # loaders expect tied weights under one of their names only
     one_array: bool = False  # it holds a single array, which is named after the file
     is_data: bool = False  # a folder of these is a data set, and not a model
@@ -60,12 +63,25 @@ class Container:
     @property
     def holds_weights(self) -> bool:
         """Whether such a file in a folder is a model's weights."""
-        return self.writable and not (self.is_data or self.headerless or self.holds_graph)
+        is_other = self.is_data or self.headerless or self.holds_graph or self.holds_model
+        return self.writable and not is_other
+
+    @property
+    def holds_model(self) -> bool:
+        """Whether a runtime needs nothing besides such a file."""
+        return self.runtime is not None
 
     @property
     def holds_shards(self) -> bool:
         """Whether loaders read a model from several such files and an index."""
         return self.loader_name is not None
+
+    def check_targets(self, targets: Iterable[object]) -> None:
+        """Raise UsageError unless tensors in such a file can have each format or scheme."""
+        for target in targets if self.targets else ():
+            if str(target) not in self.targets:
+                *most, last = self.targets
+                raise UsageError(f"{self.runtime} has no {target}; use {', '.join(most)} or {last}")
 
     def read(self, path: Path, options: "ReadOptions") -> "Checkpoint":
         """Read a file's headers. Its values are read when a tensor is asked for them."""
@@ -124,13 +140,23 @@ ONNX = Container(
     magic_is_proof=False,
     extra="onnx",
 )
+GGUF = Container(
+    "gguf",
+    (".gguf",),
+    title="GGUF",
+    holds_scales=True,
+    runtime="llama.cpp",
+    targets=("bfloat16", "float16", "float32", "mxfp4", "nvfp4", "q8_0"),
+    magic=rb"GGUF",
+    extra="gguf",
+)
 MEMORY = Container("memory", on_disk=False)  # a state dict that a program passed in
 
-CONTAINERS = {each.name: each for each in (SAFETENSORS, TORCH, DCP, NPY, NPZ, RAW, ONNX)}
+CONTAINERS = {each.name: each for each in (SAFETENSORS, TORCH, DCP, NPY, NPZ, RAW, ONNX, GGUF)}
 DEFAULT = SAFETENSORS  # for an output, where the source's own container will not do
 WRITABLE = tuple(name for name, container in CONTAINERS.items() if container.writable)
 _BY_EXTENSION = {suffix: each for each in CONTAINERS.values() for suffix in each.extensions}
-_FOREIGN = (".gguf", ".h5", ".hdf5", ".keras", ".msgpack", ".tflite", ".pkl", ".zip", ".json")
+_FOREIGN = (".h5", ".hdf5", ".keras", ".msgpack", ".tflite", ".pkl", ".zip", ".json")
 
 
 def _one_of(words: Iterable[str]) -> str:
@@ -153,6 +179,12 @@ def container_for_output(path: PurePath) -> Container | None:
         choices = _one_of(each.extensions[0] for each in usual)
         raise UsageError(f"{path}: fpconv does not write {suffix} files; use {choices}")
     return container
+
+
+def container_for_runtime(runtime: str | None, targets: Iterable[object]) -> Container | None:
+    """Find the container that --for names, or the only one that holds one of the targets."""
+    is_asked = runtime == GGUF.runtime or GGUF.targets[-1] in map(str, targets)
+    return GGUF if is_asked else None
 
 
 def container_named(name: str) -> Container:

@@ -8,7 +8,7 @@ follows "Pretraining Large Language Models with NVFP4" (NVIDIA, 2025, arXiv:2509
 from dataclasses import dataclass
 
 from fpconv.core.errors import UsageError, did_you_mean
-from fpconv.core.formats import BY_NAME, FLOAT32, Format, get_format
+from fpconv.core.formats import BY_NAME, FLOAT16, FLOAT32, Format, Specials, get_format
 
 Block = tuple[int | None, int | None]  # the rows and columns under one scale; None is all of them
 PER_TENSOR: Block = (None, None)
@@ -16,6 +16,8 @@ PER_ROW: Block = (1, None)
 PER_COLUMN: Block = (None, 1)
 
 E4M3, E2M1, E8M0 = map(get_format, ("e4m3", "e2m1", "e8m0"))
+# The whole numbers from -127 to 127 are the values of this format, so our kernels round to them.
+INT8 = Format("int8", 1, 6, -5, Specials.NONE)
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ MXFP4 = Scheme("mxfp4", E2M1, (1, 32), E8M0)
 NVFP4 = Scheme("nvfp4", E2M1, (1, 16), E4M3, has_global_scale=True)
 
 SCHEMES = {s.name: s for s in (FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, MXFP8, MXFP4, NVFP4)}
+Q8_0 = Scheme("q8_0", INT8, (1, 32), FLOAT16)  # ggml's 8 bits, which only a GGUF file holds
 
 Target = Format | Scheme  # what a tensor can be cast to
 
@@ -84,10 +87,12 @@ def get_target(name: object) -> Target:
     key = str(name).strip().lower()
     if key in SCHEMES:
         return SCHEMES[key]
+    if key == Q8_0.name:
+        return Q8_0
     try:
         return get_format(name)
     except UsageError:
-        hint = did_you_mean(key, (*BY_NAME, *SCHEMES))
+        hint = did_you_mean(key, (*BY_NAME, *SCHEMES, Q8_0.name))
         if hint == did_you_mean(key, BY_NAME):
             raise
         raise UsageError(f"unknown format {key!r}{hint}; `fpconv formats` lists them") from None

@@ -24,6 +24,7 @@ class Producer(NamedTuple):
 
 # Each has a module of its name in layouts/. The first to recognise a weight reads it.
 LAYOUTS = {
+    "gguf": Producer(),  # written by a container of its own, and so by no --layout
     "gpt-oss": Producer(writes=(MXFP4,)),
     "torchao": Producer(),
     "comfyui": Producer(writes=(FP8_TENSOR,)),
@@ -54,7 +55,7 @@ def may_hold_scales(tensors: Iterable["Tensor"], where: Path) -> bool:
     """Tell cheaply whether a file or folder may be quantised. It errs towards True."""
     for tensor in tensors:
         dtype = tensor.dtype
-        if (dtype.bits <= 8 and dtype.name != "bool") or "int32" in dtype.name:
+        if (dtype.bits <= 8 and dtype.name != "bool") or "int32" in dtype.name or dtype.block > 1:
             return True
         if _SIGN.search(tensor.local_name):
             return True

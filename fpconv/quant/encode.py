@@ -13,7 +13,7 @@ import numpy as np
 from fpconv.containers.base import Tensor, Write
 from fpconv.core.errors import UnscalableWeightError
 from fpconv.core.formats import FLOAT32, Format
-from fpconv.core.schemes import E8M0, PER_TENSOR, Scheme, extents
+from fpconv.core.schemes import E8M0, INT8, PER_TENSOR, Scheme, extents
 from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Words
 from fpconv.kernels.kernel import CHUNK
@@ -188,6 +188,8 @@ class WeightEncoder:
                     rule.global_scale.view(np.uint32) if isinstance(rule, TwoLevelScale) else None
                 )
                 quantized = QuantizedRows(codes, scales, divisor)
+        if self.scheme.element == INT8:
+            stats.subnormal = 0  # its small numbers are as good as its large ones
         return quantized._replace(scales=quantized.scales[:1]) if self._whole else quantized, stats
 
 

@@ -126,6 +126,8 @@ def _open_model(
         has_scale_names=any(name.endswith(endings) for name in tensors),
         unclaimed=dict.fromkeys(filter(_may_be_codes, tensors.values())),
     )
+    if shards[0].container.holds_model:  # no config beside it is its own
+        return model
     try:
         if config is None:
             config = read_json_object(folder / CONFIG) if (folder / CONFIG).is_file() else {}
@@ -142,7 +144,10 @@ def _open_model(
 
 
 def _may_be_codes(tensor: Tensor) -> bool:
-    return tensor.layout == "dense" and (tensor.dtype.bits <= 8 or "int32" in tensor.dtype.name)
+    dtype = tensor.dtype
+    return tensor.layout == "dense" and (
+        dtype.bits <= 8 or "int32" in dtype.name or dtype.block > 1
+    )
 
 
 def _is_marker(model: StoredModel, tensor: Tensor, markers: set[str]) -> bool:

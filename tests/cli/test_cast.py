@@ -272,7 +272,7 @@ BAD_FILES = {
     "short": (b"abc", "truncated"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
     "html": (b"\n<!DOCTYPE html><html>Sign in</html>", "HTML page"),
-    "gguf": (b"GGUF\3\0\0\0" + bytes(30), "GGUF"),
+    "gguf": (b"GGUF\3\0\0\0" + bytes(9), "GGUF"),
     "hdf5": (b"\x89HDF\r\n\x1a\n" + bytes(30), "HDF5"),
     "zip": (b"PK\3\4" + bytes(50), "broken or truncated zip"),
     "huge header": ((1 << 60).to_bytes(8, "little") + b"{}", "length is wrong"),
@@ -317,7 +317,7 @@ def test_unusual_but_valid_files(run, here):
         ("--to bf16 --fail-on overflows", "did you mean overflow"),
         ("--to bf16 --from fp32", "leave out --from"),
         ("--to bf16 -o x.npy", "holds one"),
-        ("--to bf16 -o x.gguf", "does not write"),
+        ("--to bf16 -o x.h5", "does not write"),
         ("--to bf16 -o x.onnx", "no ONNX model"),
     ],
 )

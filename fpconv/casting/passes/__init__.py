@@ -7,12 +7,22 @@ from fpconv.casting.passes.configs import choose_config_types, plan_side_files
 from fpconv.casting.passes.files import arrange_files, fit_containers
 from fpconv.casting.passes.select import select_formats, select_sets
 from fpconv.casting.plan import Measurements, Pass, Plan, Quantize
+from fpconv.core.errors import needs_extra
 from fpconv.options import Options
 from fpconv.source.model import Model
 from fpconv.storage.jsonfile import CONFIG
 
 
+def _writes_gguf(plan: Plan) -> bool:
+    return (plan.destination.container or plan.model.shards[0].container).holds_model
+
+
 def _quantize(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    if _writes_gguf(plan):
+        with needs_extra("gguf", f"{plan.model.label}: writing GGUF"):
+            from fpconv.casting.passes.llamacpp import choose_types
+
+        return choose_types(plan, options, measured)
     if not options.schemes:
         return plan
     from fpconv.casting.passes.quantize import quantize  # a plain cast need not import schemes
@@ -40,6 +50,14 @@ def _confirm_runtimes(plan: Plan, options: Options, measured: Measurements) -> P
     return replace(plan, notices=(*plan.notices, *notices))
 
 
+def _arrange(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    if not _writes_gguf(plan):
+        return arrange_files(choose_config_types(plan, options, measured), options, measured)
+    from fpconv.casting.passes.llamacpp import lay_out
+
+    return lay_out(plan, options, measured)
+
+
 PASSES: tuple[Pass, ...] = (
     select_sets,
     select_formats,
@@ -47,8 +65,7 @@ PASSES: tuple[Pass, ...] = (
     _keep_codes,
     _confirm_runtimes,
     fit_containers,
-    choose_config_types,
-    arrange_files,
+    _arrange,
     plan_side_files,
 )
 

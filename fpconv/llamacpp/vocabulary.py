@@ -1,0 +1,216 @@
+"""Describing a model's tokenizer to llama.cpp, if one of llama.cpp's own does just what it does.
+
+A GGUF file holds tokens and merges, but only the name of the rules that split text before merging.
+The name is chosen from the rules in tokenizer.json, so a model with new tokens still has one.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+from gguf import TokenType
+
+from fpconv.core.errors import InputError, first_line
+from fpconv.llamacpp import beyond_us
+from fpconv.storage.jsonfile import CONFIG, read_json_object
+
+Json = Mapping[str, Any]
+
+TOKENIZER, TEMPLATE, GENERATION = "tokenizer.json", "chat_template.jinja", "generation_config.json"
+# All that may go into the file.
+FILES = re.compile(
+    r"(tokenizer(_config)?|(generation_)?config)\.json|merges\.txt|.*chat_template.*"
+)
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp's names (`src/llama-vocab.cpp`), by the patterns that split the text in turn, and by
+# whether a word that is a token already is taken whole, whatever the merges say.
+PRE_TOKENIZERS = {
+    ((_GPT2,), False): "gpt-2",
+    ((_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "dbrx",
+    ((_LLAMA3.replace("{1,3}", ""),), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
+}
+_SPACE = "▁"
+MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+PREPEND_SPACE = {"type": "Prepend", "prepend": _SPACE}
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+class _UnlikeError(Exception):
+    """No tokenizer of llama.cpp is known to match. Its text names the part that does not."""
+
+
+def describe_vocabulary(where: object, folder: Path, size: int, writer: gguf.GGUFWriter) -> None:
+    """Add the tokens, the special ones and the chat template, for an embedding of `size` rows."""
+    if not (folder / TOKENIZER).is_file():
+        raise InputError(
+            f"{where}: it has no {TOKENIZER}, and a GGUF file needs the vocabulary; save the "
+            "tokenizer there with transformers' save_pretrained, or use llama.cpp's "
+            "convert_hf_to_gguf.py"
+        )
+    try:
+        added = _describe_tokens(read_json_object(folder / TOKENIZER), size, writer)
+        _describe_special_tokens(folder, size, added, writer)
+    except _UnlikeError as error:
+        raise beyond_us(
+            where, f"fpconv knows no tokenizer in llama.cpp with the {error} of its {TOKENIZER}"
+        ) from None
+    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise InputError(
+            f"{where}: its tokenizer's files are malformed, or do not fit its {CONFIG} "
+            f"({first_line(error)}); download them again"
+        ) from error
+
+
+def _describe_tokens(tokenizer: Json, size: int, writer: gguf.GGUFWriter) -> dict[str, int]:
+    """Add all that tokenizer.json alone decides. Return the ids of a text's "bos" and "eos"."""
+    model = tokenizer["model"]
+    affixes = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
+    if model.get("type", "BPE") != "BPE" or any(map(model.get, affixes)):
+        raise _UnlikeError("model")
+    tokens, kinds = _list_tokens(tokenizer, size)
+    merges = [each if isinstance(each, str) else " ".join(each) for each in model["merges"]]
+    if any(merge.count(" ") != 1 for merge in merges):
+        raise _UnlikeError("merges")
+    if model.get("byte_fallback"):
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_add_space_prefix(_prepends_space(tokenizer))
+        writer.add_token_scores(_score_pieces(tokens, kinds, merges))
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_name_pre_tokenizer(tokenizer))
+        writer.add_token_merges(merges or [" "])
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    return _find_added_ends(tokenizer)
+
+
+def _list_tokens(tokenizer: Json, size: int) -> tuple[list[str], list[TokenType]]:
+    """List a token and its kind for each row of the embedding."""
+    model, added = tokenizer["model"], tokenizer.get("added_tokens") or []
+    if any(each.get(rule) for each in added for rule in ("lstrip", "rstrip", "single_word")):
+        raise _UnlikeError("rules for added tokens")
+    texts = dict(zip(model["vocab"].values(), model["vocab"], strict=True))
+    texts |= {each["id"]: each["content"] for each in added}
+    if not 0 <= min(texts) <= max(texts) < size:
+        raise ValueError(f"token {max(texts):,} is past the {size:,} rows of the embedding")
+    tokens = [texts.get(index) or f"[PAD{index}]" for index in range(size)]
+    if len(set(tokens)) < size:
+        raise ValueError("a token has two ids")
+    kinds = [TokenType.NORMAL if index in texts else TokenType.UNUSED for index in range(size)]
+    for each in added:
+        kinds[each["id"]] = TokenType.CONTROL if each.get("special") else TokenType.USER_DEFINED
+    if model.get("byte_fallback"):
+        if not model["vocab"].keys() >= set(_BYTES):
+            raise _UnlikeError("byte tokens")
+        for text in _BYTES:
+            kinds[model["vocab"][text]] = TokenType.BYTE
+        if model.get("unk_token") in model["vocab"]:
+            kinds[model["vocab"][model["unk_token"]]] = TokenType.UNKNOWN
+    return tokens, kinds
+
+
+def _steps(stage: Json | None) -> Iterator[Json]:
+    """Yield the steps of one stage of a tokenizer, which may be a sequence of them."""
+    if stage and stage["type"] == "Sequence":
+        for inner in next(value for value in stage.values() if isinstance(value, list)):
+            yield from _steps(inner)
+    elif stage:
+        yield stage
+
+
+def _name_pre_tokenizer(tokenizer: Json) -> str:
+    # llama.cpp takes text to be composed already, as nearly all of it is.
+    if any(step["type"] != "NFC" for step in _steps(tokenizer.get("normalizer"))):
+        raise _UnlikeError("normalizer")
+    *splits, last = [*_steps(tokenizer.get("pre_tokenizer"))] or [{"type": None}]
+    patterns = [*map(_pattern_of, splits), *[_GPT2] * last.get("use_regex", True)]
+    name = PRE_TOKENIZERS.get((tuple(patterns), bool(tokenizer["model"].get("ignore_merges"))))
+    if not name or last["type"] != "ByteLevel" or last.get("add_prefix_space"):
+        raise _UnlikeError("pre_tokenizer")
+    return name
+
+
+def _pattern_of(step: Json) -> Any:
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return _DIGIT
+    # These patterns match all of any text, so to keep only the matches is to keep everything.
+    keeps_all = (step.get("behavior"), step.get("invert")) in (
+        ("Isolated", False),
+        ("Removed", True),
+    )
+    regex = step["pattern"].get("Regex") if step["type"] == "Split" and keeps_all else None
+    return None if regex == _DIGIT and step["invert"] else regex
+
+
+def _prepends_space(tokenizer: Json) -> bool:
+    """Say whether a SentencePiece tokenizer starts a text with a space."""
+    match [*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer"))]:
+        case [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
+            return bool(step.get("prepend_scheme") != "never")
+        case steps if steps in ([PREPEND_SPACE, MARK_SPACES], [MARK_SPACES]):
+            return PREPEND_SPACE in steps
+    raise _UnlikeError("normalizer and pre_tokenizer")
+
+
+def _score_pieces(tokens: list[str], kinds: list[TokenType], merges: list[str]) -> list[float]:
+    """Rank SentencePiece's pieces by their merges. It joins any two that make a third."""
+    pieces = {text for text, kind in zip(tokens, kinds, strict=True) if kind is TokenType.NORMAL}
+    listed = set(merges)
+    cuts = ((text[:at], text[at:]) for text in pieces for at in range(1, len(text)))
+    if any(a in pieces and b in pieces and f"{a} {b}" not in listed for a, b in cuts):
+        raise _UnlikeError("merges")
+    ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(merges)))}
+    return [-float(ranks.get(text, len(merges))) for text in tokens]
+
+
+def _find_added_ends(tokenizer: Json) -> dict[str, int]:
+    steps = [s for s in _steps(tokenizer.get("post_processor")) if s["type"] != "ByteLevel"]
+    if not steps:
+        return {}
+    if [step["type"] for step in steps] != ["TemplateProcessing"]:
+        raise _UnlikeError("post_processor")
+    ends: dict[str, list[int]] = {"bos": [], "eos": []}
+    end, special = ends["bos"], steps[0]["special_tokens"]
+    for item in steps[0]["single"]:
+        if "Sequence" in item:
+            end = ends["eos"]
+        else:
+            end += special[item["SpecialToken"]["id"]]["ids"]
+    if any(ids[1:] for ids in ends.values()):
+        raise _UnlikeError("post_processor")
+    return {role: ids[0] for role, ids in ends.items() if ids}
+
+
+def _describe_special_tokens(
+    folder: Path, size: int, added: Mapping[str, int], writer: gguf.GGUFWriter
+) -> None:
+    special = gguf.SpecialVocab(folder, False, ("bos", "eos", "unk", "pad"), size)
+    ids = special.special_token_ids
+    paths = [path for name in (GENERATION, CONFIG) if (path := folder / name).is_file()]
+    stated: Any = next(filter(None, (read_json_object(p).get("eos_token_id") for p in paths)), [])
+    stops = [added.get("eos"), ids.get("eos"), *(stated if isinstance(stated, list) else [stated])]
+    # llama.cpp stops at these three, and at tokens whose names it knows.
+    stops = [stop for stop in dict.fromkeys(stops) if stop in range(size)]
+    ids |= {**dict(zip(("eos", "eot", "eom"), stops, strict=False)), **added}  # type: ignore[arg-type]
+    # What llama.cpp adds by default depends on the pre-tokenizer's name.
+    special.add_special_token = {role: role in added for role in ("bos", "eos")}
+    if isinstance(special.chat_template, str | None) and (folder / TEMPLATE).is_file():
+        special.chat_template = (folder / TEMPLATE).read_text("utf-8")  # transformers prefers it
+    special.add_to_gguf(writer, quiet=True)
