@@ -76,7 +76,7 @@ def find_value(metadata: Metadata, key: str) -> Any:
     """Decode a value of the metadata. Return None if it is absent."""
     if not (data := metadata.get(key)):
         return None
-    header = _Header(data)
+    header = _Cursor(data)
     kind, count, is_array = header.value_type()
     if kind == GGUFValueType.STRING:
         items = [header.text().decode(errors="replace") for _ in range(count)]
@@ -85,7 +85,7 @@ def find_value(metadata: Metadata, key: str) -> Any:
     return items if is_array else items[0]
 
 
-class _Header:
+class _Cursor:
     """Reads a header from front to back. Raises ValueError or struct.error where it is damaged."""
 
     def __init__(self, data: mmap.mmap | bytes) -> None:
@@ -139,7 +139,7 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
                 opened.fileno(), min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ
             ) as data,
         ):
-            checkpoint.origin, listed, start = _read_header(path, _Header(data))
+            checkpoint.origin, listed, start = _read_header(path, _Cursor(data))
         end = 0
         for offset, name, shape, number in sorted(listed):
             if number not in DTYPES:
@@ -165,7 +165,7 @@ def read(path: Path, options: ReadOptions) -> Checkpoint:
     return checkpoint
 
 
-def _read_header(path: Path, header: _Header) -> tuple[Metadata, list[tuple[Any, ...]], int]:
+def _read_header(path: Path, header: _Cursor) -> tuple[Metadata, list[tuple[Any, ...]], int]:
     """Return the metadata, each tensor's offset, name, shape and type, and the data's start."""
     _, version, tensors, keys = header.numbers("4sIQQ")
     if version not in (2, 3):
