@@ -49,7 +49,7 @@ _JOINED = {
 }
 
 
-class Place(NamedTuple):
+class FileSlot(NamedTuple):
     """A tensor of the GGUF file, or one expert's matrix in it."""
 
     name: str
@@ -57,23 +57,23 @@ class Place(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where a tensor goes. It is cut into as many equal runs of rows as it has places."""
+    """Where a tensor goes. It is cut into as many equal runs of rows as it has slots."""
 
-    places: tuple[Place, ...]  # none if llama.cpp does without it
+    slots: tuple[FileSlot, ...]  # none if llama.cpp does without it
     head_size: int = 0  # in each run of so many rows, those of its two halves take turns
 
-    def shape_in_place(self, shape: Shape) -> Shape:
-        if len(self.places) == 1 and self.places[0].expert is None:
+    def shape_in_slot(self, shape: Shape) -> Shape:
+        if len(self.slots) == 1 and self.slots[0].expert is None:
             return shape
-        return prod(shape[:-1]) // len(self.places), *shape[-1:]
+        return prod(shape[:-1]) // len(self.slots), *shape[-1:]
 
 
 def place_as_is(tensor: Tensor) -> Placement:
     """Place a tensor that has its GGUF name and order already."""
     name, is_stack = tensor.local_name, len(tensor.shape) == 3 and tensor.count
     if is_stack and name.endswith("_exps.weight"):
-        return Placement(tuple(Place(name, expert) for expert in range(tensor.shape[0])))
-    return Placement((Place(name),))
+        return Placement(tuple(FileSlot(name, expert) for expert in range(tensor.shape[0])))
+    return Placement((FileSlot(name),))
 
 
 def read_hyperparameters(model: Model) -> Hyperparameters:
@@ -92,23 +92,23 @@ def read_hyperparameters(model: Model) -> Hyperparameters:
 def place_tensors(tensors: Sequence[Tensor], model: Hyperparameters) -> dict[Tensor, Placement]:
     """Place a transformers model's tensors. Raise InputError unless they are all that it needs."""
     names = gguf.get_tensor_name_map(model.architecture.name, 1)
-    placements = {tensor: _find_placement(tensor, model, names) for tensor in tensors}
-    by_place = {place: tensor for tensor, each in placements.items() for place in each.places}
-    head, embedding = by_place.get(Place(HEAD)), by_place.get(Place(EMBEDDING))
+    placements = {tensor: _place(tensor, model, names) for tensor in tensors}
+    by_slot = {slot: tensor for tensor, each in placements.items() for slot in each.slots}
+    head, embedding = by_slot.get(FileSlot(HEAD)), by_slot.get(FileSlot(EMBEDDING))
     if head and embedding and (head.tied_to or head) is (embedding.tied_to or embedding):
         placements[head] = Placement(())
-    is_tied = model.is_tied or (head and not placements[head].places)
-    taken = Counter(place for each in placements.values() for place in each.places)
+    is_tied = model.is_tied or (head and not placements[head].slots)
+    taken = Counter(slot for each in placements.values() for slot in each.slots)
     for name, shape in model.list_shapes():
         for expert in range(shape[0]) if shape[2:] else [None]:
-            place = Place(name, expert)
-            if not taken[place] and name == HEAD and is_tied:
+            slot = FileSlot(name, expert)
+            if not taken[slot] and name == HEAD and is_tied:
                 continue
-            if not taken[place]:
+            if not taken[slot]:
                 raise _unlike_config(model, f"it has no tensor for llama.cpp's {name}")
-            tensor, taken[place] = by_place[place], taken[place] - 1
+            tensor, taken[slot] = by_slot[slot], taken[slot] - 1
             if (
-                placements[tensor].shape_in_place(tensor.shape) != shape[-2:]
+                placements[tensor].shape_in_slot(tensor.shape) != shape[-2:]
                 or not tensor.dtype.format
             ):
                 raise _unlike_config(
@@ -116,8 +116,8 @@ def place_tensors(tensors: Sequence[Tensor], model: Hyperparameters) -> dict[Ten
                 )
             if tensor.layout != "dense":
                 raise beyond_us(model.where, f"{tensor.name} is a {tensor.layout} tensor")
-    for place in +taken:
-        raise _no_place(model, by_place[place])
+    for slot in +taken:
+        raise _no_place(model, by_slot[slot])
     return placements
 
 
@@ -135,24 +135,24 @@ def _no_place(model: Hyperparameters, tensor: Tensor) -> InputError:
     )
 
 
-def _find_placement(tensor: Tensor, model: Hyperparameters, names: gguf.TensorNameMap) -> Placement:
+def _place(tensor: Tensor, model: Hyperparameters, names: gguf.TensorNameMap) -> Placement:
     name, suffixes = tensor.local_name, (".weight", ".bias")
     if name.endswith("rotary_emb.inv_freq"):  # which transformers ignores too
         return Placement(())
     if not (found := _LAYER.fullmatch(name)):
         known = names.get_name(name, suffixes) or names.get_name(f"model.{name}", suffixes)
-        return Placement((Place(known or f"?{name}"),))
+        return Placement((FileSlot(known or f"?{name}"),))
     layer, name = f"blk.{int(found[1])}.", found[2]
     if (one := _ONE_EXPERT.fullmatch(name)) and one[2] in _PROJECTIONS:
-        return Placement((Place(f"{layer}ffn_{_PROJECTIONS[one[2]]}_exps.weight", int(one[1])),))
+        return Placement((FileSlot(f"{layer}ffn_{_PROJECTIONS[one[2]]}_exps.weight", int(one[1])),))
     for pattern, roles in _JOINED.items():
         if re.fullmatch(pattern, name):
             experts = range(tensor.shape[0]) if tensor.count and tensor.shape[2:] else [None]
-            places = (Place(f"{layer}ffn_{role}.weight", n) for n in experts for role in roles)
-            return Placement(tuple(places))
+            slots = (FileSlot(f"{layer}ffn_{role}.weight", n) for n in experts for role in roles)
+            return Placement(tuple(slots))
     role = (names.get_name(f"model.layers.0.{name}", suffixes) or f"?{name}").removeprefix("blk.0.")
     is_paired = model.architecture.pairs_neighbours and role.startswith(("attn_q.", "attn_k."))
-    return Placement((Place(layer + role),), model.head_size if is_paired else 0)
+    return Placement((FileSlot(layer + role),), model.head_size if is_paired else 0)
 
 
 def describe_model(model: Model, hyperparameters: Hyperparameters) -> Checkpoint:
@@ -187,20 +187,20 @@ class PlacedEntry(NamedTuple):
 
     entry: Entry
     placement: Placement
-    is_scale: bool = False  # it is one value, which each of the places gets
+    is_scale: bool = False  # it is one value, which each of the slots gets
 
 
 def place_outputs(entries: Sequence[Entry], placement: Placement) -> list[PlacedEntry]:
-    """Share a tensor's places among the weights that a cast made of it, such as its experts."""
+    """Share a tensor's slots among the weights that a cast made of it, such as its experts."""
     weights = sum(entry.dtype == entries[0].dtype for entry in entries)
     outputs: list[PlacedEntry] = []
     for index, entry in enumerate(entries):
         number, is_scale = divmod(index, len(entries) // weights)
-        share = len(placement.places) // weights
-        places = placement.places[number * share : (number + 1) * share]
+        share = len(placement.slots) // weights
+        slots = placement.slots[number * share : (number + 1) * share]
         if is_scale:
-            places = tuple(place._replace(name=scale_name(place.name)) for place in places)
-        outputs.append(PlacedEntry(entry, Placement(places, placement.head_size), bool(is_scale)))
+            slots = tuple(slot._replace(name=scale_name(slot.name)) for slot in slots)
+        outputs.append(PlacedEntry(entry, Placement(slots, placement.head_size), bool(is_scale)))
     return outputs
 
 
@@ -212,14 +212,14 @@ class PlacingWriter(GgufWriter):
 
     def __init__(self, outputs: Sequence[PlacedEntry], described: Checkpoint) -> None:
         self._outputs = outputs
-        matrices = Counter(place.name for output in outputs for place in output.placement.places)
+        matrices = Counter(slot.name for output in outputs for slot in output.placement.slots)
         entries: dict[str, Entry] = {}
         for entry, placement, is_scale in outputs:
             tensor = entry.tensor
-            for name, expert in placement.places:
+            for name, expert in placement.slots:
                 if name in entries:
                     continue
-                shape = () if is_scale else placement.shape_in_place(tensor.shape)
+                shape = () if is_scale else placement.shape_in_slot(tensor.shape)
                 shape = (matrices[name], *shape) if is_scale or expert is not None else shape
                 entries[name] = entry._replace(tensor=Tensor(name, shape, entry.dtype, tensor.read))
         copies = [Entry(tensor, tensor.dtype, False) for tensor in described.tensors]
@@ -234,16 +234,16 @@ class PlacingWriter(GgufWriter):
 
 
 def _route(output: PlacedEntry, writes: Mapping[str, Write]) -> Write:
-    tensor, (places, head_size) = output.entry.tensor, output.placement
-    size = max(tensor.count // len(places), 1)
+    tensor, (slots, head_size) = output.entry.tensor, output.placement
+    size = max(tensor.count // len(slots), 1)
 
     def write_scale(start: int, words: Words) -> None:
-        for name, expert in places:
+        for name, expert in slots:
             writes[name](expert or 0, words)
 
     def write_rows(start: int, words: Words) -> None:
         for index, within, among in views.by_matrix(start, start + words.size, size):
-            name, expert = places[index]
+            name, expert = slots[index]
             writes[name]((expert or 0) * size + within.start, words[among])
 
     if output.is_scale:
@@ -287,36 +287,36 @@ def view_like(
     names = gguf.get_tensor_name_map(model.architecture.name, 1)
     by_name, viewed, used = {tensor.name: tensor for tensor in stored}, [], {ROPE_FACTORS}
     for tensor in wanted:
-        placement = _find_placement(tensor, model, names)
-        if placement.places == (Place(HEAD),) and HEAD not in by_name:
-            placement = Placement((Place(EMBEDDING),))
+        placement = _place(tensor, model, names)
+        if placement.slots == (FileSlot(HEAD),) and HEAD not in by_name:
+            placement = Placement((FileSlot(EMBEDDING),))
         if view := _gather(tensor, placement, by_name):
             viewed.append(view)
-            used |= {place.name for place in placement.places}
+            used |= {slot.name for slot in placement.slots}
     return viewed, [tensor for tensor in stored if tensor.name not in used]
 
 
 def _gather(like: Tensor, placement: Placement, stored: Mapping[str, Tensor]) -> Tensor | None:
-    """Read a tensor back from its places, unless the file has none that fit."""
-    places, head_size = placement
-    if not (places and like.count and all(place.name in stored for place in places)):
+    """Read a tensor back from its slots, unless the file has none that fit."""
+    slots, head_size = placement
+    if not (slots and like.count and all(slot.name in stored for slot in slots)):
         return None
-    shape, first = placement.shape_in_place(like.shape), stored[places[0].name]
-    for name, expert in places:
+    shape, first = placement.shape_in_slot(like.shape), stored[slots[0].name]
+    for name, expert in slots:
         count = prod(stored[name].shape[: -len(shape)])
         if stored[name].shape[-len(shape) :] != shape or count <= (expert or 0):
             return None
         if not stored[name].dtype.format:
             return None
-    stored = {place.name: stored[place.name] for place in places}
+    stored = {slot.name: stored[slot.name] for slot in slots}
     if len({tensor.dtype for tensor in stored.values()}) > 1:  # a gate unlike its up projection
         stored = {name: _widen(tensor) for name, tensor in stored.items()}
-    dtype = stored[places[0].name].dtype
+    dtype = stored[slots[0].name].dtype
     size, length = prod(shape), prod(shape[1:])
 
     def read_rows(start: int, buffer: Words) -> Words:
         for index, within, among in views.by_matrix(start, start + buffer.size, size):
-            name, expert = places[index]
+            name, expert = slots[index]
             buffer[among] = stored[name].read((expert or 0) * size + within.start, buffer[among])
         return buffer
 

@@ -64,7 +64,7 @@ class Roles:
             self.hyperparameters = tensors.read_hyperparameters(plan.model)
             self.architecture = self.hyperparameters.architecture
             self.placements = tensors.place_tensors(own, self.hyperparameters)
-        self.names = {t: each.places[0].name for t, each in self.placements.items() if each.places}
+        self.names = {t: each.slots[0].name for t, each in self.placements.items() if each.slots}
         # The tensors of each group become one, and so must have one type.
         self.matrices: dict[str, list[Tensor]] = defaultdict(list)
         self._taken = set(self.names.values())
