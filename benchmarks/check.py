@@ -1,10 +1,13 @@
-"""`fpconv check`: its time beside two plain forward passes, and its memory beside its weights.
+"""`fpconv check`: its KL beside whole models', its time, its memory, and the default limits.
 
-Give `time` or `memory` to run only that half.
+Name the parts to run: agreement, time, memory or limits. After `limits`, name models to run only
+those. All of `limits` takes about 20 minutes of one core.
 """
 
 import json
+import subprocess
 import sys
+from pathlib import Path
 
 import torch
 import transformers
@@ -13,28 +16,77 @@ from huggingface_hub import snapshot_download
 from models import workspace
 from safetensors.torch import save_file
 
+import fpconv
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What a user would write by hand, on the same sample.
+LARGE = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+MODELS = (
+    *("EleutherAI/pythia-70m", "EleutherAI/pythia-160m"),
+    *("distilbert/distilgpt2", "openai-community/gpt2"),
+    *("HuggingFaceTB/SmolLM2-135M", SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", *LARGE),
+)
+SCHEMES = ("fp8-channel", "nvfp4", "mxfp4")
+CORPUS = Path(fpconv.__file__).with_name("inference") / "torch/samples/corpus.txt"
+# What a user would write by hand, on the same tokens: two models, each loaded whole.
 TWO_PASSES = """
 import sys, torch, transformers
-from fpconv.inference.torch.samples.texts import TEXTS
-tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], padding_side="right")
-inputs = tokenizer([" ".join(pair) for pair in TEXTS[0]], padding=True, return_tensors="pt")
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+corpus, source, other, dtype = sys.argv[1:]
+texts = open(corpus, encoding="utf-8").read().split("\\n=====\\n")
+rows = transformers.AutoTokenizer.from_pretrained(source)(texts).input_ids
+ids = torch.tensor([row[:384] for row in rows])
+load = transformers.AutoModelForCausalLM.from_pretrained
 with torch.no_grad():
-    wanted, found = model(**inputs).logits, model.half()(**inputs).logits
-print((found - wanted).norm() / wanted.norm())
+    p, q = (
+        load(folder, dtype=kind)(ids).logits.float().log_softmax(-1)
+        for folder, kind in ((source, "float32"), (other, dtype))
+    )
+    print(sum(float((a.exp() * (a - b)).sum()) for a, b in zip(p, q)) / ids.numel())
 """
-LARGE = {
-    "a Gemma 2, with a tied vocabulary of 256k": transformers.Gemma2Config(num_hidden_layers=4),
-    "a mixture of 16 experts": transformers.MixtralConfig(
-        vocab_size=49_152,
-        hidden_size=1024,
-        intermediate_size=4096,
-        num_hidden_layers=5,
-        num_local_experts=16,
-    ),
-}
+
+
+def download(name):
+    return snapshot_download(
+        name, allow_patterns=["*.json", "*.txt", "model*.safetensors"], ignore_patterns="*/*"
+    )
+
+
+def cast(source, space, to):
+    fpconv.cast_file(source, space.out / to, to)
+    return space.out / to
+
+
+def first_output(command):
+    done = subprocess.run([*map(str, command), "--json"], capture_output=True, text=True)
+    return json.loads(done.stdout)["models"][0]["outputs"][0]
+
+
+def cases(space):
+    """Yield a title, the peer's command and ours."""
+    source = download(SMOL)
+    for to, dtype in (("fp16", "float16"), ("bf16", "bfloat16")):
+        peer = python(TWO_PASSES, CORPUS, source, source, dtype)
+        yield to, peer, [FPCONV, "check", source, "--to", to]
+    scaled = cast(source, space, "nvfp4")
+    yield (
+        "nvfp4",
+        python(TWO_PASSES, CORPUS, source, scaled, "auto"),
+        [FPCONV, "check", source, scaled],
+    )
+
+
+def agreement():
+    print(f"\nMean KL of {SMOL}: whole models in transformers, and fpconv check")
+    with workspace() as space:
+        for title, peer, ours in cases(space):
+            wanted = float(subprocess.check_output(list(map(str, peer)), stderr=subprocess.DEVNULL))
+            found = first_output(ours)["kl_divergence"]
+            print(f"  {title:<8}{wanted:12.4g}{found:12.4g}{found / wanted - 1:+8.1%}", flush=True)
+
+
+def time():
+    with workspace() as space:
+        for title, peer, ours in cases(space):
+            race(f"{SMOL} in {title}", {"two passes by hand": peer, "fpconv check": ours}, runs=3)
 
 
 def save_random(config, folder):
@@ -57,26 +109,48 @@ def save_random(config, folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def time():
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    folder = snapshot_download(SMOL, allow_patterns=patterns)
-    commands = {
-        "float32 and float16, by hand": python(TWO_PASSES, folder),
-        "fpconv check --to fp16": [FPCONV, "check", folder, "--to", "fp16"],
-    }
-    race("SmolLM2-135M-Instruct", commands, runs=3)
-
-
 def memory():
-    print("\nPeak memory of fpconv check --to fp16 (the bound is the weights and 1,000 MB)")
-    for name, config in LARGE.items():
+    def show(title, folder, *arguments):
+        size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) / 1e6
+        peak = measure([FPCONV, "check", folder, *arguments, "--max-kl", 100]).peak_mb
+        print(f"  {title:<52}{size:6.0f} MB of weights{peak:7.0f} MB", flush=True)
+
+    print("\nPeak memory of fpconv check (the bound is 1,500 MB)")
+    for layers in (3, 30):
         with workspace() as space:
+            sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16}
+            config = transformers.LlamaConfig(vocab_size=49_152, num_hidden_layers=layers, **sizes)
             save_random(config, space.out)
-            size = sum(file.stat().st_size for file in space.out.glob("*.safetensors")) / 1e6
-            peak = measure([FPCONV, "check", space.out, "--to", "fp16"]).peak_mb
-        print(f"  {name:<42}{size:6.0f} MB of weights{peak:7.0f} MB{peak - size:+7.0f} MB")
+            show(f"a Llama of {layers} layers, in fp16", space.out, "--to", "fp16")
+    for name in LARGE:
+        with workspace() as space:
+            source = download(name)
+            others = [cast(source, space, to) for to in ("fp16", "nvfp4")]
+            show(f"{name.partition('/')[2]}, fp16 and nvfp4", source, *others)
+
+
+def limits(*names):
+    print("\nMean KL from float32, with the change in perplexity and the logits' relative error")
+    for name in names or MODELS:
+        with workspace() as space:
+            source, others = download(name), []
+            for to in ("fp16", *SCHEMES):
+                try:
+                    others.append(cast(source, space, to))
+                except fpconv.Error as error:
+                    print(f"  {to} is refused: {error}")
+            report = fpconv.check(source, other=others)
+        outputs = {Path(model.name).name: model.outputs[0].found for model in report.models}
+        print(f"{name}: perplexity {outputs['fp16'].reference_perplexity:.2f}")
+        for to, found in {"bf16": report.models[0].outputs[0].bfloat16, **outputs}.items():
+            change = found.perplexity / found.reference_perplexity - 1
+            print(f"  {to:<12}{found.kl:10.2g}{change:+9.1%}{found.error:10.2g}", flush=True)
+        print("  fails:", [model.cause for model in report.models if not model.ok], flush=True)
 
 
 if __name__ == "__main__":
-    for half in sys.argv[1:] or ("time", "memory"):
-        {"time": time, "memory": memory}[half]()
+    if sys.argv[1:2] == ["limits"]:
+        limits(*sys.argv[2:])
+    else:
+        for part in sys.argv[1:] or ("agreement", "time", "memory"):
+            {"agreement": agreement, "time": time, "memory": memory}[part]()

@@ -179,6 +179,12 @@ def _parse_prompts(given: Strings | None) -> tuple[str, ...]:
     return prompts
 
 
+def _check_divergence(limit: Any) -> float | None:
+    if limit is not None and not (isinstance(limit, int | float) and 0 <= limit < float("inf")):
+        raise UsageError(f"--max-kl {limit!r} is not a divergence; give a number such as 0.1")
+    return None if limit is None else float(limit)
+
+
 def _parse_convert_io(given: Any) -> bool | tuple[str, ...]:
     return (split_commas(given) or False) if isinstance(given, Iterable) else bool(given)
 
@@ -288,6 +294,19 @@ class Options:
         check_tolerance,
         changes_bytes=False,
     )
+    max_kl: float | None = option(
+        None,
+        Use.CAST | Use.CHECK,
+        {
+            Use.CAST: "Run the result, as --check does, and allow its predictions this mean KL "
+            "divergence.",
+            Use.CHECK: "The mean KL divergence allowed in predictions. The default goes by bits.",
+        },
+        Group.GATES,
+        "X",
+        _check_divergence,
+        changes_bytes=False,
+    )
 
     container: str | None = option(
         None, Use.CAST, "The kind of file to write: {choices}.", Group.FILES, "NAME"
@@ -372,6 +391,24 @@ class Options:
         _parse_prompts,
         keyword="prompt",
         needs=(Need.RUN,),
+    )
+
+    text: str | os.PathLike[str] | None = option(
+        None,
+        Use.CAST | Use.CHECK,
+        "Judge a language model on this text, in place of the built-in one.",
+        Group.RUNNING,
+        "FILE",
+        needs=(Need.RUN,),
+        changes_bytes=False,
+    )
+    generate: bool = option(
+        False,
+        Use.CAST | Use.CHECK,
+        "Show how each language model continues a prompt, as --verbose and --html do.",
+        Group.RUNNING,
+        needs=(Need.RUN,),
+        changes_bytes=False,
     )
 
     # True for all inputs and outputs, or patterns for some.
@@ -558,7 +595,7 @@ class Options:
 
     @property
     def runs_model(self) -> bool:
-        return self.check or self.rescale
+        return self.check or self.rescale or self.max_kl is not None
 
     @property
     def stamp(self) -> str:

@@ -11,6 +11,7 @@ from fpconv.checking.report import CheckReport
 from fpconv.checking.sources import RUNNABLE, check_sources
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import FLOAT16, Format, get_format
+from fpconv.inference.text import read_text
 from fpconv.options import Options, Use, takes
 from fpconv.report.progress import Progress
 from fpconv.source.page import with_page
@@ -28,7 +29,11 @@ def check(
         inputs: What `forward` takes: a tensor, a tuple or a dict; or the paths of files that hold
             it. A saved model needs none, as it has built-in samples.
         to: "fp16", "bf16" or "fp32". Without `other`, the default is "fp16".
-        other: A second module, or saved model, to compare with the first.
+        other: A second module, or saved model, to compare with the first; or a list of saved
+            models, which the report's `ranking` orders by size.
+        text: The path of a text, on which a language model is judged in place of the built-in one.
+        max_kl: The mean KL divergence that predictions may have. The default goes by their bits.
+        generate: Also let each language model continue a prompt. `html` implies it.
         prompt: Text for a saved model, in place of the built-in sample.
         tolerance: The relative error that an output may have. By default that is 0.01, or the
             error in bfloat16 if that is more.
@@ -41,7 +46,8 @@ def check(
         MissingExtraError: The `check` extra is not installed.
         OutputError: The page cannot be written.
     """
-    target = get_format(to) if to is not None else FLOAT16 if other is None else None
+    others = list(other) if isinstance(other, list | tuple) else [] if other is None else [other]
+    target = get_format(to) if to is not None else None if others else FLOAT16
     if target and target not in RUNNABLE:
         raise UsageError(
             f"models do not compute in {target}; give --to fp16 or bf16, or cast the weights "
@@ -51,21 +57,24 @@ def check(
     samples = tuple(inputs) if are_files else () if inputs is None else (inputs,)
     progress = Progress.of_stages(flags.get("progress"))
     options = Options.parse(Use.CHECK, flags, inputs=samples, progress=progress)
-    models = [module] if other is None else [module, other]
-    files = filter(is_path, options.inputs)
+    models = [module, *others]
+    files = filter(is_path, (*options.inputs, options.text))
+    if options.text:
+        read_text(options.text)  # so that a bad file is refused before a model is fetched
     with ExitStack() as stack:
         opened = []
         if all(map(is_path, models)):
             opened = [stack.enter_context(open_source(path, side_files=True)) for path in models]
-            second = opened[1] if opened[1:] else None
-            job = partial(check_sources, opened[0], second, target, options)
+            job = partial(check_sources, opened[0], opened[1:], target, options)
         elif not all(map(_is_module, models)):
             kinds = " and ".join(type(model).__name__ for model in models)
             raise UsageError(f"cannot check {kinds}; give torch modules, or paths of saved models")
+        elif others[1:] or options.text:
+            raise UsageError("several candidates and text= are for saved models; give their paths")
         elif not options.inputs:
             raise UsageError("a module has no built-in sample; give the inputs that it takes")
         else:
-            job = partial(_check_modules, module, other, target, options)
+            job = partial(_check_modules, module, others[0] if others else None, target, options)
         return with_page(options.html, options.force, job, opened, *files)
 
 

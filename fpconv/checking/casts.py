@@ -4,22 +4,32 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fpconv.checking.advice import advise
-from fpconv.checking.findings import Tolerance
 from fpconv.checking.report import CheckReport
-from fpconv.checking.sources import RUNNABLE, check_saved, list_files_not_run
+from fpconv.checking.sources import (
+    RUNNABLE,
+    list_files_not_run,
+    loosest_tolerance,
+    plan_comparisons,
+    run_comparisons,
+)
+from fpconv.core.errors import UsageError
 from fpconv.core.formats import FLOAT16
 from fpconv.inference.saved import find_models, find_models_of
+from fpconv.inference.text import read_text
 from fpconv.options import Options
 from fpconv.source.labels import command_line
 from fpconv.source.model import Model
 
 # --rescale checks too, and writes only safetensors.
-_NOT_REPEATED = ("check", "container", "html", "resume", "scheduler", "executor", "progress")
+_NOT_REPEATED = {"check", "container", "html", "resume", "scheduler", "executor", "progress"}
 
 
-def require_runnable(source: Model) -> None:
+def require_runnable(source: Model, options: Options) -> None:
     """Raise InputError, before any work is done, for a source that cannot be run."""
-    find_models_of(source)
+    if any(model.adapter for model in find_models_of(source)) and options.rescale:
+        raise UsageError(f"{source.label}: an adapter cannot be rescaled; merge it into its base")
+    if options.text:
+        read_text(options.text)
 
 
 def check_cast(
@@ -35,11 +45,11 @@ def check_cast(
     `ways_out` says, for each model that was rescaled, what to do if it overflows all the same.
     """
     models, tested = find_models_of(source), find_models(staged, label)
-    # What a scaled source lost is in the reference too, so it earns no allowance.
-    tolerance = Tolerance.of(options, (model.quantised_bits for model in tested))
     is_dense = options.target in RUNNABLE and not any(model.quantisation for model in tested)
     target = options.target if is_dense else None
-    checks = check_saved(models, tested, target, tolerance, options, is_cast=True)
+    comparisons = plan_comparisons(models, [tested], target, options, is_cast=True)
+    (checks,) = run_comparisons(comparisons)
+    tolerance = loosest_tolerance(comparisons)
     report = CheckReport(source.label, label, options.to.name, tolerance, checks)
     streamed = (weights for weights in source.sets if not weights.is_graph)  # a graph has its own
     report.files_not_run = list_files_not_run(streamed, models)

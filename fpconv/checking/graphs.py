@@ -17,6 +17,10 @@ def check_graphs(
 ) -> list[ModelCheck]:
     if options.prompts:
         raise UsageError(f"{source.label}: an ONNX model has no tokenizer; give --inputs FILE.npz")
+    if options.text or options.max_kl is not None:
+        raise UsageError(
+            f"{source.label}: --text and --max-kl are not for ONNX models; give --tolerance"
+        )
     if other and target:
         raise UsageError(f"{other.label}: an ONNX model runs in its own types; leave out --to")
     graphs = _graphs_of(source)

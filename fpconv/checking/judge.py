@@ -1,6 +1,6 @@
 """Judging a torch model's run against a reference: its outputs, and each module on the way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf, isfinite, log2
 
 import torch
@@ -9,24 +9,20 @@ from torch import Tensor, nn
 from fpconv.checking.findings import (
     Layer,
     ModelCheck,
-    OutputCheck,
     OutputDifference,
     Overflow,
     Tolerance,
 )
+from fpconv.checking.predictions import Predictions, find_masked
 from fpconv.core.errors import InputError, counted, some_of
 from fpconv.inference.evaluator import Outputs, RunError, output_error
-from fpconv.inference.torch.arithmetic import MASKED
 from fpconv.inference.torch.evaluator import TorchEvaluator, dtype_name, tensors_in
+from fpconv.inference.torch.loading import Loaded, stored_format
 from fpconv.inference.torch.samples.sample import Sample
 from fpconv.inference.torch.watch import Run, watch
 
-_BFLOAT16_SLACK = 2  # two runs in bfloat16 round differently, and neither is the worse for it
-_ROUGH = 0.1  # an error or a KL divergence that earns a warning even where it passes
-_LEAST_TOP1 = 0.8
 _LEAST_UNUSED = 0.01  # of the weights: less than this is not worth a warning
 _HARM = 0.05  # an overflow that leaves its module's output closer than this did none
-_BLOCK = 1 << 18  # logits compared at once
 
 
 class Reference:
@@ -43,7 +39,8 @@ class Reference:
         dtype: torch.dtype | None = torch.float32,
         say: Callable[[str], None] = lambda stage: None,
     ) -> None:
-        self.sample, self._architecture, self._say = sample, type(module).__name__, say
+        self.sample, self._say = sample, say
+        self._stored_format = stored_format(module)
         say("running the reference")
         self.run = run = watch(module, sample, dtype)
         if run.crash:
@@ -80,65 +77,70 @@ class Reference:
     ) -> ModelCheck:
         """Run `module` with every tensor in `dtype`, or as it is if that is None, and judge it."""
         self._say(f"running in {dtype_name(dtype)}" if dtype else "running it as loaded")
-        reference, result = self.run, watch(module, self.sample, dtype)
-        check = ModelCheck(
-            "",
-            self._architecture,
-            self.sample.description,
-            dtype_name(reference.format),
-            dtype_name(result.format),
-            result.kept_wide,
-            layers=list(_compare_layers(reference, result, same_weights)),
-            warnings=[*self.sample.warnings, *_warn_of_unused(reference)],
-        )
-        check.overflow, check.harmless_overflows = _sort_overflows(result, check.layers)
+        reference = self.run
+        unfused = must_run_unfused(self._stored_format, tolerance)
+        result = watch(module, self.sample, dtype, unfused=unfused)
+        check = compare_runs(reference, result, self.sample.description, same_weights)
+        check.warnings += self.sample.warnings
         if result.crash:
-            cause = result.crash
-            check.problem = (
-                f"it does not run in {check.format}: {result.crashed_in} fails ({cause})"
-            )
-            if (kind := type(module).__name__) != self._architecture:
-                check.problem = (
-                    f"it is a {kind}, and does not run in {check.format} on what the source's "
-                    f"{self._architecture} takes ({cause})"
-                )
-                check.layers = []  # they would be the source's alone
             return check
         noisy = torch.bfloat16 in (reference.format, result.format)
         for name, found in compare_outputs(reference.outputs, result.outputs, self.sample).items():
-            beside, allowed = self._bfloat16.get(name), tolerance.error
-            if beside and beside.error < inf and not tolerance.is_given:
-                allowed = max(allowed, beside.error * (_BFLOAT16_SLACK if noisy else 1))
-            check.outputs.append(OutputCheck(name, found, beside, allowed, tolerance.kl))
-        check.warnings += _warn_of_rough_passes(check, tolerance)
+            check.outputs.append(tolerance.judge(name, found, self._bfloat16.get(name), noisy))
         if not check.ok:
             own = compare_outputs(reference.outputs, reference.outputs, self.sample)
             if broken := [name for name, found in own.items() if found.not_finite]:
                 check.problem = f"{some_of(broken)} is not finite even in the reference"
                 check.overflow = None
+        elif tolerance.kl_is_given and all(output.found.kl is None for output in check.outputs):
+            check.problem = "it gives no logits for --max-kl to judge; use --tolerance"
         return check
 
 
-def _warn_of_rough_passes(check: ModelCheck, tolerance: Tolerance) -> Iterator[str]:
-    most = max(_ROUGH, tolerance.error)
-    if rough := some_of(o.name for o in check.outputs if o.ok and o.found.error > most):
-        yield (
-            f"{rough} is off by over {_ROUGH:.0%}, and passes only as bfloat16 is as bad; "
-            "this model may need float32"
+def must_run_unfused(source_format: torch.dtype, tolerance: Tolerance) -> bool:
+    """Say whether attention's scores must fit the format, as a runtime may not fuse it.
+
+    A source that is published in float16 had that limit before, so no conversion is to blame.
+    """
+    return not tolerance.as_loaded and source_format != torch.float16
+
+
+def compare_runs(
+    reference: Run, result: Run, sample: str, same_weights: bool, blocks: Collection[str] = ()
+) -> ModelCheck:
+    """Say all that two runs show but for their outputs. `blocks` are a language model's layers."""
+    layers = list(_compare_layers(reference, result, same_weights, blocks))
+    formats = dtype_name(reference.format), dtype_name(result.format)
+    check = ModelCheck("", reference.kind, sample, *formats, result.kept_wide, layers=layers)
+    check.overflow, check.harmless_overflows = _sort_overflows(result, layers)
+    check.scores_peak = result.scores_peak or None
+    if check.scores_peak and not check.overflow:
+        check.warnings.append(
+            f"its attention scores reach {check.scores_peak:,.0f}, so in {check.format} run it "
+            "only with attention that holds them in float32, as a fused kernel does"
         )
-    for output in check.outputs if check.ok else ():
-        top1, kl = output.found.top1, output.found.kl
-        if top1 is not None and kl is not None and (top1 < _LEAST_TOP1 or kl > _ROUGH):
-            yield (
-                f"{output.name} passes, but its predictions differ: top-1 agreement is {top1:.0%} "
-                f"and KL is {kl:.2g}; test it on your own task"
-            )
+    if result.crash and result.kind == reference.kind:
+        cause = f"{result.crashed_in} fails ({result.crash})"
+        check.problem = f"it does not run in {check.format}: {cause}"
+    elif result.crash:
+        check.problem = (
+            f"it is a {result.kind}, and does not run in {check.format} on what the source's "
+            f"{reference.kind} takes ({result.crash})"
+        )
+        check.layers = []  # they would be the source's alone
+    return check
 
 
-def _warn_of_unused(reference: Run) -> Iterator[str]:
+def warn_of_unchecked(loaded: Loaded, runs: Sequence[Run]) -> Iterator[str]:
+    """Name the weights that the loader made up or passed over, and those that no run reached."""
+    unused = {n: size for n, size in runs[0].unused.items() if all(n in r.unused for r in runs)}
+    if read := some_of(name for name in loaded.missing if name not in unused):
+        yield f"its files lack {read}, which the loader made up"
+    if loaded.unloaded:
+        yield f"unchecked, as {runs[0].kind} does not load them: {some_of(loaded.unloaded, 2)}"
     # A loader that decodes scaled weights leaves their scales behind, spent.
-    unused = {name: n for name, n in reference.unused.items() if not name.endswith("weight_scale")}
-    if (share := sum(unused.values()) / (reference.size or 1)) >= _LEAST_UNUSED:
+    unused = {name: size for name, size in unused.items() if not name.endswith("weight_scale")}
+    if (share := sum(unused.values()) / (runs[0].size or 1)) >= _LEAST_UNUSED:
         yield (
             f"the sample never reached {counted(len(unused), 'tensor')}, {share:.0%} of the "
             f"weights, so they are unchecked: {some_of(unused, 2)}"
@@ -175,25 +177,22 @@ def measure_difference(
         expected, found = (torch.view_as_real(torch.atleast_1d(x)) for x in (expected, found))
     if not expected.is_floating_point():
         return OutputDifference(float((expected != found).double().mean()))
-    lowest = torch.finfo(found.dtype).min if found.is_floating_point() else -inf
-    want, have = (x if x.dtype == torch.float64 else x.float() for x in (expected, found))
-    masked = (want < -MASKED) & (have <= max(lowest, -MASKED)) | want.isinf() & (want == have)
-    if broken := int((~(masked | have.isfinite() & want.isfinite())).sum()):
+    if is_logits and expected.ndim and expected.shape[-1] > 1:
+        predictions = Predictions()
+        predictions.add(*(x.reshape(-1, x.shape[-1]) for x in (expected, found)))
+        return predictions.result()
+    masked = find_masked(expected, found)
+    if broken := int((~(masked | found.isfinite() & expected.isfinite())).sum()):
         return OutputDifference(inf, broken)
-    error = output_error(*(x.masked_fill(masked, 0).numpy() for x in (want, have))) or 0.0
-    if not (is_logits and want.ndim and want.shape[-1] > 1):
-        return OutputDifference(error)
-    width, kl = want.shape[-1], 0.0
-    blocks = (x.reshape(-1, width).split(_BLOCK // width or 1) for x in (want, have, masked))
-    for want_rows, have_rows, masked_rows in zip(*blocks, strict=True):
-        log_p, log_q = want_rows.double().log_softmax(1), have_rows.double().log_softmax(1)
-        kl += float((log_p.exp() * (log_p - log_q)).masked_fill(masked_rows, 0).sum())
-    agreed = want.argmax(-1) == have.argmax(-1)
-    return OutputDifference(error, 0, float(agreed.double().mean()), max(kl / agreed.numel(), 0.0))
+    wide = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (expected, found))
+    return OutputDifference(output_error(*(x.masked_fill(masked, 0).numpy() for x in wide)) or 0.0)
 
 
-def _compare_layers(reference: Run, result: Run, same_scale: bool) -> Iterator[Layer]:
+def _compare_layers(
+    reference: Run, result: Run, same_scale: bool, blocks: Collection[str]
+) -> Iterator[Layer]:
     """Compare each module. Unless `same_scale`, it may be rescaled: a power of two is no error."""
+    inherited = torch.zeros(())  # the error in the stream that runs through the blocks
     for name, wanted in reference.modules.items():
         found = result.modules.get(name)
         if wanted.is_mask or wanted.sketch is None:
@@ -205,22 +204,25 @@ def _compare_layers(reference: Run, result: Run, same_scale: bool) -> Iterator[L
             max(seen.peak, seen.product_peak) if found.has_narrow_product else seen.peak
             for seen in (wanted, found)
         )
-        error = None
+        error = added = None
         if found.sketch is not None and found.shape == wanted.shape:
-            is_broken = found.peak == inf
-            error = inf if is_broken else _sketch_error(wanted.sketch, found.sketch, same_scale)
-        yield Layer(name, wanted.kind, peak, target_peak, error)
+            wrong = _subtract_sketches(wanted.sketch, found.sketch, same_scale)
+            error = inf if found.peak == inf else _relative(wrong, wanted.sketch)
+            if name in blocks:
+                new = wrong - inherited if inherited.shape == wrong.shape else wrong
+                added, inherited = inf if error == inf else _relative(new, wanted.sketch), wrong
+        yield Layer(name, wanted.kind, peak, target_peak, error, added)
 
 
-def _sketch_error(wanted: Tensor, found: Tensor, same_scale: bool) -> float:
+def _subtract_sketches(wanted: Tensor, found: Tensor, same_scale: bool) -> Tensor:
     wanted, found = wanted.double(), found.double()
-    size, found_size = float(wanted.norm()), float(found.norm())
-    if not isfinite(size + found_size):
-        return inf
-    if not (size and found_size):
-        return float(size != found_size)
-    scale = 1 if same_scale else 2.0 ** round(log2(size / found_size))
-    return float((scale * found - wanted).norm()) / size
+    ratio = float(wanted.norm() / found.norm())
+    return found * (1 if same_scale or not 0 < ratio < inf else 2.0 ** round(log2(ratio))) - wanted
+
+
+def _relative(wrong: Tensor, wanted: Tensor) -> float:
+    error, size = float(wrong.norm()), float(wanted.double().norm())
+    return inf if not isfinite(error + size) else error / size if size else float(error > 0)
 
 
 def _sort_overflows(result: Run, layers: list[Layer]) -> tuple[Overflow | None, list[Overflow]]:

@@ -1,14 +1,15 @@
 """Checking saved models: those that the user named, or the output of a cast."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from fpconv.checking.advice import advise
+from fpconv.checking.comparison import Comparison
 from fpconv.checking.findings import ModelCheck, Tolerance
 from fpconv.checking.report import CheckReport
 from fpconv.core.errors import UsageError, needs_extra, shell_words, some_of
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
-from fpconv.inference.saved import SavedModel, find_models
+from fpconv.inference.saved import SavedModel, find_models_of
 from fpconv.options import Options
 from fpconv.report.progress import Progress
 from fpconv.source.model import Model, WeightSet
@@ -17,28 +18,38 @@ RUNNABLE = (FLOAT16, BFLOAT16, FLOAT32)
 
 
 def check_sources(
-    source: Model, other: Model | None, target: Format | None, options: Options
+    source: Model, others: Sequence[Model], target: Format | None, options: Options
 ) -> CheckReport:
-    """Judge `other` against `source`, or else `source` in `target` against itself in float32."""
-    if other and _is_onnx(source) != _is_onnx(other):
-        raise UsageError(
-            f"{other.label}: only one of it and {source.label} is ONNX; name two alike"
-        )
-    tolerance, not_run = Tolerance.of(options), []
+    """Judge each of `others` against `source`, or else `source` in `target` against itself."""
+    for other in others:
+        if _is_onnx(source) != _is_onnx(other):
+            raise UsageError(
+                f"{other.label}: only one of it and {source.label} is ONNX; name two alike"
+            )
+    not_run = []
     if _is_onnx(source):
         from fpconv.checking.graphs import check_graphs
 
-        checks = check_graphs(source, other, target, options)
+        tolerance = Tolerance.of(options)
+        checks = [check_graphs(source, other, target, options) for other in others]
+        checks = checks or [check_graphs(source, None, target, options)]
     else:
-        tested = models = find_models(source.path, source.label)
-        if other:
-            tested = find_models(other.path, other.label)
-            tolerance = Tolerance.of(options, (model.quantised_bits for model in models + tested))
-        checks = check_saved(models, tested, target, tolerance, options)
-        not_run = list_files_not_run((other or source).sets, tested)
-    labels = source.label, other.label if other else None
-    report = CheckReport(*labels, target.name if target else None, tolerance, checks)
-    report.files_not_run = not_run
+        models = find_models_of(source)
+        tested = [find_models_of(other) for other in others] or [models]
+        comparisons = plan_comparisons(models, tested, target, options)
+        tolerance, checks = loosest_tolerance(comparisons), run_comparisons(comparisons)
+        for other, own in zip(others or [source], tested, strict=True):
+            not_run += list_files_not_run(other.sets, own)
+    report = CheckReport(
+        source.label,
+        ", ".join(other.label for other in others) or None,
+        target.name if target else None,
+        tolerance,
+        [check for own in checks for check in own],
+        files_not_run=list(dict.fromkeys(not_run)),
+    )
+    if others[1:]:
+        report.rank(_size_of(source), [(other.label, _size_of(other)) for other in others], checks)
     advise(report, options, is_saved=True)
     # A plain cast often comes first, and has taken the name that a repair would get.
     if report.command and source.name and Path(f"{source.name}-fp16").exists():
@@ -46,35 +57,53 @@ def check_sources(
     return report
 
 
-def check_saved(
+def plan_comparisons(
     models: list[SavedModel],
-    tested: list[SavedModel],
+    tested: list[list[SavedModel]],
     target: Format | None,
-    tolerance: Tolerance,
     options: Options,
     *,
     is_cast: bool = False,
-) -> list[ModelCheck]:
-    """Judge each of `tested` against its counterpart in `models`. This imports torch."""
-    names, tested_names = ([model.name for model in side] for side in (models, tested))
-    if names != tested_names:
-        holds = (some_of(filter(None, side), 6) or "one model" for side in (tested_names, names))
-        raise UsageError(
-            "{}: it holds {}, and the source {}; compare their models one by one".format(
-                tested[0].label.removesuffix(f"/{tested[0].name}"), *holds
+) -> list[Comparison]:
+    """Set each model of a source against its counterpart in each of the `tested` folders."""
+    names = [model.name for model in models]
+    for own in tested:
+        if (own_names := [model.name for model in own]) != names:
+            holds = (some_of(filter(None, side), 6) or "one model" for side in (own_names, names))
+            raise UsageError(
+                "{}: it holds {}, and the source {}; compare their models one by one".format(
+                    own[0].label.removesuffix(f"/{own[0].name}"), *holds
+                )
             )
-        )
-    Progress.of(options.progress).stage("importing torch")
-    with needs_extra("check", f"{models[0].label}: running it"):
-        from fpconv.checking.torch_models import Pair, check_pairs
+    return [
+        Comparison(model, candidates, target, options, is_cast)
+        for model, *candidates in zip(models, *tested, strict=True)
+    ]
 
-    pairs = [Pair(a, b, target, is_cast) for a, b in zip(models, tested, strict=True)]
-    return check_pairs(pairs, tolerance, options)
+
+def loosest_tolerance(comparisons: list[Comparison]) -> Tolerance:
+    each = (c.tolerance(candidate) for c in comparisons for candidate in c.candidates)
+    return max(each, key=lambda tolerance: tolerance.error)
+
+
+def run_comparisons(comparisons: list[Comparison]) -> list[list[ModelCheck]]:
+    """Return each candidate's checks. This imports torch."""
+    first = comparisons[0]
+    Progress.of(first.options.progress).stage("importing torch")
+    with needs_extra("check", f"{first.source.label}: running it"):
+        from fpconv.checking.torch_models import check_comparisons
+
+    return check_comparisons(comparisons)
+
+
+def _size_of(model: Model) -> int:
+    return sum(map(model.size_of, model.shards))
 
 
 def list_files_not_run(sets: Iterable[WeightSet], models: list[SavedModel]) -> list[str]:
     """List graphs, and the weights that lie apart from every model."""
     folders = {PurePosixPath(model.name) for model in models}
+    folders |= {PurePosixPath(m.name, path) for m in models for _, path in m.sentence_modules}
     return [str(s.name) for s in sets if s.is_graph or s.name.parent not in folders]
 
 

@@ -2,22 +2,27 @@
 
 import gc
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from fpconv.checking.comparison import Comparison
 from fpconv.checking.findings import ModelCheck, Tolerance
-from fpconv.checking.judge import Reference
-from fpconv.core.errors import InputError, UsageError, counted, some_of
+from fpconv.checking.judge import Reference, warn_of_unchecked
+from fpconv.checking.language import check_language_model
+from fpconv.checking.plain_load import try_plain_load
+from fpconv.core.errors import InputError, UsageError
 from fpconv.core.formats import Format
 from fpconv.inference.saved import OwnCodeError, SavedModel
 from fpconv.inference.torch.evaluator import torch_dtype
+from fpconv.inference.torch.layerwise import NotLayerwiseError
 from fpconv.inference.torch.loading import (
+    Loaded,
     library_of,
     load,
     narrow_as_stored,
     quietly,
+    require_loaded,
     require_values,
 )
 from fpconv.inference.torch.samples.built_in import built_in_sample
@@ -26,94 +31,92 @@ from fpconv.options import Options
 from fpconv.report.progress import Progress
 
 
-@dataclass(frozen=True)
-class Pair:
-    """A saved model, and the one to judge against it, which may be itself.
-
-    With `target`, all of `tested` is cast to it. Without, it runs as its loader loads it.
-    A cast's output keeps in float32 what both the cast and the loader do, unless it was rescaled.
-    If it does not load, that is a verdict.
-    """
-
-    source: SavedModel
-    tested: SavedModel
-    target: Format | None
-    is_cast: bool = False
-
-
-def check_pairs(pairs: list[Pair], tolerance: Tolerance, options: Options) -> list[ModelCheck]:
-    if options.inputs and len(pairs) > 1:
+def check_comparisons(comparisons: list[Comparison]) -> list[list[ModelCheck]]:
+    """Judge each model of a folder. Return each candidate's checks, of all its models."""
+    first, *others = comparisons
+    if first.options.inputs and others:
         raise UsageError(
-            f"{pairs[0].source.folder.parent}: each model of a pipeline takes other --inputs; "
-            f"name one of them, such as {pairs[0].source.label}"
+            f"{first.source.folder.parent}: each model of a pipeline takes other --inputs; "
+            f"name one of them, such as {first.source.label}"
         )
-    checks: list[ModelCheck] = []
-    for pair in pairs:
-        if checks:
+    checks: list[list[ModelCheck]] = [[] for _ in first.candidates]
+    for comparison in comparisons:
+        source = comparison.source
+        if comparison is not first:
             gc.collect()  # modules hold cycles, and the next model needs the room
         try:
-            with quietly(library_of(pair.source)):
-                found = list(_check_pair(pair, tolerance, options))
+            with quietly(library_of(source)):
+                found = _check_model(comparison)
         except InputError as error:
-            if len(pairs) == 1 or isinstance(error, OwnCodeError):
+            if not others or isinstance(error, OwnCodeError):
                 raise
-            cause = str(error).removeprefix(f"{pair.source.label}: ")
-            found = [ModelCheck("", pair.source.class_name, problem=f"not checked: {cause}")]
-        for check in found:
-            check.name = pair.source.name
-        checks += found
+            cause = f"not checked: {str(error).removeprefix(f'{source.label}: ')}"
+            found = [[ModelCheck("", source.class_name, problem=cause)] for _ in checks]
+        for own, new in zip(checks, found, strict=True):
+            for check in new:
+                check.name = source.name
+            own += new
     return checks
 
 
-def _check_pair(pair: Pair, tolerance: Tolerance, options: Options) -> Iterator[ModelCheck]:
-    source, tested, dtype = pair.source, pair.tested, torch_dtype(pair.target)
+def _check_model(comparison: Comparison) -> list[list[ModelCheck]]:
+    try:
+        if comparison.source.name:  # a pipeline takes a text encoder's states, not its logits
+            raise NotLayerwiseError(f"{comparison.source.label}: it is part of a pipeline")
+        return check_language_model(comparison)
+    except NotLayerwiseError as error:
+        if comparison.options.text:
+            raise UsageError(f"{error}, so --text has no use; give --prompt or --inputs") from error
+    return list(_check_whole(comparison))
 
-    def say(stage: str) -> None:
-        Progress.of(options.progress).stage(source.about(stage))
 
-    say("loading")
-    wide = torch.float32 if dtype or pair.is_cast else None
-    forced = None if pair.is_cast and not options.rescale else dtype
-    module, made_up, unloaded = load(source, wide)
-    kind = type(module).__name__
-    if 2 * len(made_up) > len(module.state_dict()):
-        raise InputError(
-            f"{source.label}: its files lack most of {kind}'s tensors, such as "
-            f"{made_up[0]}; see that its config belongs to them"
-        )
-    samples = _choose_samples(source, module, options)
-    references = [Reference(module, sample, source.label, wide, say) for sample in samples]
-    for sample, reference in zip(samples, references, strict=True):
-        if read := some_of(name for name in made_up if name not in reference.run.unused):
-            sample.warnings.append(f"its files lack {read}, which the loader made up")
-        if unloaded:
-            names = some_of(unloaded, 2)
-            sample.warnings.append(f"unchecked, as {kind} does not load them: {names}")
-    if tested is not source:
-        del module
+def _check_whole(comparison: Comparison) -> Iterator[list[ModelCheck]]:
+    """Load the source and then each candidate, one at a time, and compare all their outputs."""
+    source = comparison.source
+    comparison.say("loading")
+    wide = torch.float32 if comparison.target or comparison.is_cast else None
+    loaded = load(source, wide)
+    require_loaded(source, loaded)
+    samples = _choose_samples(source, loaded.module, comparison.options)
+    references = [Reference(loaded.module, s, source.label, wide, comparison.say) for s in samples]
+    samples[0].warnings += warn_of_unchecked(loaded, [reference.run for reference in references])
+    if comparison.candidates[0] is source:
+        yield _judge_whole(comparison, source, loaded, references)
+        return
+    made_up = loaded.missing
+    for candidate in comparison.candidates:
+        del loaded
         gc.collect()
         try:
-            module = _load_tested(tested, torch.float32 if forced else dtype, made_up)
+            loaded = load(candidate, torch_dtype(comparison.loaded_in))
+            require_loaded(candidate, loaded, made_up)
         except InputError as error:
-            if not pair.is_cast:
-                raise
-            cause = str(error).removeprefix(f"{tested.label}: ").rpartition("; ")[0]
-            yield ModelCheck("", source.class_name, problem=cause)
+            yield [comparison.judge_unloadable(candidate, error)]
             return
-        if dtype and not forced:
-            narrow_as_stored(module, dtype)
-    same = tested is source
+        yield _judge_whole(comparison, candidate, loaded, references)
+
+
+def _judge_whole(
+    comparison: Comparison, candidate: SavedModel, loaded: Loaded, references: list[Reference]
+) -> list[ModelCheck]:
+    module, dtype, forced = loaded.module, *map(torch_dtype, (comparison.target, comparison.forced))
+    if dtype and not forced:
+        narrow_as_stored(module, dtype)
+    tolerance, same = comparison.tolerance(candidate), candidate is comparison.source
     checks = [each.judge(module, forced, tolerance, same_weights=same) for each in references]
     keeps_wide = getattr(module, "_keep_in_fp32_modules", None)
-    del module
     for reference, check in zip(references, checks, strict=True):
-        if keeps_wide and not check.ok and dtype and not tested.quantisation:
-            gc.collect()
-            module = load(tested, dtype).module
-            check.as_loaded = reference.judge(module, None, tolerance, same_weights=same)
-        if tested.quantisation:  # scales are meant to be wide
+        if candidate.quantisation:  # scales are meant to be wide
             check.kept_wide = [n for n in check.kept_wide if "scale" not in n.rpartition(".")[2]]
-        yield check
+        elif keeps_wide and dtype and not check.ok:
+            as_loaded = load(candidate, dtype).module
+            check.as_loaded = reference.judge(as_loaded, None, tolerance, same_weights=same)
+    # Other libraries' models have just been loaded by their one way, and called by their one call.
+    is_new = comparison.is_cast or (candidate.quantisation and not same)
+    if is_new and checks[0].ok and candidate.library == "transformers":
+        size = sum(value.nbytes for value in module.parameters())
+        checks[0].plain_load = try_plain_load(comparison, candidate, size, references[0].sample)
+    return checks
 
 
 def _choose_samples(source: SavedModel, module: nn.Module, options: Options) -> list[Sample]:
@@ -131,16 +134,6 @@ def _choose_samples(source: SavedModel, module: nn.Module, options: Options) -> 
     return samples
 
 
-def _load_tested(saved: SavedModel, dtype: torch.dtype | None, made_up: list[str]) -> nn.Module:
-    module, missing, _ = load(saved, dtype)
-    if lost := [name for name in missing if name not in made_up]:
-        raise InputError(
-            f"{saved.label}: its loader finds no values for {counted(len(lost), 'tensor')} "
-            f"({some_of(lost, 2)}); see that its config belongs to its weights"
-        )
-    return module
-
-
 def check_modules(
     module: nn.Module, other: nn.Module | None, target: Format | None, options: Options
 ) -> list[ModelCheck]:
@@ -151,5 +144,7 @@ def check_modules(
     wide = torch.float32 if dtype else None
     samples = (given_sample(inputs, module) for inputs in options.inputs)
     say = Progress.of(options.progress).stage
-    references = (Reference(module, sample, label, wide, say) for sample in samples)
+    references = [Reference(module, sample, label, wide, say) for sample in samples]
+    runs = [reference.run for reference in references]
+    references[0].sample.warnings += warn_of_unchecked(Loaded(module, [], []), runs)
     return [each.judge(tested, dtype, tolerance, same_weights=other is None) for each in references]

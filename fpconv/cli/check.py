@@ -9,26 +9,29 @@ from fpconv.cli.reporting import run_and_report
 from fpconv.options import Use
 
 
-@click.command("check", short_help="Run a model in fp16 or bf16, and see if it still works.")
+@click.command("check", short_help="Run a model in another format, and see if it is still good.")
 @click.argument("src", type=options.PATH)
-@click.argument("other", type=options.PATH, required=False)
+@click.argument("other", type=options.PATH, nargs=-1)
 @options.format_option("--to", help="fp16, bf16 or fp32. Without OTHER, fp16 is the default.")
 @options.flags_of(Use.CHECK)
 @options.report_options
 def command(src: str, as_json: bool, quiet: bool, verbose: bool, **flags: Any) -> None:
-    """Run SRC on the CPU in float32 and in 16 bits, and exit 3 if its outputs break.
+    """Run SRC on the CPU beside another form of it, and exit 3 if that breaks or predicts worse.
 
-    SRC is a transformers or diffusers folder, a pipeline, hf://org/model, or an ONNX model. With
-    --to, every tensor is in that format, as after .half(). With OTHER, two saved models are
-    compared, each as its loader loads it. A model's own code is never run.
+    SRC is a transformers, diffusers, sentence-transformers, timm or PEFT folder, hf://org/model,
+    or an ONNX model. With --to, every tensor is in that format, as after .half(). Each OTHER runs
+    as its loader loads it, and several are ranked. A language model runs a layer at a time, so it
+    need not fit in memory. A model's own code is never run.
 
     \b
     Examples:
       fpconv check hf://google/flan-t5-small --to fp16
-      fpconv check my-model/ --to fp16 --prompt 'Dear Sir,' --html check.html
-      fpconv check my-model/ my-model-fp16/ --tolerance 0.005
+      fpconv check my-model/ my-model-nvfp4/ --text notes.txt --max-kl 0.1
+      fpconv check my-model/ my-model-fp8/ my-model-nvfp4/ --html check.html
     """
     from fpconv.checking.api import check
+
+    flags["generate"] |= verbose
 
     def job(progress: object) -> Any:
         report = check(src, **flags, progress=progress)

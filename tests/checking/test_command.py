@@ -42,7 +42,7 @@ def models(saved, here):
 def test_a_healthy_model_passes_in_80_columns(run):
     result = run("check", "llama", "--to", "fp16")
     assert (result.code, result.err) == (0, "")
-    for word in ("Passes", "3 built-in texts", "bfloat16", "top-1", "KL", "65,504"):
+    for word in ("Passes", "prose, code and chat", "noise floor", "top-1", "KL", "65,504"):
         assert word in result.out
     assert max(map(len, result.out.splitlines())) <= 80
     assert run("check", "llama", "-q").out == ""
@@ -76,7 +76,8 @@ def test_a_bfloat16_source_is_not_held_against_its_cast(run):
     assert run("check", "bf16", "bf16", "--tolerance", "0").code == 0
     result = run("check", "bf16", "fp16", "--json")
     assert result.code == 0
-    assert result.json["models"][0]["outputs"][0]["relative_error"] > 0.01
+    (output,) = result.json["models"][0]["outputs"]
+    assert output["bfloat16"]["relative_error"] > max(0.01, 4 * output["relative_error"])
 
 
 def test_a_damaged_weight_is_located_and_a_lost_one_is_refused(run):
@@ -168,7 +169,7 @@ class Touch:
 @pytest.mark.parametrize(
     ("folder", "old", "new"),
     [
-        ("llama", "model.safetensors", "pytorch_model.bin"),
+        ("pipeline/text_encoder", "model.safetensors", "pytorch_model.bin"),
         ("pipeline/unet", "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
     ],
 )
@@ -179,6 +180,14 @@ def test_a_bin_file_is_read_and_never_run(run, folder, old, new):
     assert run("check", folder).code == 0
     torch.save(tensors | {"extra": Touch()}, Path(folder, new))
     run("check", folder).refused(folder, "cannot load")
+    assert not Path("ran").exists()
+
+
+def test_a_language_model_s_bin_file_is_read_and_never_run(run):
+    wanted = run("check", "llama", "--json").json["models"][0]["outputs"]
+    torch.save(load_file("llama/model.safetensors") | {"extra": Touch()}, "llama/pytorch_model.bin")
+    Path("llama/model.safetensors").unlink()
+    assert run("check", "llama", "--json").json["models"][0]["outputs"] == wanted
     assert not Path("ran").exists()
 
 
@@ -284,17 +293,16 @@ def test_an_offset_in_the_logits_does_not_hide_other_predictions(run):
     failed = run("cast", "offset", "--to", "nvfp4", "--check")
     assert failed.code == 3
     assert "KL divergence" in failed.err
-    assert "plain bfloat16" in failed.out
-    passed = run("cast", "offset", "--to", "nvfp4", "--check", "--tolerance", "0.1")
-    assert passed.code == 0
-    assert "its predictions differ" in passed.err
+    assert "noise floor" in failed.out
+    assert run("cast", "offset", "--to", "nvfp4", "--check", "--tolerance", "0.1").code == 3
+    assert run("cast", "offset", "--to", "nvfp4", "--max-kl", "100").code == 0
 
 
 def test_a_repair_is_judged_on_a_sample_that_it_did_not_see():
-    seen = fpconv.check("llama").models[0].sample
-    samples = check_cast("llama", "llama", rescale=True, prompts=("hello",)).models
-    assert ["your prompt" in model.sample for model in samples] == [True, False]
-    assert samples[1].sample != seen
+    for name in ("llama", "t5"):
+        samples = check_cast(name, name, rescale=True, prompts=("hello",)).models
+        assert ["your prompt" in model.sample for model in samples] == [True, False]
+    assert samples[1].sample != fpconv.check("t5").models[0].sample
 
 
 def test_the_tip_repairs_it(run):

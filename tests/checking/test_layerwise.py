@@ -74,7 +74,8 @@ def test_it_computes_what_transformers_does(tmp_path, monkeypatch, family):
         assert torch.equal(model.generate(prompts, 3, in_memory=True), written)
 
 
-def test_loading_reads_no_matrix_whole_and_a_pass_reads_each_once(mixtral):
+def test_loading_reads_no_matrix_whole_and_a_pass_reads_each_once(mixtral, monkeypatch):
+    monkeypatch.setattr(arithmetic, "_BLOCK", 1000)
     with opened(mixtral) as model:
         sizes = []
         for tensor in model.weights.tensors.values():

@@ -98,10 +98,29 @@ def test_a_pass_does_not_claim_to_beat_bfloat16(x):
     assert "about as close as in bfloat16" in str(report)
 
 
-def test_a_pass_that_is_far_off_gets_a_warning(x):
+def test_bfloat16_does_not_excuse_an_output_that_is_far_off(x):
     report = fpconv.check(Of(lambda x: (x + 2000) - 2000), x)
-    assert report.ok
-    assert "may need float32" in report.warnings[0]
+    (output,) = report.models[0].outputs
+    assert 0.1 < output.found.error < output.bfloat16.error
+    assert not report.ok
+
+
+def test_scores_inside_fused_attention_are_measured_and_judged(x):
+    attend = Of(lambda x: nn.functional.scaled_dot_product_attention(x, x, x))
+    given = x[None, None]
+    peak = float((x @ x.T).abs().max()) / 8**0.5
+    (model,) = fpconv.check(attend, 100 * given).models
+    assert model.ok
+    assert model.layers[0].peak == pytest.approx(1e4 * peak, rel=1e-4)
+    report = fpconv.check(attend, 300 * given)
+    assert report.models[0].overflow.operator == "attention"
+    assert not report.ok
+    assert not any("rescale" in point for point in report.advice)
+
+
+def test_a_limit_on_kl_that_has_nothing_to_judge_does_not_pass(x):
+    assert "no logits for --max-kl" in fpconv.check(scaled(1), x, max_kl=1).failure
+    assert fpconv.check(Of(lambda x: {"logits": x}), x, max_kl=1).ok
 
 
 def test_underflow_fails_as_bfloat16_does_better(x):

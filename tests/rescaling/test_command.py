@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from fpconv.inference.saved import find_models
 from fpconv.inference.torch.samples.built_in import built_in_sample
+from fpconv.inference.torch.samples.corpus import CorpusMaker
 from tests.checking.zoo import edit_config
 from tests.rescaling.planted import PLANTED, error, language_model, output, planted, scale, tokens
 
@@ -83,7 +84,8 @@ def test_an_overflow_that_only_the_unseen_sample_has_stops_the_cast(rescale, her
     model = language_model("llama")
     model.save_pretrained("in")
     (saved,) = find_models(here / "in")
-    seen, unseen = (built_in_sample(saved, model, which).kwargs["input_ids"] for which in (0, 1))
+    seen = built_in_sample(saved, model, 0).kwargs["input_ids"]
+    (unseen,) = CorpusMaker(saved, model.config).built_in().batches
     token = next(token for token in unseen.flatten() if token not in seen)
     model.model.embed_tokens.weight.data[token, 0] = 6e4
     for layer in model.model.layers:  # each adds much to the stream, but only for that token

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends.cpu import get_cpu_capability
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -21,9 +22,11 @@ from fpconv.inference.torch.lazy import LazyWeight, read_all
 HALVES = (torch.float16, torch.bfloat16)
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution}
 PRODUCTS |= {aten._grouped_mm}
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _RANDOM = {aten.rand, aten.randn, aten.rand_like, aten.randn_like}
 _BLOCK = 1 << 21  # values of a weight that are cast at once
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
+_MANY_ROWS, _LARGE = 128, 1 << 16  # below these, compiling a kernel for the shape does not pay
 MASKED = 1e30  # models mark what is ruled out with their type's lowest value
 
 # It is given an operator, its arguments and a function that computes it, and returns the result.
@@ -90,10 +93,10 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _multiply_in_blocks(func, args, kwargs)
     if dtype not in HALVES:
         return func(*args, **kwargs)
-    if kind is _ATTENTION:
+    if kind is ATTENTION:
         result, log_sums = func(*_widen(args), **_widen(kwargs))
         return result.to(dtype), log_sums
-    if kind not in PRODUCTS:
+    if kind not in PRODUCTS and not (kind is aten.silu and dtype == torch.float16):  # a slow one
         try:
             return func(*args, **kwargs)
         except NotImplementedError:  # some 16-bit kernels exist only for GPUs
@@ -113,14 +116,25 @@ def _multiply_in_blocks(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     *bias, left = ready(args[:-1])
     step = max(_BLOCK // max(weight.shape[0], 1), 1)
     if weight.shape[1] <= step or weight.stride(0) != 1:  # then no column lies in one piece
-        whole: Tensor = func(*bias, left, ready(weight), **kwargs)
-        return whole.to(weight.dtype)
+        return _multiply(func, bias, left, ready(weight), kwargs).to(weight.dtype)
     result = torch.empty(left.shape[0], weight.shape[1], dtype=weight.dtype)
     for start in range(0, weight.shape[1], step):
         columns = slice(start, start + step)
         added = [term.expand(result.shape)[:, columns] for term in bias]
-        result[:, columns] = func(*added, left, ready(weight[:, columns]), **kwargs)
+        result[:, columns] = _multiply(func, added, left, ready(weight[:, columns]), kwargs)
     return result
+
+
+def _multiply(
+    func: Any, bias: list[Tensor], left: Tensor, right: Tensor, kwargs: dict[str, Any]
+) -> Tensor:
+    """Give a large float32 product to oneDNN, as torch's MKL uses no AVX-512 on AMD's CPUs."""
+    is_large = left.dtype == torch.float32 and len(left) >= _MANY_ROWS and right.t().is_contiguous()
+    if not (_HAS_ONEDNN and is_large and right.numel() >= _LARGE and not kwargs):
+        product: Tensor = func(*bias, left, right, **kwargs)
+        return product
+    product = torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+    return product.add_(*bias) if bias else product
 
 
 def _is_native(dtype: torch.dtype) -> bool:

@@ -17,7 +17,8 @@ Region = tuple[slice, ...]  # a start and a stop on each axis
 ReadRegion = Callable[[Region], Tensor]
 
 _UNCHANGED = (aten.detach.default, aten.alias.default, aten.clone.default)
-_REARRANGING = (aten.cat.default, aten.stack.default, aten._unsafe_view.default, *_UNCHANGED)
+_RESHAPING = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
+_REARRANGING = (aten.cat.default, aten.stack.default, *_RESHAPING, *_UNCHANGED)
 
 
 class Deferred(Tensor):
@@ -74,7 +75,7 @@ class Deferred(Tensor):
 
 def _read_only_region(func: Any, first: Any, rest: Sequence[Any]) -> ReadRegion | None:
     """Make a reader of an operator's result that asks its operands for no more than it needs."""
-    if func in _UNCHANGED:
+    if func in _UNCHANGED or (func in _RESHAPING and list(rest[0]) == list(first.shape)):
         read: ReadRegion = first.read
         return read
     if func is aten.t.default:

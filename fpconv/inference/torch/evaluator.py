@@ -88,11 +88,8 @@ def in_format(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_restoring(module))
         for prefix, part in module.named_modules():
-            # A forward pass may cache things in the format of that pass, or add hooks.
-            for held in (vars(part), *vars(part).values()):
-                if type(held) in (dict, OrderedDict):
-                    stack.callback(_restore, held, held.copy())
             if not isinstance(part, torch.jit.ScriptModule):
                 # An offloading library's tables would copy the stand-ins over the weights.
                 # Not by setattr, which a compiled module passes on to the one that it wraps.
@@ -104,8 +101,9 @@ def in_format(
                             swapped[id(value)] = swap(f"{prefix}.{name}".lstrip("."), value)
                         stack.callback(table.__setitem__, name, value)
                         table[name] = swapped[id(value)]
-            stack.callback(setattr, part, "training", part.training)
-            part.training = False
+            if part.training:
+                stack.callback(setattr, part, "training", True)
+                part.training = False
         # The fused transformer layer would hide its parts, and has no quick 16-bit kernel.
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -116,9 +114,18 @@ def in_format(
         yield
 
 
-def _restore(held: dict[Any, Any], before: dict[Any, Any]) -> None:
-    held.clear()
-    held.update(before)
+@contextmanager
+def _restoring(module: nn.Module) -> Iterator[None]:
+    """Undo what a pass does to attributes: it may cache things in its format, or add hooks."""
+    held = (each for part in module.modules() for each in (vars(part), *vars(part).values()))
+    tables = [each for each in held if type(each) in (dict, OrderedDict)]
+    before = [table.copy() if table else () for table in tables]
+    try:
+        yield
+    finally:
+        for table, items in zip(tables, before, strict=True):
+            table.clear()
+            table.update(items)
 
 
 @contextmanager

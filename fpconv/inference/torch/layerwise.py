@@ -70,6 +70,12 @@ class FileWeights:
         self._replaced: dict[str, Tensor | torch.Tensor] = {}
         self.matrices_read: dict[Matrix, None] = {}  # in order, since it was last cleared
 
+    @property
+    def scaled_bits(self) -> int | None:
+        """The bits that a value of the narrowest scaled weights takes, with its scales."""
+        scaled = (8 * t.size // t.count for t in self.tensors.values() if t.parts and t.count)
+        return min((min(bits, 8) for bits in scaled), default=None)
+
     def replace(self, name: str, values: Tensor | torch.Tensor | None) -> None:
         """Use other values of the same shape from now on, or with None the file's again."""
         if values is not None and tuple(values.shape) != self.tensors[name].shape:
@@ -130,7 +136,8 @@ def open_layerwise(
     if not is_language_model(saved):
         raise NotLayerwiseError(f"{saved.label}: it is not a causal language model")
     with open_source(saved.folder) as source, ExitStack() as stack:
-        own = [each for each in source.sets if LOADER_NAME.fullmatch(str(each.name))]
+        named = (each for each in source.sets if LOADER_NAME.fullmatch(str(each.name)))
+        own = [each for each in named if not each.name.name.startswith("adapter_")]
         # As a loader does, prefer safetensors with no variant.
         own.sort(key=lambda each: (not is_plain(each.name), each.name.suffix != ".safetensors"))
         if not own or (own[1:] and not is_plain(own[0].name)):
@@ -150,7 +157,8 @@ class LayerwiseModel:
 
     def __init__(self, saved: SavedModel, weights: FileWeights, dtype: torch.dtype | None) -> None:
         self.saved, self.weights = saved, weights
-        self.module, self.missing, self.unloaded = load(saved, dtype, weights.stand_ins())
+        self.loaded = load(saved, dtype, weights.stand_ins())
+        self.module: Any = self.loaded.module
         self.blocks = dict(_find_layers(self.module, ""))  # by name
         takes = signature(self.module.forward).parameters
         self._settings = {"use_cache": False} if "use_cache" in takes else {}
@@ -172,14 +180,16 @@ class LayerwiseModel:
                 if name and any(holder.startswith(f"{name}.") for holder in holders):
                     hook = part.register_forward_hook(lambda *call: finished.append(call))
                     hooks.enter_context(hook)
-            ids = torch.arange(3, 9)[None]
+            ids = torch.arange(3, 9)[None]  # any tokens will do
             whole = Sample("", kwargs={"input_ids": ids, **self._settings})
             (outputs,) = TorchEvaluator(self.module, torch.float32).run([whole])
         if not (finished and "logits" in outputs):
             raise RunError("it has no list of layers that leads to logits")
         self._body, _, self._body_output = finished[-1]
         wanted = outputs["logits"][0, 2:5]
-        found = self.logits(_first_of(self._body_output)[0, 2:5], torch.float32)
+        hidden = _first_of(self._body_output)[0, 2:5]
+        found = self.logits(hidden, torch.float32)
+        self.width, self.vocabulary = hidden.shape[-1], wanted.shape[-1]
         if found.shape != wanted.shape or (found - wanted).norm() > 1e-3 * wanted.norm():
             raise RunError("its head does not take each token alone")
 
@@ -203,15 +213,21 @@ class LayerwiseModel:
             module(**inputs)
         return outputs
 
+    def head_sample(self, hidden: torch.Tensor) -> Sample:
+        """Make a sample that gives the `logits` of some rows of `hidden`."""
+        return Sample("", kwargs={"hidden": hidden}, forward=self._run_head, casts_inputs=False)
+
     def logits(self, hidden: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Run the head on some rows of `hidden`, with whatever the model does to its result."""
+        (outputs,) = TorchEvaluator(self.module, dtype).run([self.head_sample(hidden)])
+        logits: torch.Tensor = outputs["logits"]
+        return logits
+
+    def _run_head(self, module: nn.Module, hidden: torch.Tensor) -> Outputs:
         output = _with_first(self._body_output, hidden[None])
         ids = torch.zeros(1, len(hidden), dtype=torch.long)
         with patch.object(self._body, "forward", lambda *args, **kwargs: output):
-            head = Sample("", kwargs={"input_ids": ids, **self._settings})
-            (outputs,) = TorchEvaluator(self.module, dtype).run([head])
-        logits: torch.Tensor = outputs["logits"][0]
-        return logits
+            return {"logits": module(input_ids=ids, **self._settings).logits[0]}
 
     def layers(self, batches: Sequence[torch.Tensor]) -> Iterator["PausedLayer"]:
         """Stop before each layer in turn, with its inputs for every batch.

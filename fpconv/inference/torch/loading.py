@@ -1,9 +1,10 @@
 """Loading a saved model with its own library, which is never allowed to run the folder's code."""
 
+import logging
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from importlib import import_module
 from inspect import signature
@@ -15,15 +16,16 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fpconv.core.errors import Error, InputError, first_line, needs_extra, some_of
+from fpconv.core.errors import Error, InputError, counted, first_line, needs_extra, some_of
 from fpconv.inference.saved import PYTHON_CALL, OwnCodeError, SavedModel
 from fpconv.inference.torch.deferred import aten
 from fpconv.inference.torch.lazy import LazyWeight, is_wide_float, lazy, stored_type
+from fpconv.inference.torch.wrappers import add_adapter, add_sentence_modules
 
 LOCAL = {"local_files_only": True, "trust_remote_code": False}
 _WEIGHT_FILES = ("model", "pytorch_model", "diffusion_pytorch_model")
 # What makes transformers decode each kind of scaled weights, in place of running a GPU's kernels.
-_DECODING = {
+DECODING = {
     "compressed-tensors": {},
     "fp8": {"dequantize": True},
     "mxfp4": {"dequantize": True},
@@ -40,14 +42,17 @@ def load(
     saved: SavedModel,
     dtype: torch.dtype | None = torch.float32,
     state: dict[str, torch.Tensor] | None = None,
+    *,
+    plainly: bool = False,
 ) -> Loaded:
     """Load the model as its loader gives it for `dtype`, or for the saved type if that is None.
 
     Weights stay mapped from their files, and a cast that the loader asks for is put off until
     they are used. For transformers, `state` may stand in for the files, with no weight scaled.
+    `plainly` leaves the loader to itself, as a user does.
     Raises InputError if it does not load, or needs code of its own.
     """
-    decodes = saved.quantisation in _DECODING and saved.library == "transformers"
+    decodes = saved.quantisation in DECODING and saved.library == "transformers"
     if saved.quantisation and not (decodes or state):
         raise InputError(
             f"{saved.label}: {saved.library} needs other kernels than torch's to run weights "
@@ -55,9 +60,11 @@ def load(
         )
     library = library_of(saved)
     try:
-        with quietly(library), _put_off_casts(saved):
+        with quietly(library), _prepare_loader(lazily=not (plainly or saved.quantisation)):
             if saved.library == "transformers":
-                module, found = _from_transformers(library, saved, dtype, state)
+                module, found = _from_transformers(library, saved, dtype, state, plainly)
+            elif saved.library == "timm":
+                module, found = _from_timm(library, saved, dtype)
             else:
                 module, found = _from_diffusers(library, saved, dtype)
     except (Error, MemoryError):
@@ -71,8 +78,16 @@ def load(
 
 
 def library_of(saved: SavedModel) -> Any:
-    with needs_extra("check", f"{saved.label}: running it"):
+    with needs_extra("timm" if saved.library == "timm" else "check", f"{saved.label}: running it"):
         return import_module(saved.library)
+
+
+def stored_format(module: nn.Module) -> torch.dtype:
+    """Find the type of most of a model's weights, as they were before any loader cast them."""
+    sizes: Counter[torch.dtype] = Counter()
+    for value in module.parameters():
+        sizes[stored_type(value)] += value.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
 def narrow_as_stored(module: nn.Module, dtype: torch.dtype) -> None:
@@ -81,6 +96,20 @@ def narrow_as_stored(module: nn.Module, dtype: torch.dtype) -> None:
         for name, value in part._parameters.items():
             if value is not None and stored_type(value) == dtype != value.dtype:
                 part._parameters[name] = nn.Parameter(lazy(value, dtype))
+
+
+def require_loaded(saved: SavedModel, loaded: Loaded, excused: Sequence[str] | None = None) -> None:
+    """Refuse a model if its loader made up most of its tensors, or any beyond those `excused`."""
+    module, missing, _ = loaded
+    if excused is None and 2 * len(missing) > len(module.state_dict()):
+        cause = f"its files lack most of {type(module).__name__}'s tensors, such as {missing[0]}"
+    elif excused is not None and (lost := [name for name in missing if name not in excused]):
+        cause = (
+            f"its loader finds no values for {counted(len(lost), 'tensor')} ({some_of(lost, 2)})"
+        )
+    else:
+        return
+    raise InputError(f"{saved.label}: {cause}; see that its config belongs to its weights")
 
 
 def require_values(module: nn.Module) -> None:
@@ -129,8 +158,9 @@ def _rename(module: Any, stored: Iterable[str], state: dict[str, Any]) -> list[t
 def quietly(library: Any) -> Iterator[None]:
     """Silence a library's logs and progress bars. The report says what matters of them."""
     with ExitStack() as stack:
-        stack.callback(library.logging.set_verbosity, library.logging.get_verbosity())
-        library.logging.set_verbosity(library.logging.CRITICAL)
+        logger = logging.getLogger(library.__name__)
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(redirect_stderr(StringIO()))
         yield
@@ -138,11 +168,12 @@ def quietly(library: Any) -> Iterator[None]:
 
 def is_language_model(saved: SavedModel) -> bool:
     """Say whether a model predicts each token of a text from those before it."""
-    if saved.library != "transformers" or saved.config.get("is_encoder_decoder"):
+    is_other = saved.sentence_modules or saved.config.get("is_encoder_decoder")
+    if saved.library != "transformers" or is_other:
         return False
     found = _transformers_class(library_of(saved), saved)
     if not hasattr(found, "can_generate"):  # the choice is left to the model's type
-        return saved.class_name.endswith("LMHeadModel")
+        return found is library_of(saved).AutoModelForCausalLM
     return bool(found.can_generate()) and "input_ids" in signature(found.forward).parameters
 
 
@@ -159,11 +190,13 @@ def _transformers_class(library: Any, saved: SavedModel) -> Any:
         model_class = with_head if is_older else library.AutoModel
     if saved.config.get("model_type") not in library.CONFIG_MAPPING:
         raise _needs_own_code(saved)
-    return model_class
+    if saved.sentence_modules and not model_class.__name__.endswith("EncoderModel"):
+        return library.AutoModel  # whatever head its config names, the embedding has none
+    return getattr(library, saved.auto_class) if saved.auto_class else model_class
 
 
 def _from_transformers(
-    library: Any, saved: SavedModel, dtype: torch.dtype | None, state: Any
+    library: Any, saved: SavedModel, dtype: torch.dtype | None, state: Any, plainly: bool
 ) -> Any:
     model_class = _transformers_class(library, saved)
     config = library.AutoConfig.from_pretrained(saved.folder, **LOCAL)
@@ -172,8 +205,8 @@ def _from_transformers(
     if state:
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-    elif saved.quantisation:
-        config.quantization_config |= _DECODING[saved.quantisation]
+    elif saved.quantisation and not plainly:
+        config.quantization_config |= DECODING[saved.quantisation]
     module, found = model_class.from_pretrained(
         None if state else saved.folder,
         state_dict=state,
@@ -185,12 +218,22 @@ def _from_transformers(
         output_loading_info=True,
         **LOCAL,
     )
-    if (
-        saved.quantisation and not state
-    ):  # compressed-tensors decodes in a hook, which must not be undone
+    if saved.quantisation and not (state or plainly):
+        # compressed-tensors decodes in a hook, which must not be undone after the first pass.
         for hook in list(module._forward_pre_hooks.values()):
             hook(module, ())
-    return module, found
+    module.name_or_path = module.config.name_or_path = str(saved.folder)  # `state` leaves None
+    if saved.sentence_modules:
+        add_sentence_modules(module, saved)
+    missing = add_adapter(module, saved) if saved.adapter else []
+    held = module.state_dict().keys()  # a wrapper may have replaced what the loader made up
+    return module, found | {"missing_keys": held & {*found["missing_keys"], *missing}}
+
+
+def _from_timm(library: Any, saved: SavedModel, dtype: torch.dtype | None) -> Any:
+    """timm loads strictly, and in float32 whatever its files hold."""
+    module = library.create_model(f"local-dir:{saved.folder}", pretrained=True)
+    return module.to(dtype or torch.float32).eval(), {"missing_keys": [], "unexpected_keys": []}
 
 
 def _from_diffusers(library: Any, saved: SavedModel, dtype: torch.dtype | None) -> Any:
@@ -204,12 +247,9 @@ def _from_diffusers(library: Any, saved: SavedModel, dtype: torch.dtype | None) 
         output_loading_info=True,
         local_files_only=True,
     )
-    if dtype is None:  # its config names no type, so users pass that of the files
-        sizes: Counter[torch.dtype] = Counter()
-        for value in module.parameters():
-            sizes[stored_type(value)] += value.numel()
-        if (commonest := max(sizes, key=sizes.__getitem__)) != torch.float32:
-            return _from_diffusers(library, saved, commonest)
+    # Its config names no type, so users pass that of the files.
+    if dtype is None and stored_format(module) != torch.float32:
+        return _from_diffusers(library, saved, stored_format(module))
     return module, found
 
 
@@ -267,11 +307,11 @@ def _is_mapped(value: torch.Tensor) -> bool:
 
 
 @contextmanager
-def _put_off_casts(saved: SavedModel) -> Iterator[None]:
+def _prepare_loader(*, lazily: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)  # for weights that the files lack
-        if not saved.quantisation:
+        if lazily:
             # A dispatch mode holds for one thread, so the loader must use no others.
             stack.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
             stack.enter_context(_LazyCasts())  # type: ignore[no-untyped-call]

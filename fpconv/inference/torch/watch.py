@@ -1,6 +1,7 @@
 """A forward pass under watch: each module's peak, a sketch of its output, and overflows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import inf, isfinite
@@ -12,12 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fpconv.inference.evaluator import Outputs, RunError
-from fpconv.inference.torch.arithmetic import HALVES, MASKED, PRODUCTS
+from fpconv.inference.torch.arithmetic import ATTENTION, HALVES, MASKED, PRODUCTS
 from fpconv.inference.torch.evaluator import TorchEvaluator, follow_modules, tensors_in
 from fpconv.inference.torch.lazy import LazyWeight, is_wide_float, read_all
 from fpconv.inference.torch.samples.sample import Sample
 
 WHOLE_MODEL = "(the model)"
+_SCORES = 1 << 20  # attention scores measured at once
 _SKETCH = 1024  # values kept of a module's output
 
 
@@ -38,6 +40,7 @@ class Seen:
 class Run:
     """What a forward pass showed. It holds nothing of the model, whose memory the next may need."""
 
+    kind: str  # the model's class
     format: torch.dtype
     kept_wide: list[str]  # the parameters that were wider than `format`
     size: int  # the values in all parameters
@@ -46,32 +49,72 @@ class Run:
     # By module: its class, and the first operator that made an infinity or a NaN of finite values.
     overflows: dict[str, tuple[str, str]] = field(default_factory=dict)
     unused: dict[str, int] = field(default_factory=dict)  # the sizes of parameters never read
+    scores_peak: float = 0.0  # in fused attention, if that is past the range of `format`
     crash: str | None = None
     crashed_in: str = WHOLE_MODEL
 
 
-def watch(module: nn.Module, sample: Sample, dtype: torch.dtype | None) -> Run:
-    """Run a module in `dtype`, or as it is if that is None. What it raises is in the result."""
+def watch(
+    module: nn.Module,
+    sample: Sample,
+    dtype: torch.dtype | None,
+    earlier: Run | None = None,
+    *,
+    closely: bool = True,
+    unfused: bool = False,
+) -> Run:
+    """Run a module in `dtype`, or as it is if that is None. What it raises is in the result.
+
+    The findings are added to `earlier`, if that is given. Unless `closely`, they are only the
+    outputs and the weights that were used. With `unfused`, attention scores that only a fused
+    kernel can hold overflow, as they do where there is none.
+    """
     evaluator = TorchEvaluator(module, dtype)
-    main = evaluator.main_dtype
-    parameters = {n: p for n, p in module.named_parameters() if is_wide_float(p.dtype)}
-    wide = [name for name, p in parameters.items() if (dtype or p.dtype).itemsize > main.itemsize]
-    run = Run(main, wide, sum(value.numel() for value in parameters.values()))
-    watcher = _Watcher(run, type(module).__name__)
-    evaluator.hook = watcher.observe
-    with follow_modules(module, watcher.enter, watcher.leave):
+    run = earlier or _start_run(evaluator)
+    watcher = _Watcher(run, unfused, hasattr(module, "set_attn_implementation"))
+    with ExitStack() as stack:
+        if closely:
+            evaluator.hook = watcher.observe
+            stack.enter_context(follow_modules(module, watcher.enter, watcher.leave))
         try:
             (run.outputs,) = evaluator.run([sample])
+            if watcher.needs_eager_run:
+                stack.enter_context(_eager_attention(module))
+                (run.outputs,) = evaluator.run([sample])
         except RunError as error:
             run.crash, run.crashed_in = str(error), watcher.open[-1][0]
-    run.unused = {name: p.numel() for name, p in parameters.items() if name not in evaluator.used}
+    run.unused = {name: size for name, size in run.unused.items() if name not in evaluator.used}
     return run
 
 
+def _start_run(evaluator: TorchEvaluator) -> Run:
+    main, named = evaluator.main_dtype, evaluator.module.named_parameters()
+    parameters = {name: value for name, value in named if is_wide_float(value.dtype)}
+    types = {name: evaluator.dtype or value.dtype for name, value in parameters.items()}
+    sizes = {name: value.numel() for name, value in parameters.items()}
+    wide = [name for name in parameters if types[name].itemsize > main.itemsize]
+    kind = type(evaluator.module).__name__
+    return Run(kind, main, wide, sum(sizes.values()), unused=sizes)
+
+
+@contextmanager
+def _eager_attention(module: Any) -> Iterator[None]:
+    """Have a transformers model spell its attention out, as it does where none is fused."""
+    config = module.config
+    parts = {"": config, **{name: getattr(config, name) for name in config.sub_configs}}
+    before = {name: part._attn_implementation for name, part in parts.items() if part}
+    module.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        module.set_attn_implementation(before)
+
+
 class _Watcher:
-    def __init__(self, run: Run, kind: str) -> None:
-        self.run = run
-        self.open = [(WHOLE_MODEL, Seen(kind))]
+    def __init__(self, run: Run, unfused: bool, has_eager_attention: bool) -> None:
+        self.run, self._unfused, self._has_eager_attention = run, unfused, has_eager_attention
+        self.needs_eager_run = False
+        self.open = [(WHOLE_MODEL, Seen(run.kind))]
 
     def enter(self, name: str, module: nn.Module, args: Any) -> None:
         name = name or WHOLE_MODEL
@@ -93,6 +136,8 @@ class _Watcher:
 
     def observe(self, func: Any, args: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
         name, seen = self.open[-1]
+        if func.overloadpacket is ATTENTION:
+            return self._observe_attention(name, seen, args, compute)
         is_product = func.overloadpacket in PRODUCTS
         is_watched = self.run.format in HALVES and name not in self.run.overflows
         is_in_place = func._schema.is_mutable
@@ -111,6 +156,38 @@ class _Watcher:
             if is_broken and (was_sound if is_in_place else _are_sound(args)):
                 self.run.overflows[name] = seen.kind, func.overloadpacket.__name__.strip("_")
         return result
+
+    def _observe_attention(
+        self, name: str, seen: Seen, args: tuple[Any, ...], compute: Callable[[], Any]
+    ) -> Any:
+        """Measure the scores that a fused kernel holds in float32, and other runtimes do not.
+
+        Unfused, the model's own code decides if they overflow, as it may scale or widen first.
+        Where it has none, they overflow here if they do so even when scaled.
+        """
+        result, (queries, keys) = compute(), read_all(args[:2])
+        if self.run.format == torch.bfloat16 or not queries.numel() or not keys.numel():
+            return result
+        scale = 1 if self._has_eager_attention else queries.shape[-1] ** -0.5
+        peak = scale * _peak_of_scores(queries, keys)
+        seen.product_peak = max(seen.product_peak, peak)
+        seen.has_narrow_product |= queries.dtype in HALVES
+        if not torch.finfo(queries.dtype).max < peak < inf:
+            return result
+        self.run.scores_peak = max(self.run.scores_peak, peak)
+        if self._has_eager_attention or not self._unfused:
+            self.needs_eager_run = self._unfused
+            return result
+        self.run.overflows.setdefault(name, (seen.kind, "attention"))
+        return torch.full_like(result[0], torch.nan), *result[1:]
+
+
+def _peak_of_scores(queries: Tensor, keys: Tensor) -> float:
+    """Find the largest product of a query and a key. Several heads may share their keys."""
+    keys = keys.expand(len(queries), *keys.shape[1:]).flatten(0, 1)
+    heads = zip(queries.reshape(len(keys), -1, keys.shape[-1]).float(), keys.float(), strict=True)
+    step = max(_SCORES // keys.shape[1], 1)
+    return max(_peak(*_extremes(rows @ k.T)) for q, k in heads for rows in q.split(step))
 
 
 def _is_measurable(value: Any) -> bool:

@@ -1,7 +1,9 @@
 """The built-in samples. Each model has two, so that a repair is judged on one it did not see."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import nn
 
 from fpconv.core.errors import InputError, first_line
@@ -10,6 +12,7 @@ from fpconv.inference.torch.loading import library_of, quietly
 from fpconv.inference.torch.samples.for_diffusers import diffusers_sample
 from fpconv.inference.torch.samples.for_transformers import transformers_sample
 from fpconv.inference.torch.samples.sample import Sample
+from fpconv.inference.torch.samples.signals import picture
 
 
 def built_in_sample(
@@ -20,6 +23,8 @@ def built_in_sample(
         with quietly(library_of(saved)):
             if saved.library == "transformers":
                 sample = transformers_sample(saved, module, which, prompts)
+            elif saved.library == "timm":
+                sample = _timm_sample(module, which)
             else:
                 sample = diffusers_sample(module, which)
     except (InputError, MemoryError):
@@ -33,3 +38,13 @@ def built_in_sample(
     if prompts and not (reads_text or saved.name):
         sample.warnings.append("it takes no text, so the prompt was not used")
     return sample
+
+
+def _timm_sample(module: Any, which: int) -> Sample:
+    settings = module.pretrained_cfg
+    channels, height, width = settings["input_size"]
+    image = torch.from_numpy(picture(which, height, width))[..., torch.arange(channels) % 3]
+    image = (image - torch.tensor(settings["mean"])) / torch.tensor(settings["std"])
+    name = "logits" if module.num_classes else "features"
+    pixels = image.permute(2, 0, 1)[None]
+    return Sample("a generated picture", (pixels,), forward=lambda model, x: {name: model(x)})

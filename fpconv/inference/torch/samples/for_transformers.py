@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fpconv.core.errors import InputError, counted
 from fpconv.inference.saved import SavedModel
-from fpconv.inference.torch.loading import LOCAL
+from fpconv.inference.torch.loading import LOCAL, library_of
 from fpconv.inference.torch.samples.sample import Sample
 from fpconv.inference.torch.samples.signals import picture, speech
 from fpconv.inference.torch.samples.texts import CAPTIONS, TEXTS
@@ -33,7 +33,7 @@ def transformers_sample(
         return replace(sample, forward=_image_embedding)
     maker = _Maker(saved, module, which, prompts)
     takes, config = maker.takes, module.config
-    has_picture = any(name in takes for name in _PICTURES)
+    has_picture = takes_pictures(module)
     has_sound = any(name in takes for name in _SOUND)
     if "input_ids" in takes and (has_picture or has_sound) and module.can_generate():
         maker.add_conversation(has_picture)
@@ -67,13 +67,36 @@ def _with_hidden_state(module: Any, **inputs: Any) -> dict[str, Any]:
     return outputs | {"hidden_states": outputs["hidden_states"][-2]}
 
 
+def load_preprocessor(saved: SavedModel, kind: str, files: Sequence[str], in_pipeline: str) -> Any:
+    """Load a tokenizer or processor, or None. In a pipeline, tokenizer_2 is text_encoder_2's."""
+    folder = saved.folder
+    number = folder.name.rpartition("_")[2]
+    beside = folder.parent / (f"{in_pipeline}_{number}" if number.isdigit() else in_pipeline)
+    for place in filter(None, (saved.adapter, folder, beside)):
+        if any(any(place.glob(pattern)) for pattern in files):
+            return getattr(library_of(saved), kind).from_pretrained(place, **LOCAL)
+    return None
+
+
+def load_tokenizer(saved: SavedModel) -> Any:
+    return load_preprocessor(saved, "AutoTokenizer", _VOCABULARIES, "tokenizer")
+
+
+def most_tokens(config: Any) -> int:
+    """Give the length of the longest text that a model takes."""
+    limit: int = getattr(config, "max_position_embeddings", None) or 0
+    return limit - 2 if limit > 2 else 4096  # some models count positions from 2
+
+
+def takes_pictures(module: Any) -> bool:
+    return any(name in signature(module.forward).parameters for name in _PICTURES)
+
+
 class _Maker:
     """Gathers a sample's arguments, and the words that describe it."""
 
     def __init__(self, saved: SavedModel, module: Any, which: int, prompts: Sequence[str]) -> None:
-        import transformers
-
-        self.library, self.saved, self.module = transformers, saved, module
+        self.saved, self.module = saved, module
         self.which, self.prompts = which, prompts
         self.takes = signature(module.forward).parameters
         self.config = module.config
@@ -81,23 +104,11 @@ class _Maker:
         self.parts: list[str] = []
         self.warnings: list[str] = []
 
-    def _preprocessor(self, kind: str, files: Sequence[str], in_pipeline: str) -> Any:
-        """Load a tokenizer or processor. In a pipeline, tokenizer_2 is text_encoder_2's."""
-        folder = self.saved.folder
-        number = folder.name.rpartition("_")[2]
-        beside = folder.parent / (f"{in_pipeline}_{number}" if number.isdigit() else in_pipeline)
-        for place in (folder, beside):
-            if any(any(place.glob(pattern)) for pattern in files):
-                return getattr(self.library, kind).from_pretrained(place, **LOCAL)
-        return None
-
     def _add(self, values: Any) -> None:
         self.inputs |= {name: value for name, value in values.items() if name in self.takes}
 
     def _tokens(self, texts: Sequence[str], config: Any, *, special: bool) -> list[Tensor]:
-        tokenizer = self._preprocessor("AutoTokenizer", _VOCABULARIES, "tokenizer")
-        limit = getattr(config, "max_position_embeddings", None) or 0
-        limit = limit - 2 if limit > 2 else 4096  # some models count positions from 2
+        tokenizer, limit = load_tokenizer(self.saved), most_tokens(config)
         if tokenizer is not None:
             rows = tokenizer(
                 list(texts), add_special_tokens=special, truncation=True, max_length=limit
@@ -168,7 +179,9 @@ class _Maker:
     def add_picture(self) -> None:
         config = getattr(self.config, "vision_config", getattr(self.config, "encoder", self.config))
         frames = getattr(config, "num_frames", None)
-        processor = self._preprocessor("AutoImageProcessor", _PROCESSORS, "feature_extractor")
+        processor = load_preprocessor(
+            self.saved, "AutoImageProcessor", _PROCESSORS, "feature_extractor"
+        )
         if processor is not None and not frames:
             self._add(processor(images=self._photo(), return_tensors="pt"))
         else:
@@ -188,9 +201,11 @@ class _Maker:
         return Image.fromarray((255 * picture(self.which, 336, 336)).astype(np.uint8))
 
     def add_sound(self) -> None:
-        extractor = self._preprocessor("AutoFeatureExtractor", _PROCESSORS, "feature_extractor")
+        extractor = load_preprocessor(
+            self.saved, "AutoFeatureExtractor", _PROCESSORS, "feature_extractor"
+        )
         if extractor is None and self.config.model_type == "whisper":
-            extractor = self.library.WhisperFeatureExtractor(self.config.num_mel_bins)
+            extractor = library_of(self.saved).WhisperFeatureExtractor(self.config.num_mel_bins)
         rate = getattr(extractor, "sampling_rate", 16_000)
         sound = speech(self.which, rate, _SECONDS)
         if extractor is not None:
@@ -204,7 +219,7 @@ class _Maker:
     def add_conversation(self, has_picture: bool) -> None:
         """Add a picture and a text, as the processor of a multimodal model lays them out."""
         try:
-            processor = self._preprocessor("AutoProcessor", _PROCESSORS, "processor")
+            processor = load_preprocessor(self.saved, "AutoProcessor", _PROCESSORS, "processor")
         except ImportError:  # many need torchvision; the report names what then goes unused
             processor = None
         if not (has_picture and hasattr(processor, "image_processor")):

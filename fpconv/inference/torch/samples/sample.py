@@ -38,14 +38,18 @@ class Sample:
     warnings: list[str] = field(default_factory=list)
     # Called with the module and the arguments, where its users do more than call the module.
     forward: Callable[..., Any] = _call
+    casts_inputs: bool = True  # to the model's type, unless they are the model's own work
 
     def in_format(self, dtype: torch.dtype) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copy the arguments to the CPU, in `dtype`. A model may write to its inputs."""
 
+        def wanted(x: Tensor) -> bool:
+            return self.casts_inputs and is_wide_float(x.dtype)
+
         def cast(tree: Any, to: torch.dtype | None) -> Any:
             return tree_map_only(
                 Tensor,
-                lambda x: x.detach().to("cpu", to if is_wide_float(x.dtype) else None, copy=True),
+                lambda x: x.detach().to("cpu", to if wanted(x) else None, copy=True),
                 tree,
             )
 
