@@ -203,6 +203,8 @@ def _from_transformers(
     # A config may ask for a GPU's kernels, or for ones to be fetched from the hub and run.
     config._attn_implementation = config._experts_implementation = None
     if state:
+        if model_class is library.AutoModelForCausalLM:  # which would want a folder
+            model_class = library.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
     elif saved.quantisation and not plainly:
