@@ -352,8 +352,12 @@ class Options:
 
     runtime: str | None = option(
         None,
-        Use.CAST,
-        "One of {choices}. By default, transformers and each server that can load the same.",
+        Use.CAST | Use.CHECK,
+        {
+            Use.CAST: "One of {choices}. By default, transformers and each server that can load "
+            "the same.",
+            Use.CHECK: "The runtime that a scaled OTHER is for, if transformers need not load it.",
+        },
         Group.SCHEMES,
         "RUNTIME",
         keyword="for_",

@@ -52,6 +52,8 @@ def _other_ways(model: ModelCheck, is_same_model: bool) -> list[str]:
             f"Its own loader keeps {counted(len(kept), 'tensor')} ({owners}) in float32, and then "
             f"{it} passes. That does not hold after .half(), or in other runtimes."
         )
+    if model.plain_load and model.plain_load.failure:
+        points.append("Its weights are sound. If it is for another runtime, name that with --for.")
     if model.scores_peak and model.overflow:
         points.append(
             f"Its attention scores reach {model.scores_peak:,.0f}. A fused kernel holds those in "

@@ -9,10 +9,11 @@ from fpconv.checking.advice import advise
 from fpconv.checking.findings import Tolerance
 from fpconv.checking.report import CheckReport
 from fpconv.checking.sources import RUNNABLE, check_sources
-from fpconv.core.errors import UsageError
+from fpconv.core.errors import UsageError, check_choice
 from fpconv.core.formats import FLOAT16, Format, get_format
 from fpconv.inference.text import read_text
 from fpconv.options import Options, Use, takes
+from fpconv.quant import RUNTIME_NAMES
 from fpconv.report.progress import Progress
 from fpconv.source.page import with_page
 from fpconv.source.source import is_path, open_source
@@ -33,6 +34,7 @@ def check(
             models, which the report's `ranking` orders by size.
         text: The path of a text, on which a language model is judged in place of the built-in one.
         max_kl: The mean KL divergence that predictions may have. The default goes by their bits.
+        for_: The runtime that a scaled model is for, if transformers need not load it.
         generate: Also let each language model continue a prompt. `html` implies it.
         prompt: Text for a saved model, in place of the built-in sample.
         tolerance: The relative error that an output may have. By default that is 0.01, or the
@@ -59,6 +61,8 @@ def check(
     options = Options.parse(Use.CHECK, flags, inputs=samples, progress=progress)
     models = [module, *others]
     files = filter(is_path, (*options.inputs, options.text))
+    if options.runtime:
+        check_choice("runtime", options.runtime, RUNTIME_NAMES)
     if options.text:
         read_text(options.text)  # so that a bad file is refused before a model is fetched
     with ExitStack() as stack:

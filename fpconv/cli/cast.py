@@ -80,6 +80,7 @@ def command(
     """
     from fpconv.casting.api import cast_file
 
+    flags["generate"] |= verbose and flags["check"]
     flags["convert_io"] = flags["convert_io"] or convert_io_names or False
     piped = flags["dst"] == "-" or (
         flags["dst"] is None and (src[0] == "-" or Path(src[0]).is_fifo())

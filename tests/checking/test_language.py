@@ -262,6 +262,7 @@ def test_a_scaled_encoder_decoder_that_cannot_generate_fails(run):
             torch.ones(1, 4).long()
         )
     run("check", "t5", "scaled").refused("then generate: it raises RuntimeError", code=3)
+    assert "it is for vllm" in run("check", "t5", "scaled", "--for", "vllm").out
     zoo.edit_config(Path("scaled"), quantization_config=settings | {"dequantize": True})
     assert run("check", "t5", "scaled").code == 0
 
