@@ -138,9 +138,9 @@ def limits(*names):
                 try:
                     others.append(cast(source, space, to))
                 except fpconv.Error as error:
-                    print(f"  {to} is refused: {error}")
+                    print(f"  {to} is refused: {str(error).partition(': ')[2]}")
             report = fpconv.check(source, other=others)
-        outputs = {Path(model.name).name: model.outputs[0].found for model in report.models}
+        outputs = {o.name: m.outputs[0].found for o, m in zip(others, report.models, strict=True)}
         print(f"{name}: perplexity {outputs['fp16'].reference_perplexity:.2f}")
         for to, found in {"bf16": report.models[0].outputs[0].bfloat16, **outputs}.items():
             change = found.perplexity / found.reference_perplexity - 1
