@@ -51,6 +51,10 @@ def check_cast(
     (checks,) = run_comparisons(comparisons)
     tolerance = loosest_tolerance(comparisons)
     report = CheckReport(source.label, label, options.to.name, tolerance, checks)
+    for check in checks:
+        skipped = check.plain_load and check.plain_load.skipped
+        if skipped and not (is_dense or options.runtime):
+            check.warnings.append(f"transformers was not seen to load the output, as {skipped}")
     streamed = (weights for weights in source.sets if not weights.is_graph)  # a graph has its own
     report.files_not_run = list_files_not_run(streamed, models)
     advise(report, options, is_saved=True)

@@ -73,13 +73,13 @@ class _LanguageCheck:
         corpora = list(self._choose_corpora())
         by_sample = [self._judge_predictions(corpus) for corpus in corpora]
         by_sample += [self._judge_outputs(sample) for sample in self._choose_other_samples()]
-        firsts, ids = by_sample[0], (corpora or [self.texts.built_in()])[0].batches[0]
+        firsts, ids = by_sample[0], corpora[0].batches[0] if corpora else torch.arange(3, 19)[None]
         for model, check in zip(self.tested, firsts, strict=True):
             check.warnings += warn_of_unchecked(self.source.loaded, self.references)
             # A dense model was built by its own loader here, so that has been seen to work.
             if check.ok and (self.comparison.is_cast or model.saved.quantisation):
                 self._try_plain_load(model, check, ids[:1, :PLAIN_TOKENS])
-        if (self.options.generate or self.options.html) and self.texts.tokenizer:
+        if (self.options.generate or self.options.html) and corpora and self.texts.tokenizer:
             self._generate(firsts)
         return [list(checks) for checks in zip(*by_sample, strict=True)]
 

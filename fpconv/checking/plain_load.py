@@ -20,7 +20,7 @@ from fpconv.core.errors import InputError, first_line
 from fpconv.inference.saved import SavedModel
 from fpconv.inference.torch.arithmetic import Arithmetic
 from fpconv.inference.torch.evaluator import tensors_in
-from fpconv.inference.torch.loading import DECODING, load
+from fpconv.inference.torch.loading import DECODING, library_of, load, quietly
 from fpconv.inference.torch.samples.sample import Sample
 from fpconv.inference.torch.samples.texts import CAPTIONS
 from fpconv.inference.torch.wrappers import load_sentence_transformer
@@ -73,7 +73,7 @@ def _use(saved: SavedModel, sample: Sample, logits: Logits | None) -> PlainLoad:
     calls = "SentenceTransformer.encode" if saved.sentence_modules else "from_pretrained"
     gc.collect()
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with quietly(library_of(saved)), torch.no_grad(), torch.random.fork_rng(devices=[]):
             if saved.sentence_modules:
                 encoder = load_sentence_transformer(saved)
                 with Arithmetic():

@@ -45,7 +45,7 @@ def check_comparisons(comparisons: list[Comparison]) -> list[list[ModelCheck]]:
         if comparison is not first:
             gc.collect()  # modules hold cycles, and the next model needs the room
         try:
-            with quietly(library_of(source)):
+            with quietly(library_of(source), bars=False):
                 found = _check_model(comparison)
         except InputError as error:
             if not others or isinstance(error, OwnCodeError):

@@ -250,6 +250,8 @@ def test_it_says_where_memory_does_not_allow_the_plain_load(run, monkeypatch):
     result = run("cast", "source", "--to", "fp16", "--check")
     assert result.code == 0
     assert "not tried the plain way, as it takes" in result.out
+    scaled = run("cast", "source", "--to", "mxfp4", "--check", "--quiet")
+    assert "transformers was not seen to load the output" in scaled.err
 
 
 def test_a_scaled_encoder_decoder_that_cannot_generate_fails(run):

@@ -274,7 +274,7 @@ class LayerwiseModel:
 
         def write(module: Any) -> torch.Tensor:
             mask = torch.ones_like(prompts)
-            with patch.object(module, "generation_config", config), quietly(library):
+            with patch.object(module, "generation_config", config), quietly(library, bars=False):
                 written: torch.Tensor = module.generate(input_ids=prompts, attention_mask=mask)
             return written[:, prompts.shape[1] :]
 

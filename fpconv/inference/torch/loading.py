@@ -155,14 +155,15 @@ def _rename(module: Any, stored: Iterable[str], state: dict[str, Any]) -> list[t
 
 
 @contextmanager
-def quietly(library: Any) -> Iterator[None]:
-    """Silence a library's logs and progress bars. The report says what matters of them."""
+def quietly(library: Any, *, bars: bool = True) -> Iterator[None]:
+    """Silence a library's logs, of which the report says what matters, and perhaps all bars."""
     with ExitStack() as stack:
         logger = logging.getLogger(library.__name__)
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(redirect_stderr(StringIO()))
+        if bars:  # ours too
+            stack.enter_context(redirect_stderr(StringIO()))
         yield
 
 

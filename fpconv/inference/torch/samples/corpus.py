@@ -6,6 +6,7 @@ calibrated or traced on them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -34,12 +35,15 @@ class CorpusMaker:
     """Cuts texts up for one model. `config` is the loaded model's."""
 
     def __init__(self, saved: SavedModel, config: Any) -> None:
-        self._label, self._config = saved.label, config.get_text_config()
+        self._saved, self._label, self._config = saved, saved.label, config.get_text_config()
+
+    @cached_property
+    def tokenizer(self) -> Any:
         try:
-            self.tokenizer = load_tokenizer(saved)
+            return load_tokenizer(self._saved)
         except Exception as error:  # tokenizers raise all kinds
             raise InputError(
-                f"{saved.label}: cannot load its tokenizer ({first_line(error)}); "
+                f"{self._label}: cannot load its tokenizer ({first_line(error)}); "
                 "mend that, or give input_ids with --inputs FILE.npz"
             ) from error
 
