@@ -112,7 +112,7 @@ def _widen(tree: Any) -> Any:
 def _multiply_in_blocks(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Multiply by a few columns at a time: a vocabulary's matrix alone can take gigabytes."""
     weight = args[-1]
-    ready = read_all if _is_native(weight.dtype) else _widen
+    ready = read_all if is_native(weight.dtype) else _widen
     *bias, left = ready(args[:-1])
     step = max(_BLOCK // max(weight.shape[0], 1), 1)
     if weight.shape[1] <= step or weight.stride(0) != 1:  # then no column lies in one piece
@@ -134,9 +134,9 @@ def _multiply(
         product: Tensor = func(*bias, left, right, **kwargs)
         return product
     product = torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
-    return product.add_(*bias) if bias else product
+    return product.add_(bias[0]) if bias else product
 
 
-def _is_native(dtype: torch.dtype) -> bool:
+def is_native(dtype: torch.dtype) -> bool:
     """Say whether the CPU multiplies in this type with sums in float32, and so at full speed."""
     return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()

@@ -185,7 +185,7 @@ class LayerwiseModel:
             (outputs,) = TorchEvaluator(self.module, torch.float32).run([whole])
         if not (finished and "logits" in outputs):
             raise RunError("it has no list of layers that leads to logits")
-        self._body, _, self._body_output = finished[-1]
+        self.body, _, self._body_output = finished[-1]
         wanted = outputs["logits"][0, 2:5]
         hidden = _first_of(self._body_output)[0, 2:5]
         found = self.logits(hidden, torch.float32)
@@ -209,7 +209,7 @@ class LayerwiseModel:
             outputs["hidden"] = _first_of(output).flatten(0, 1)
             return _with_first(output, _first_of(output)[:, -1:])  # the head gets a token a row
 
-        with self._body.register_forward_hook(keep):
+        with self.body.register_forward_hook(keep):
             module(**inputs)
         return outputs
 
@@ -226,7 +226,7 @@ class LayerwiseModel:
     def _run_head(self, module: nn.Module, hidden: torch.Tensor) -> Outputs:
         output = _with_first(self._body_output, hidden[None])
         ids = torch.zeros(1, len(hidden), dtype=torch.long)
-        with patch.object(self._body, "forward", lambda *args, **kwargs: output):
+        with patch.object(self.body, "forward", lambda *args, **kwargs: output):
             return {"logits": module(input_ids=ids, **self._settings).logits[0]}
 
     def layers(self, batches: Sequence[torch.Tensor]) -> Iterator["PausedLayer"]:
@@ -239,7 +239,7 @@ class LayerwiseModel:
             for name, block in self.blocks.items():
                 pausing = partial(_pause_before, name, block.forward)
                 stack.enter_context(patch.object(block, "forward", pausing))
-            stack.enter_context(self._body.register_forward_hook(_end_pass))
+            stack.enter_context(self.body.register_forward_hook(_end_pass))
             passes = [
                 stack.enter_context(_Pass(partial(self._run_to_head, ids))) for ids in batches
             ]

@@ -47,6 +47,12 @@ class CorpusMaker:
                 "mend that, or give input_ids with --inputs FILE.npz"
             ) from error
 
+    @cached_property
+    def start(self) -> list[int]:
+        """The start token, if the tokenizer puts one first."""
+        first = self.tokenizer("a")["input_ids"][:1] if self.tokenizer is not None else []
+        return [token for token in first if token == self.tokenizer.bos_token_id]
+
     def built_in(self) -> Corpus:
         """Take one window from each of six texts: two of prose, two of code and two of chat."""
         if self.tokenizer is None:
@@ -76,15 +82,13 @@ class CorpusMaker:
         return corpus
 
     def _cut(self, text: str, window: int, keep: int | None = None) -> list[list[int]]:
-        """Cut a text into rows, each with the start token if the tokenizer puts one first."""
+        """Cut a text into rows, each of which begins with `start`."""
         if (tokenizer := self.tokenizer) is None:
             raise InputError(
                 f"{self._label}: it has no tokenizer to read text with; "
                 "add its files, or give input_ids with --inputs FILE.npz"
             )
-        start = [
-            token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id
-        ]
+        start = self.start
         tokens = tokenizer(text, add_special_tokens=False)["input_ids"][
             : keep and keep - len(start)
         ]
