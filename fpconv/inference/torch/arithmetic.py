@@ -130,11 +130,11 @@ def _multiply(
 ) -> Tensor:
     """Give a large float32 product to oneDNN, as torch's MKL uses no AVX-512 on AMD's CPUs."""
     is_large = left.dtype == torch.float32 and len(left) >= _MANY_ROWS and right.t().is_contiguous()
-    if not (_HAS_ONEDNN and is_large and right.numel() >= _LARGE and not kwargs):
-        product: Tensor = func(*bias, left, right, **kwargs)
-        return product
-    product = torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
-    return product.add_(bias[0]) if bias else product
+    if _HAS_ONEDNN and is_large and right.numel() >= _LARGE and not kwargs:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+        return product.add_(bias[0]) if bias else product
+    plain: Tensor = func(*bias, left, right, **kwargs)
+    return plain
 
 
 def is_native(dtype: torch.dtype) -> bool:
