@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fpconv.rescaling.report import RescaleReport
     from fpconv.scalar.describe import Inspection, inspect
     from fpconv.source.load import load
+    from fpconv.source.memory import ScaledArray
     from fpconv.stream.report import TensorReport
     from fpconv.survey.api import stats
     from fpconv.survey.report import StatsReport
@@ -51,6 +52,7 @@ __all__ = [
     "OutputError",
     "Report",
     "RescaleReport",
+    "ScaledArray",
     "Stats",
     "StatsReport",
     "TensorReport",
@@ -96,6 +98,7 @@ _HOMES = {
     "save": "fpconv.casting.api",
     "diff": "fpconv.compare.api",
     "load": "fpconv.source.load",
+    "ScaledArray": "fpconv.source.memory",
     "stats": "fpconv.survey.api",
 }
 

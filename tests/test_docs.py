@@ -98,6 +98,7 @@ def test_recipes(run, here):
     (here / "features").mkdir()
     for name in ("train-0", "train-1", "test-0"):
         np.save(f"features/{name}.npy", np.linspace(0, 1, 9))
+    np.save("embeddings.npy", np.random.default_rng(0).normal(0, 0.05, (20, 384)))
     offline = [block for block in blocks(ROOT / "docs/recipes.md", "sh") if "hf://" not in block]
     commands = list(commands_in("".join(offline)))
     assert len(commands) > 5

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fpconv.arrays.dtypes import format_of, is_float, numpy_dtype, stored_as
 from fpconv.arrays.strided import as_words, is_plain, read_range, write_range
-from fpconv.arrays.trees import NUMPY_TYPES, identity, is_array, map_tree, tensors
+from fpconv.arrays.trees import NUMPY_TYPES, identity, is_array, is_scaled, map_tree, tensors
 from fpconv.core.errors import UsageError
 from fpconv.core.formats import Format, get_format
 from fpconv.core.rounding import Rounding
@@ -216,6 +216,8 @@ def as_arrays(x: Any) -> Any:
     """Turn numbers into an array. Leave arrays, and what may hold them, as they are."""
     if _is_numbers(x):
         return _from_numbers(x)
+    if is_scaled(x):
+        return np.asarray(x)
     if not (is_array(x) or isinstance(x, Mapping | list | tuple)):
         raise UsageError(
             f"cannot cast a {type(x).__name__}; pass an array, a tensor, or a dict or list of them"

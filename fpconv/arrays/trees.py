@@ -21,6 +21,11 @@ def is_array(x: Any) -> bool:
     return isinstance(x, NUMPY_TYPES) or (torch is not None and isinstance(x, torch.Tensor))
 
 
+def is_scaled(x: Any) -> bool:
+    """Say whether `x` is a `ScaledArray`, which is cast as the values that it decodes to."""
+    return getattr(type(x), "is_scaled", False) is True
+
+
 @cache
 def tensors() -> Any:
     """Import our torch support. An import statement would slow each small cast by a fifth."""
@@ -36,6 +41,8 @@ def map_tree(node: Any, change: Callable[[Any, str], Any], path: tuple[object, .
     """Copy a tree, keeping its types, with each array replaced by `change(array, dotted name)`."""
     if is_array(node):
         return change(node, ".".join(map(str, path)))
+    if is_scaled(node):
+        return map_tree(np.asarray(node), change, path)
     if not isinstance(node, Mapping | list | tuple):
         return node
     if len(path) >= MAX_DEPTH:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fpconv.arrays.casting import cast_data
 from fpconv.core.rounding import draw_seed
+from fpconv.core.schemes import SCHEMES, get_target
 from fpconv.core.stats import Stats
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def cast(
     Args:
         x: A NumPy array, a torch tensor, a number or a list of numbers, or dicts, lists and tuples
             that hold arrays and tensors. Integer, bool and complex arrays are returned as they are.
+        to: A format, or a scheme such as "nvfp4", in which each matrix becomes a `ScaledArray`.
         out: Receives the result of a single array or tensor, as by `out.copy_()`.
         rule, keep, keep_on, fail_on: As for files. Nested arrays go by their dotted names, and one
             that is kept is returned itself.
@@ -47,7 +49,7 @@ def cast(
         GateError: A gate of `fail_on` failed. Its `report` holds the evidence.
         MissingExtraError: "numba" is asked for and not installed.
     """
-    if rule or keep or keep_on or fail_on:
+    if rule or keep or keep_on or fail_on or (type(to) is str and to in SCHEMES):
         return _with_rules(locals())[0]
     settings = (to, rounding, saturate, flush_subnormals, backend, False)
     return cast_data(x, out, _choose_seed(seed, rounding), threads, settings)[0]
@@ -70,7 +72,7 @@ def cast_with_stats(
     threads: int | None = None,
 ) -> tuple[Any, Stats]:
     """As `cast`, with its arguments and errors, and also what it cost, summed over all of `x`."""
-    if rule or keep or keep_on or fail_on:
+    if rule or keep or keep_on or fail_on or (type(to) is str and to in SCHEMES):
         return _with_rules(locals())
     settings = (to, rounding, saturate, flush_subnormals, backend, True)
     result, stats = cast_data(x, out, _choose_seed(seed, rounding), threads, settings)
@@ -85,7 +87,6 @@ def _choose_seed(seed: int | None, rounding: str) -> int:
 
 def _with_rules(given: dict[str, Any]) -> tuple[Any, Stats]:
     from fpconv.casting.memory import cast_in_memory
-    from fpconv.core.schemes import get_target
     from fpconv.options import Options, Use
 
     flags = {name: given[name] for name in given.keys() - {"x", "to", "out"}}

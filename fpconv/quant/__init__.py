@@ -31,15 +31,16 @@ LAYOUTS = {
     "modelopt": Producer(config_file="hf_quant_config.json"),
     "compressed-tensors": Producer(writes=tuple(SCHEMES.values())),
     "deepseek": Producer(writes=(FP8_BLOCK, MXFP8)),
+    "arrays": Producer(writes=tuple(SCHEMES.values())),
     "mistral": Producer(config_file="params.json"),
     "fbgemm": Producer(),
 }
 # The most general comes first.
 WRITTEN_LAYOUTS = sorted(
-    (name for name in reversed(LAYOUTS) if LAYOUTS[name].writes),
+    (name for name in LAYOUTS if LAYOUTS[name].writes),
     key=lambda name: -len(LAYOUTS[name].writes),
 )
-RUNTIME_NAMES = ("transformers", "vllm", "sglang", "comfyui")  # those of runtimes.py
+RUNTIME_NAMES = ("transformers", "vllm", "sglang", "comfyui", "fpconv")  # those of runtimes.py
 CONFIG_FILES = ("config.json", *filter(None, (each.config_file for each in LAYOUTS.values())))
 CONFIG_KEYS = ("quantization_config", "compression_config")
 

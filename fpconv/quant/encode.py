@@ -56,7 +56,8 @@ class Packer:
         """Write rows from the top of a block. `writes` has a function for each part, or none."""
         if not writes:
             return
-        height, packed = prod(self.shape[:-1]), self.layout.pack(rows, self.scheme)
+        packed = self.layout.pack(rows._replace(shape=self.shape), self.scheme)
+        height = prod(self.shape[:-1])
         for part, words, write in zip(self.parts("weight"), packed, writes, strict=True):
             if part.rows:
                 length = prod(part.shape) // -(-height // part.rows)
@@ -121,7 +122,9 @@ class WeightEncoder:
         # Across a whole tensor, every candidate for a scale gives almost the same error.
         self._search = search and not self._whole
         self._columns = packer.shape[-1]
-        self._block = extents((1, None) if self._whole else self.scheme.block, *packer.shape[-2:])
+        self._padding = -self._columns % (self.scheme.block[1] or 1)  # if its layout allows any
+        size = prod(packer.shape[:-1]), self._columns + self._padding
+        self._block = extents((1, None) if self._whole else self.scheme.block, *size)
         height = self._block[0]
         self._rows = max(TILE // (height * self._columns), 1) * height  # to round at once
         self.granule = self._rows * self._columns
@@ -181,9 +184,11 @@ class WeightEncoder:
                 quantized, stats = self._codes(rows, self.tensor.dtype.format, first)
             else:
                 rule, whole = self.rule(amax), amax if self._whole else None
+                padded = np.pad(rows, ((0, 0), (0, self._padding))) if self._padding else rows
                 codes, scales, stats = self._kernel().scale(
-                    rows, self._block, rule, search=self._search, amax=whole
+                    padded, self._block, rule, search=self._search, amax=whole
                 )
+                stats.elements = rows.size
                 divisor = (
                     rule.global_scale.view(np.uint32) if isinstance(rule, TwoLevelScale) else None
                 )

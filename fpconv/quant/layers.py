@@ -137,6 +137,13 @@ def experts_module(name: str, *, is_stack: bool) -> str | None:
     return f"{parent if found else name.removesuffix('.weight').rpartition('.')[0]}.experts"
 
 
+def is_model(names: Iterable[str], config: Mapping[str, object]) -> bool:
+    """Whether tensors of these names are a model's, and not just arrays."""
+    weights = (name for name in names if name.endswith(".weight"))
+    has_layers = any(not re.match(OUTSIDE_LAYERS, name) for name in weights)
+    return has_layers or "model_type" in config or "_class_name" in config
+
+
 def has_diffusers_names(names: Iterable[str], config: Mapping[str, object]) -> bool:
     """Whether a diffusion model has diffusers' names, and not those of its original release."""
     if "_diffusers_version" in config:

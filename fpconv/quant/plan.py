@@ -110,7 +110,7 @@ class Proposal:
 
     def why_unloadable(self) -> str | None:
         """Say so if the runtime that it is for would not load it."""
-        is_described = get_layout(self.layout).one_file
+        is_described = not get_layout(self.layout).needs_config
         for each in self.components.values():
             if not (each.selection.scaled and (each.selection.config or is_described)):
                 continue
@@ -120,7 +120,7 @@ class Proposal:
 
     def unseen(self) -> str | None:
         """Name an architecture in it that has never been seen to load in its runtime."""
-        if get_layout(self.layout).one_file:
+        if not get_layout(self.layout).needs_config:
             return None
         types = (each.model_type for each in self.contents)
         unseen = (kind for kind in types if not has_seen(self.runtime, kind))
@@ -181,6 +181,12 @@ class ScaledPlan:
     def __init__(
         self, where: object, components: Mapping[Path, Component], options: Options, asked: Asked
     ) -> None:
+        is_model = (
+            layers.is_model((t.local_name for t in c.tensors), c.config)
+            for c in components.values()
+        )
+        if not (options.runtime or options.layout or any(is_model)):
+            options = replace(options, runtime=runtimes.FOR_ARRAYS)
         self.where, self.options = where, options
         self._components, self._asked = components, asked
         try:
@@ -276,7 +282,9 @@ class ScaledPlan:
                 f"{self.where}: the {proposal.layout} layout is one file; add -o NAME.safetensors"
             )
         scaled = [each.selection for each in proposal.components.values() if each.selection.scaled]
-        is_described = self.layout.one_file or (writes_configs and all(s.config for s in scaled))
+        is_described = not self.layout.needs_config or (
+            writes_configs and all(s.config for s in scaled)
+        )
         if fault := proposal.fault() if is_described else proposal.why_too_dense():
             raise InputError(self._refusal(fault))
         if not scaled:
@@ -319,7 +327,7 @@ class ScaledPlan:
                 return not (proposal.fault() or is_unseen)
             return False
 
-        if options.layout and not self.options.runtime and get_layout(options.layout).one_file:
+        if options.layout and not (options.runtime or get_layout(options.layout).needs_config):
             return  # any other layout is for another runtime
         if options.layout and works(replace(options, layout=None)):
             yield "leave out --layout"
@@ -371,7 +379,7 @@ class ScaledPlan:
         is_fused = RUNTIMES[proposal.runtime].fuses or not self.options.runtime
         for name, runtime in RUNTIMES.items():
             is_seen = all(has_seen(name, each.model_type) for each in proposal.contents)
-            is_candidate = is_seen and not self.layout.one_file and (is_fused or not runtime.fuses)
+            is_candidate = is_seen and self.layout.needs_config and (is_fused or not runtime.fuses)
             if not (is_candidate or name == proposal.runtime):
                 continue
             obstacles = filter(None, (find_obstacle(name, each) for each in proposal.contents))

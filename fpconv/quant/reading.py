@@ -39,13 +39,15 @@ _NONE_SCALED = "the config says that they are quantised, and they are not"
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale")  # of the attention cache
 
 
-def pair_scales(shards: Sequence[Checkpoint], where: Path, backend: str) -> None:
+def pair_scales(
+    shards: Sequence[Checkpoint], where: Path, backend: str, config: Json | None = None
+) -> None:
     """Replace each scaled weight with one tensor, and take its scales off the shards' lists.
 
-    `where` is their folder or their one file. Raise InputError for a scheme
-    that fpconv does not decode, and for parts that do not fit together.
+    `where` is their folder or their one file, and `config` stands in for its config.json.
+    Raise InputError for a scheme that fpconv does not decode, and for parts that do not fit.
     """
-    model = _open_model(shards, where, backend)
+    model = _open_model(shards, where, backend, config)
     weights = restack(model, list(_unpack(model)))
     paired = {part for weight in weights for part in weight.parts}
     unpaired = {name: tensor for name, tensor in model.tensors.items() if tensor not in paired}
@@ -86,7 +88,7 @@ def find_disagreement(shards: Sequence[Checkpoint], config: Json) -> str | None:
         return _NONE_SCALED
     settings, stated = model.settings, layout_of(model.settings.stated)
     for weight, layout in weights.items():
-        if not (settings.method or layout.one_file):
+        if layout.needs_config and not settings.method:
             return f"{weight.name} has scales, but the config does not say so"
         if stated and not stated.describes(settings, weight, layout):
             return f"{weight.name} is not stored as the config's quantisation settings say"

@@ -86,6 +86,8 @@ def _fits(matrix: QuantizedWeight, packer: Packer) -> bool:
     scheme, stored, shape = packer.scheme, matrix.scales.dtype.format, matrix.codes.shape
     if matrix.element != scheme.element or matrix.zero_points or shape[1] != packer.shape[-1]:
         return False
+    if shape[1] % (scheme.block[1] or 1):  # its rows need padding, which only rounding adds
+        return False
     sizes = zip(_extents(matrix), extents(scheme.block, *shape), shape, strict=True)
     if any(old % new and old != whole for old, new, whole in sizes):
         return False

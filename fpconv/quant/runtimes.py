@@ -104,7 +104,6 @@ _BLOCKS_AND_MX = frozenset({FP8_BLOCK, MXFP8})
 _SPLIT_FOR_TRANSFORMERS = ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe")
 _NO_GPU = "no GPU has run it; only the config was checked, against the loader's own code"
 
-# The first is the one that every output is for, unless --for names another.
 RUNTIMES = {
     "transformers": Runtime(
         "transformers",
@@ -169,8 +168,9 @@ RUNTIMES = {
         "it follows the loader's source, and has not been run",
         drops_diffusers_scales=True,
     ),
+    "fpconv": Runtime("fpconv", "", {"arrays": Support(_ALL, _ALL, _ALL, other_layers=True)}),
 }
-DEFAULT = next(iter(RUNTIMES))
+DEFAULT, FOR_ARRAYS = "transformers", "fpconv"  # what an output is for, unless a flag says
 
 
 @cache

@@ -67,6 +67,8 @@ class Selection:
 
     def _find_kinds(self, tensors: Sequence[Tensor]) -> dict[Tensor, Reason | None]:
         """Say what each matrix or stack is, with None for a Linear or experts to scale."""
+        if self.layout.takes_any_matrix:
+            return {tensor: None for tensor in tensors if len(tensor.shape) > 1}
         types = frozenset(str(node.get("model_type")) for node in objects_in(self.config))
         kinds: dict[Tensor, Reason | None] = {}
         for tensor in tensors:
@@ -115,7 +117,7 @@ class Selection:
     def _obstacle(self, tensor: Tensor, scheme: Scheme) -> Reason | None:
         """Say why this tensor cannot be stored in this scheme, whoever asks for it."""
         other = layers.why_not_a_matrix(tensor.local_name, tensor.shape)
-        if other and tensor not in self.stacks:
+        if other and self.kinds.get(tensor, other) == other:
             return other
         if tensor.dtype.format is None or tensor.layout != "dense" or not tensor.count:
             return Reason(Kind.NOT_FLOAT, "not a full matrix of floats")
@@ -130,7 +132,7 @@ class Selection:
         if "_diffusers_version" in self.config and not self.layout.one_file:
             return Reason(Kind.RUNTIME, f"diffusers does not load the {self.wishes.layout} layout")
         shape, width = self.shape_of(tensor), scheme.block[1]
-        if shape[-1] % (width or 1):
+        if shape[-1] % (width or 1) and not self.layout.takes_any_matrix:
             return Reason(Kind.SHAPE, f"its width is no multiple of {width}")
         return self.layout.obstacle(shape, scheme)
 
@@ -138,7 +140,9 @@ class Selection:
         """Name the module of experts that a matrix or a stack belongs to, if any."""
         if tensor in self.stacks:
             return self.stacks[tensor].module(tensor.local_name)
-        return layers.experts_module(tensor.local_name, is_stack=len(tensor.shape) > 2)
+        return layers.experts_module(
+            tensor.local_name, is_stack=self.kinds[tensor] == layers.STACKED
+        )
 
     def _join_groups(self) -> None:
         groups = defaultdict(list)

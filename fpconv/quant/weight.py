@@ -76,6 +76,7 @@ class QuantizedRows(NamedTuple):
     scales: Words  # by rows of blocks, or just one
     global_scale: Words | None = None  # one float32
     divides: bool = True  # the global scale is a divisor, and not a factor
+    shape: tuple[int, ...] = ()  # of the whole weight, which a packer fills in
 
     @property
     def divisor(self) -> Words | None:

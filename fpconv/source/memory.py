@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from math import isfinite
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fpconv.arrays.casting import as_arrays
 from fpconv.arrays.dtypes import format_of
@@ -27,19 +29,43 @@ LABEL = "the tensors in memory"
 PATH = Path(LABEL)
 
 
+@dataclass(frozen=True, eq=False)
+class ScaledArray:
+    """An array as the codes and scales of a scheme. `np.asarray` decodes it to float32."""
+
+    scheme: str
+    shape: tuple[int, ...]
+    parts: Mapping[str, NDArray[Any]] = field(repr=False)  # by the endings of their names in a file
+    is_scaled: ClassVar = True  # by which casts in memory know to decode it
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        from fpconv.source.load import read_arrays
+
+        (values,) = read_arrays(model_in_memory(self, ReadOptions())).values()
+        return np.asarray(values, dtype)
+
+
 def model_in_memory(data: Any, options: ReadOptions) -> Model:
     """Describe arrays or a state dict. The checkpoint's `origin` names whatever is no array."""
     if options.source_format or options.key is not None:
         raise UsageError(f"{LABEL} state their own formats and structure; leave out from_ and key")
     data = as_arrays(data) if isinstance(data, list | tuple) else _unwrap_module(data)
-    if not (is_array(data) or isinstance(data, Mapping | list | tuple)):
+    if not (is_array(data) or isinstance(data, Mapping | list | tuple | ScaledArray)):
         raise UsageError(
             f"cannot read a {type(data).__name__}; pass a path, an array, a tensor or a state dict"
         )
     shard = Checkpoint(PATH, RAW if is_array(data) else MEMORY, [], origin=[])
     first_names: dict[object, Tensor] = {}
     # All at once: a mapping may make its values on demand, and a freed one's id is used again.
-    for name, leaf in list(_leaves(data, ())):
+    leaves = list(_leaves(data, ()))
+    for name, leaf in leaves:
+        if isinstance(leaf, ScaledArray):
+            shard.tensors += (described(f"{name or 'array'}.{k}", v) for k, v in leaf.parts.items())
+            continue
         if not is_array(leaf):
             shard.origin += [] if options.drops(name) else [name]
             if isinstance(leaf, float) and not isfinite(leaf):  # no gate may pass over it
@@ -58,6 +84,10 @@ def model_in_memory(data: Any, options: ReadOptions) -> Model:
             shard.metadata["format"] = "pt"
     if len({tensor.name for tensor in shard.tensors}) < len(shard.tensors):
         raise UsageError(f"two of {LABEL} have one dotted name; rename one")
+    if any(isinstance(leaf, ScaledArray) for _, leaf in leaves):
+        from fpconv.quant.reading import pair_scales
+
+        pair_scales([shard], PATH, options.backend, config={})
     apply_drop(shard, options)
     loader = Loader(ties_weights="format" in shard.metadata)  # only torch's loaders know of ties
     weights = WeightSet(PurePosixPath("model.safetensors"), [shard], loader=loader)

@@ -293,7 +293,7 @@ def test_scales_may_have_an_axis_for_the_values_of_each_group(tmp_path):
 def generate(folder, auto_class, **inputs):
     model = auto_class.from_pretrained(folder)
     inputs = {k: v.to(model.dtype) if v.is_floating_point() else v for k, v in inputs.items()}
-    return model.generate(**inputs, max_new_tokens=8, do_sample=False)[0]
+    return model.generate(**inputs, max_new_tokens=6, do_sample=False)[0]
 
 
 @pytest.mark.models

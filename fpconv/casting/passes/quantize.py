@@ -51,7 +51,8 @@ def _find_components(plan: Plan) -> dict[Path, Component]:
         steps_in[step.shard.folder].append(step)
     components = {}
     for folder, own in steps_in.items():
-        has_config = own[0].shard.container.on_disk and (folder / CONFIG).is_file()
+        container = own[0].shard.container
+        has_config = container.on_disk and not container.is_data and (folder / CONFIG).is_file()
         config = read_json_object(folder / CONFIG) if has_config else {}
         tensors = [step.tensor for step in own]
         components[folder] = Component(tensors, config, own[0].weights.loader.in_pipeline)

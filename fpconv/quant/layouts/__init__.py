@@ -120,7 +120,9 @@ class Layout:
 
     methods: tuple[str, ...] = ()  # what its configs give as `quant_method`
     written: tuple[Naming, ...] = ()  # the names for the schemes that it is registered to write
-    one_file: bool = False  # it writes one file that needs no config
+    one_file: bool = False  # its output is a single file
+    needs_config: bool = True  # or else its tensors describe themselves
+    takes_any_matrix: bool = False  # of any name and width, and not only a model's layers
     mixes_schemes: bool = False  # its config can describe several schemes
     keeps_stacks: bool = False  # it stores stacked experts whole and transposed, and not one by one
     rounds_activations: bool = False  # its config always has a runtime round activations

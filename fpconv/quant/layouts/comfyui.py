@@ -47,6 +47,7 @@ _NVFP4 = Naming((NVFP4,), "weight", "weight_scale", "weight_scale_2")
 class ComfyUI(Layout):
     written = (_FP8,)
     one_file = True
+    needs_config = False
     scale_endings = (_OLD.scale,)
     companions = ("scale_input", _NOTE)
     markers = (_MARKER,)
