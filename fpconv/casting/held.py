@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fpconv.casting.plan import Convert, Plan, Step
+from fpconv.casting.plan import Convert, Plan, Quantize, Step
 from fpconv.casting.write import FileResult
 from fpconv.core.errors import counted, some_of
 from fpconv.core.formats import BFLOAT16
 from fpconv.core.gates import Verdict, keep_reason
 from fpconv.core.reasons import Kind, Reason
-from fpconv.core.schemes import FP8_CHANNEL, NVFP4
+from fpconv.core.schemes import FP8_CHANNEL, MXFP4, NVFP4, Scheme
 from fpconv.core.stats import Stats
 from fpconv.options import Options
+
+_MXFP4_ERROR = 0.12  # its relative error on bell-shaped weights, rounded up
 
 
 class Held(NamedTuple):
@@ -24,12 +26,13 @@ class Held(NamedTuple):
 
 def find_held(plan: Plan, results: Sequence[FileResult], options: Options) -> Held:
     """Find the tensors that meet --keep-on, and those whose values the cast has destroyed."""
-    held, averted, ruined = {}, {}, []
+    held: dict[str, Reason] = {}
+    averted, ruined = {}, []
     for file, result in zip(plan.files, results, strict=True):
         for step, tensor in zip(file.steps, result.tensors, strict=True):
             name, stats, limit = tensor.name, tensor.stats, result.colliding.get(tensor.name)
             if not tensor.kept and (reason := keep_reason(options.keep_on, stats)):
-                held[name] = reason
+                held |= dict.fromkeys(_source_names(step), reason)
             elif isinstance(step.action, Convert) and options.ruins(stats):
                 what = "overflow" if stats.overflow and not options.saturate else "vanish"
                 held[name] = Reason(Kind.RANGE, f"values would {what} in {step.target}")
@@ -47,6 +50,32 @@ def find_held(plan: Plan, results: Sequence[FileResult], options: Options) -> He
     if 2 * sum(s.tensor.count for s in steps) > sum(s.tensor.count for s in plan.steps if s.target):
         return Held(held, averted, _refuse(steps, averted, "little else is left to cast", options))
     return Held(held, averted, None)
+
+
+def find_unscalable(plan: Plan, results: Sequence[FileResult]) -> dict[str, Scheme | Reason]:
+    """Find the nvfp4 weights that have suffered for lack of a global scale, and choose for them.
+
+    mxfp4 is no larger, and its scales have any range. So it takes each that it would round better.
+    """
+    chosen: dict[str, Scheme | Reason] = {}
+    tensors = (tensor for result in results for tensor in result.tensors)
+    for step, tensor in zip(plan.steps, tensors, strict=True):
+        packer = step.action.encoder.packer if isinstance(step.action, Quantize) else None
+        if not packer or packer.scheme != NVFP4 or packer.has_global_scale:
+            continue
+        is_clipped = tensor.stats.max_abs > NVFP4.scale.max * NVFP4.element.max
+        if is_clipped or tensor.stats.relative_error > _MXFP4_ERROR:
+            fits = packer.shape[-1] % (MXFP4.block[1] or 1) == 0
+            choice = MXFP4 if fits else Reason(Kind.RANGE, "it needs a global scale in nvfp4")
+            chosen |= dict.fromkeys(_source_names(step), choice)
+    return chosen
+
+
+def _source_names(step: Step) -> list[str]:
+    """Name the source's tensors that a step writes: several, if it stacks experts."""
+    if isinstance(step.action, Quantize):
+        return [tensor.name for tensor in step.action.encoder.sources]
+    return [step.tensor.name]
 
 
 def _refuse(steps: list[Step], costs: dict[str, Stats], why: str, options: Options) -> Verdict:

@@ -17,6 +17,7 @@ from fpconv.containers.base import Checkpoint, DType, Tensor, Writer
 from fpconv.containers.registry import Container
 from fpconv.core.formats import Format
 from fpconv.core.reasons import Notice, Reason
+from fpconv.core.schemes import Scheme
 from fpconv.options import Options
 from fpconv.source.model import Model, WeightSet
 
@@ -144,8 +145,13 @@ class Measurements:
     """What reading the values, or running the model, has shown so far."""
 
     held: Mapping[str, Reason] = field(default_factory=dict)  # tensors to keep, by name
+    formats: Mapping[str, Scheme | Reason] = field(default_factory=dict)  # as if by a --rule
     rescaled: RescaleReport | None = None
     ruined_on_load: frozenset[str] = frozenset()  # kept tensors that narrowing would ruin
+
+    def choice_for(self, name: str) -> Scheme | Reason | None:
+        """Give the scheme that a tensor must take, or why it must stay dense, if either is so."""
+        return self.held.get(name) or self.formats.get(name)
 
 
 Pass = Callable[[Plan, Options, Measurements], Plan]

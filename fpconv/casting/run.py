@@ -17,9 +17,10 @@ from fpconv.casting.report import Report
 from fpconv.casting.summary import add_results, check_nothing_is_lost
 from fpconv.casting.tips import find_tips
 from fpconv.casting.write import FileResult, FileWriter, write_graph, write_side_files
-from fpconv.core.errors import GateError, counted
+from fpconv.core.errors import GateError, counted, some_of
 from fpconv.core.gates import Verdict, enforce, within
 from fpconv.core.globs import unmatched
+from fpconv.core.reasons import Notice
 from fpconv.core.stats import Stats
 from fpconv.options import Need, Options
 from fpconv.source.labels import idle_drops, label_of
@@ -162,19 +163,32 @@ def _write_weights(
 
     Few tensors have to be kept, and in most models none, so this beats measuring first.
     """
+
+    def rewrite(measured: Measurements) -> list[FileResult]:
+        cast.replan(options, measured)
+        tally.extend(sum(file.bytes_read for file in cast.plan.files))
+        return _write_files(cast, options, executor, tally)
+
     results = _write_files(cast, options, executor, tally)
     if resumed := sum(result.was_resumed for result in results):
         files = counted(len(results), "file")
         report.warnings.append(f"resumed with {resumed:,} of {files} already done")
+    if options.schemes:
+        from fpconv.casting.held import find_unscalable
+
+        if chosen := find_unscalable(cast.plan, results):
+            formats = {**cast.measured.formats, **chosen}
+            results = rewrite(replace(cast.measured, formats=formats))
+            cause = "which has no global scale here, and so too little range for them"
+            lines = f"{counted(len(chosen), 'weight')} did not take nvfp4, {cause}"
+            report.notes.append(Notice(f"{lines}: {some_of(chosen, 1)}", "Scales"))
     has_news = (r.colliding or any(t.stats.is_ruined for t in r.tensors) for r in results)
     if options.keep_on or any(has_news):
         from fpconv.casting.held import find_held
 
         held, averted, cast.failure = find_held(cast.plan, results, options)
         if held and not cast.failure:
-            cast.replan(options, replace(cast.measured, held=held))
-            tally.extend(sum(file.bytes_read for file in cast.plan.files))
-            results = _write_files(cast, options, executor, tally)
+            results = rewrite(replace(cast.measured, held=held))
             for tensor in (tensor for result in results for tensor in result.tensors):
                 tensor.stats = averted.get(tensor.name, tensor.stats)
     tensors = (tensor for result in results for tensor in result.tensors)

@@ -97,7 +97,8 @@ def _fingerprint(files: Sequence[TensorFile]) -> str:
     digest = hashlib.sha256()
     for file in files:
         steps = [
-            (s.tensor.name, s.stored.name, str(s.target), str(s.loaded_as)) for s in file.steps
+            (s.tensor.name, s.stored.name, s.size, str(s.target), str(s.loaded_as))
+            for s in file.steps
         ]
         digest.update(ascii((str(file.path), file.writer.source.metadata, steps)).encode())
     return digest.hexdigest()

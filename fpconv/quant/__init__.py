@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from fpconv.core.schemes import FP8_BLOCK, FP8_TENSOR, MXFP4, MXFP8, SCHEMES, Scheme
+from fpconv.core.schemes import FP8_BLOCK, FP8_TENSOR, MXFP4, MXFP8, NVFP4, SCHEMES, Scheme
 
 if TYPE_CHECKING:
     from fpconv.containers.base import Tensor
@@ -26,6 +26,7 @@ class Producer(NamedTuple):
 LAYOUTS = {
     "gguf": Producer(),  # written by a container of its own, and so by no --layout
     "gpt-oss": Producer(writes=(MXFP4,)),
+    "mlx": Producer(writes=(MXFP8, MXFP4, NVFP4)),
     "torchao": Producer(),
     "comfyui": Producer(writes=(FP8_TENSOR,)),
     "modelopt": Producer(config_file="hf_quant_config.json"),
@@ -40,7 +41,7 @@ WRITTEN_LAYOUTS = sorted(
     (name for name in LAYOUTS if LAYOUTS[name].writes),
     key=lambda name: -len(LAYOUTS[name].writes),
 )
-RUNTIME_NAMES = ("transformers", "vllm", "sglang", "comfyui", "fpconv")  # those of runtimes.py
+RUNTIME_NAMES = ("transformers", "vllm", "sglang", "comfyui", "mlx", "fpconv")  # as in runtimes.py
 CONFIG_FILES = ("config.json", *filter(None, (each.config_file for each in LAYOUTS.values())))
 CONFIG_KEYS = ("quantization_config", "compression_config")
 

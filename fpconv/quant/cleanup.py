@@ -34,10 +34,14 @@ def config_after(
     for name, producer in LAYOUTS.items():
         if producer.config_file == file_name:
             return document if get_layout(name).clean_file(document, decoded, kept) else None
-    for stated in find_stated(document) if kept else ():
-        if layout := isinstance(stated, dict) and layout_of(stated):
+    for stated in list(find_stated(document)):
+        if not (layout := isinstance(stated, dict) and layout_of(stated)):
+            continue
+        if kept:
             layout.check_mixture(document, decoded, kept)
             layout.exempt(stated, decoded, kept)
+        for key in () if kept else layout.config_keys:
+            document.pop(key, None)
     for node in () if kept else objects_in(document):
         for key in CONFIG_KEYS:
             node.pop(key, None)

@@ -2,10 +2,11 @@
 
 import copy
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from math import prod
 
 import numpy as np
@@ -26,6 +27,7 @@ from fpconv.kernels.scaled_rules import (
 )
 from fpconv.kernels.scaled_write import TILE, ScalingKernel, UnscalableError, find_amax
 from fpconv.kernels.threads import scratch
+from fpconv.quant import views
 from fpconv.quant.experts import Stack
 from fpconv.quant.layouts import Layout, StoredPart
 from fpconv.quant.weight import QuantizedRows
@@ -133,6 +135,11 @@ class WeightEncoder:
     def rounds(self) -> bool:
         """Whether it rounds the values itself, and is not given their codes."""
         return not self._codes
+
+    @property
+    def sources(self) -> list[Tensor]:
+        """The tensors of the source that it writes."""
+        return [self.tensor]
 
     @property
     def fused(self) -> list[Tensor]:
@@ -244,6 +251,66 @@ class StackEncoder(WeightEncoder):
             return 0.0
         with _naming(self.where, self.tensor):
             return max(find_amax(words[i : i + CHUNK], source) for i in range(0, words.size, CHUNK))
+
+
+class JoinedEncoder(WeightEncoder):
+    """Has the encoders of a layer's experts write their parts into shared stacks.
+
+    `members` are one for each expert in order, or one that splits a stack of them. Their blocks
+    must lie within rows.
+    """
+
+    def __init__(self, members: Sequence[WeightEncoder]) -> None:
+        first = members[0]
+        tensor = first.tensor if first.stack else _join(members)
+        super().__init__(first.where, tensor, first.packer, first._kernel, first._search)
+        self.members, self.granule = members, first.granule
+        self._stacks: dict[str, list[Tensor]] = defaultdict(list)
+        # For each part of each member, the number of its stack and where it starts there.
+        self._places = [list(map(self._place, each.parts(each.tensor))) for each in members]
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [member.tensor for member in self.members]
+
+    def _place(self, part: Tensor) -> tuple[int, int]:
+        name, number = self.packer.layout.place_in_stack(part.name) or (part.name, 0)
+        self._stacks[name].append(part)
+        return list(self._stacks).index(name), number * part.count
+
+    def parts(self, weight: Tensor) -> list[Tensor]:
+        folder = weight.name.removesuffix(weight.local_name)
+        return [
+            Tensor(
+                name,
+                (len(parts), *parts[0].shape),
+                parts[0].dtype,
+                weight.read,
+                local_name=name.removeprefix(folder),
+            )
+            for name, parts in self._stacks.items()
+        ]
+
+    def encode(self, start: int, words: Words, writes: Sequence[Write] = ()) -> Stats:
+        stats, size = [], self.members[0].tensor.count
+        for index, own, within in views.by_matrix(start, start + words.size, size):
+            places = self._places[index] if writes else ()
+            shifted = [partial(_write_from, writes[stack], offset) for stack, offset in places]
+            stats.append(self.members[index].encode(own.start, words[within], shifted))
+        return Stats.total(stats)
+
+
+def _write_from(write: Write, offset: int, start: int, words: Words) -> None:
+    write(offset + start, words)
+
+
+def _join(members: Sequence[WeightEncoder]) -> Tensor:
+    """View the experts' tensors as a stack, whose name is a pattern that matches them."""
+    first = members[0].tensor
+    name, local_name = (name.replace(".experts.0.", ".experts.*.") for name in first.names[:2])
+    stack = views.stacked(name, [[member.tensor] for member in members])
+    parts = tuple(part for member in members for part in member.tensor.parts)
+    return replace(stack, local_name=local_name, parts=parts, element=first.element)
 
 
 @lru_cache(maxsize=64)

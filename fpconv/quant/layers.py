@@ -13,6 +13,7 @@ UNKNOWN = Reason(Kind.LAYER, "its name does not say what kind of layer it is")
 CONV1D = Reason(Kind.LAYER, "a Conv1D, which is a Linear that is stored transposed")
 EMBEDDING = Reason(Kind.VOCABULARY, "an embedding")
 HEAD = Reason(Kind.VOCABULARY, "a head")
+TIED_HEAD = Reason(Kind.VOCABULARY, "left out, as the loader uses the embedding for the head")
 IN_TOWER = Reason(Kind.LAYER, "part of a vision or audio tower")
 STACKED = Reason(Kind.LAYER, "stacked experts, in a form that this layout has no scales for")
 
@@ -39,6 +40,8 @@ _DENSE = (
     (r"(.*[._])?lora[._]", Reason(Kind.LAYER, "a LoRA adapter")),
 )
 _DENSE_MATCHERS = [(re.compile(pattern).match, reason) for pattern, reason in _DENSE]
+
+_VOCABULARY = ("embed_tokens", "embed_in", "embeddings", "wte", "lm_head", "embed_out")
 
 _LINEAR = re.compile(
     r"""(.*\.)?(
@@ -111,6 +114,11 @@ def why_not_linear(module: str, model_types: frozenset[str]) -> Reason | None:
             return CONV1D
         return None if model_types.intersection(_LINEAR_MODELS) else UNKNOWN
     return None if _LINEAR.match(module) else UNKNOWN
+
+
+def is_vocabulary(module: str) -> bool:
+    """Whether a module is a language model's embedding of tokens, or its head."""
+    return module.rpartition(".")[2] in _VOCABULARY
 
 
 def in_tower(module: str) -> bool:

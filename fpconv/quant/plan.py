@@ -59,7 +59,8 @@ class Proposal:
         self.options, self.layout = options, layout
         self.runtime = options.runtime or runtimes.default_runtime(layout)
         # By default the output is for every runtime that can have it, and most of them fuse.
-        fuses = RUNTIMES[self.runtime].fuses or not options.runtime
+        is_shared = not (options.runtime or get_layout(layout).model_types)
+        fuses = RUNTIMES[self.runtime].fuses or is_shared
         wishes = Wishes(options.scheme, asked, layout, fuses, RUNTIMES[self.runtime].split_layers)
         self.components = {path: self._scale(each, wishes) for path, each in components.items()}
         selections = [each.selection for each in self.components.values()]
@@ -114,13 +115,16 @@ class Proposal:
         for each in self.components.values():
             if not (each.selection.scaled and (each.selection.config or is_described)):
                 continue
-            if obstacle := find_obstacle(self.runtime, each.contents):
+            selection = each.selection
+            names = [tensor.local_name for tensor in selection.choices]
+            obstacle = selection.layout.why_unloadable(selection.config, names)
+            if obstacle := obstacle or find_obstacle(self.runtime, each.contents):
                 return f"{RUNTIMES[self.runtime].title} does not load {obstacle}"
         return None
 
     def unseen(self) -> str | None:
         """Name an architecture in it that has never been seen to load in its runtime."""
-        if not get_layout(self.layout).needs_config:
+        if not (layout := get_layout(self.layout)).needs_config or layout.model_types:
             return None
         types = (each.model_type for each in self.contents)
         unseen = (kind for kind in types if not has_seen(self.runtime, kind))
@@ -218,13 +222,14 @@ class ScaledPlan:
         is_model_type = tensor.parts or not self.options.scheme
         model_format = self.dense_format(tensor) if is_model_type else natural_format(source)
         scale = self.layout.scale_format(model_format)
-        packer = Packer(self.layout, scheme, selection.shape_of(tensor), scale)
+        shape = selection.shape_of(tensor)
+        packer = Packer(self.layout, scheme, shape, scale, self.layout.has_global_scale)
         quotient = scale if scheme.scale == FLOAT32 and not search else FLOAT32
         kernel = partial(self._kernel, source, scheme.element, quotient)
         if stack := selection.stacks.get(tensor):
             return StackEncoder(self.where, tensor, packer, kernel, search, stack)
         sharing = [tensor] if scheme.block == PER_TENSOR else []
-        if scheme.has_global_scale:
+        if scheme.has_global_scale and packer.has_global_scale:
             sharing = self._fused[_global_scale_key(tensor, scheme)]
         # Its own comes first, so that threads on different members do not wait for each other.
         amaxes = [self._amax(t) for t in sorted(sharing, key=lambda member: member is not tensor)]
@@ -235,6 +240,10 @@ class ScaledPlan:
         reason = self._component_of[tensor].selection.choices[tensor]
         assert isinstance(reason, Reason)
         return reason
+
+    def omits(self, tensor: Tensor) -> bool:
+        """Whether the output has no use for a tensor."""
+        return self._component_of[tensor].selection.choices[tensor] == layers.TIED_HEAD
 
     def dense_format(self, tensor: Tensor) -> Format:
         """Give the type in which the model of this tensor is to run."""
@@ -258,7 +267,7 @@ class ScaledPlan:
         loading = Loading(
             contents.model_type, contents.activations, not runtimes.is_mixed(contents)
         )
-        config |= self.layout.config(selection.modules(), loading)
+        config |= self.layout.translate(config) | self.layout.config(selection.modules(), loading)
 
     # Where the output runs
 
@@ -379,7 +388,8 @@ class ScaledPlan:
         is_fused = RUNTIMES[proposal.runtime].fuses or not self.options.runtime
         for name, runtime in RUNTIMES.items():
             is_seen = all(has_seen(name, each.model_type) for each in proposal.contents)
-            is_candidate = is_seen and self.layout.needs_config and (is_fused or not runtime.fuses)
+            is_shared = self.layout.needs_config and not self.layout.model_types
+            is_candidate = is_seen and is_shared and (is_fused or not runtime.fuses)
             if not (is_candidate or name == proposal.runtime):
                 continue
             obstacles = filter(None, (find_obstacle(name, each) for each in proposal.contents))

@@ -65,7 +65,8 @@ def pair_scales(
         tensor.marker = tensor in model.shared_scales or _is_marker(model, tensor, markers)
     places = {weight.parts[0]: weight for weight in weights}
     for shard in shards:
-        shard.tensors = [places.get(t, t) for t in shard.tensors if t in places or t not in paired]
+        own = (piece for tensor in shard.tensors for piece in model.pieces.get(tensor, (tensor,)))
+        shard.tensors = [places.get(t, t) for t in own if t in places or t not in paired]
 
 
 def find_disagreement(shards: Sequence[Checkpoint], config: Json) -> str | None:

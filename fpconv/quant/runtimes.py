@@ -99,6 +99,7 @@ _SERVED_GPT_OSS = Support(
     needs_all_stacks=True,
     bfloat16_only=frozenset({MXFP4}),
 )
+_MLX = _FP4 | {MXFP8}
 _BLOCKS = frozenset({FP8_BLOCK})
 _BLOCKS_AND_MX = frozenset({FP8_BLOCK, MXFP8})
 _SPLIT_FOR_TRANSFORMERS = ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe")
@@ -167,6 +168,23 @@ RUNTIMES = {
         {"comfyui": Support(_ALL, _ALL, _ALL, other_layers=True)},
         "it follows the loader's source, and has not been run",
         drops_diffusers_scales=True,
+    ),
+    "mlx": Runtime(
+        "mlx-lm",
+        "0.32",
+        {
+            # Its models tell from the first layer alone whether the experts need stacking.
+            "mlx": Support(
+                linear=_MLX,
+                experts=_MLX,
+                heads=_MLX,
+                stacks=SPLITTABLE,
+                beside_dense_experts=_NONE,
+                needs_all_stacks=True,
+            )
+        },
+        "only its CPU back end has run such outputs, and no Apple GPU",
+        split_layers=dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), "kv_b_proj"),
     ),
     "fpconv": Runtime("fpconv", "", {"arrays": Support(_ALL, _ALL, _ALL, other_layers=True)}),
 }

@@ -57,6 +57,10 @@ class Selection:
         self.model_type = str(config.get("model_type") or "")
         self._tied = {t for tensor in tensors if tensor.tied_to for t in (tensor, tensor.tied_to)}
         self._has_scales = {t.name.rpartition(".weight_")[0] for t in tensors if "scale" in t.name}
+        scaled = tensors if self.layout.vocabulary_scheme else ()
+        self._vocabulary = {tensor for tensor in scaled if layers.is_vocabulary(module_of(tensor))}
+        self._ties_head = bool(config.get("tie_word_embeddings"))
+        self._tied -= self._vocabulary if self._ties_head else set()
         self.stacks = find_stacks(tensors, self.model_type, whole=self.layout.keeps_stacks)
         self.kinds = self._find_kinds(tensors)
         self.asked = {tensor: choice for tensor in tensors if (choice := wishes.asked(tensor))}
@@ -78,7 +82,8 @@ class Selection:
             elif not other:
                 kind = layers.why_not_linear(module_of(tensor), types)
                 # Whoever scaled it before could tell.
-                kinds[tensor] = None if kind == layers.UNKNOWN and tensor.parts else kind
+                is_known = kind == layers.UNKNOWN and tensor.parts
+                kinds[tensor] = None if is_known or tensor in self._vocabulary else kind
         # An all-in-one checkpoint's other parts have loaders of their own.
         if any(t.local_name.startswith(_DIFFUSION_MODEL) for t in kinds):
             others = (t for t in kinds if not t.local_name.startswith(_DIFFUSION_MODEL))
@@ -93,6 +98,11 @@ class Selection:
 
     def _choose(self, tensor: Tensor) -> Choice:
         asked, default = self.asked.get(tensor), self.wishes.default
+        if tensor in self._vocabulary:
+            if self._ties_head and _RENAMED_TO_HEAD.match(module_of(tensor)):
+                return layers.TIED_HEAD
+            if default and tensor.element != default.element.name:  # or it keeps its codes
+                default = self.layout.vocabulary_scheme
         if isinstance(asked, Reason):
             return asked
         if asked is None:

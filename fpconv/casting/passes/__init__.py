@@ -7,7 +7,7 @@ from fpconv.casting.passes.configs import choose_config_types, plan_side_files
 from fpconv.casting.passes.files import arrange_files, fit_containers
 from fpconv.casting.passes.select import select_formats, select_sets
 from fpconv.casting.plan import Measurements, Pass, Plan, Quantize
-from fpconv.core.errors import needs_extra
+from fpconv.core.errors import UsageError, needs_extra
 from fpconv.options import Options
 from fpconv.source.model import Model
 from fpconv.storage.jsonfile import CONFIG
@@ -58,14 +58,36 @@ def _arrange(plan: Plan, options: Options, measured: Measurements) -> Plan:
     return lay_out(plan, options, measured)
 
 
+def _stack_experts(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    if not (plan.scaling and plan.scaling.layout.stacks_experts):
+        return plan
+    from fpconv.casting.passes.stack import stack_experts
+
+    return stack_experts(plan, options, measured)
+
+
+def _confirm_names(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    """Refuse a scaled folder in which its layout's loader would find no weights."""
+    pattern = plan.scaling.layout.weight_files if plan.scaling else "*"
+    paths = [file.path for file in plan.files if plan.scaling and plan.destination.is_folder]
+    if paths and not any(path.match(pattern) for path in paths):
+        raise UsageError(
+            f"{plan.model.label}: {paths[0]} would not be found, as the loader looks "
+            f"for {pattern}; rename the weights, or leave out --container"
+        )
+    return plan
+
+
 PASSES: tuple[Pass, ...] = (
     select_sets,
     select_formats,
     _quantize,
     _keep_codes,
     _confirm_runtimes,
+    _stack_experts,
     fit_containers,
     _arrange,
+    _confirm_names,
     plan_side_files,
 )
 

@@ -96,7 +96,7 @@ def choose_types(plan: Plan, options: Options, measured: Measurements) -> Plan:
     encode, misfits = _Encoders(plan, options, roles), []
     for name, members in roles.matrices.items():
         default = Q8_0 if options.scheme and name in (EMBEDDING, HEAD) else options.to
-        asked = (measured.held.get(t.name) or selector.asked(t) for t in members)
+        asked = (measured.choice_for(t.name) or selector.asked(t) for t in members)
         wish = max(filter(None, asked), key=_bits, default=default)
         if isinstance(wish, Scheme) and LAYOUT.obstacle(members[0].shape, wish):
             misfits += members

@@ -22,7 +22,7 @@ def quantize(plan: Plan, options: Options, measured: Measurements) -> Plan:
     plain = cache(lambda target: Selector(replace(options, to=target), measured.held))
 
     def asked(tensor: Tensor) -> Scheme | Reason | None:
-        wish = measured.held.get(tensor.name) or selector.asked(tensor)
+        wish = measured.choice_for(tensor.name) or selector.asked(tensor)
         return Reason(Kind.ASKED, f"--rule makes it {wish}") if isinstance(wish, Format) else wish
 
     scaling = ScaledPlan(plan.model.label, _find_components(plan), options, asked)
@@ -40,7 +40,12 @@ def quantize(plan: Plan, options: Options, measured: Measurements) -> Plan:
             return plain(dense).choose(tensor, step.weights.loader)
         return Keep(scaling.reason(tensor))
 
-    steps = tuple(step._replace(action=choose(step)) for step in plan.steps)
+    def apply(step: Step) -> Step:
+        if scaling.omits(step.tensor):
+            return step._replace(action=Keep(scaling.reason(step.tensor)), written=False)
+        return step._replace(action=choose(step))
+
+    steps = tuple(map(apply, plan.steps))
     return replace(plan, steps=steps, scaling=scaling)
 
 

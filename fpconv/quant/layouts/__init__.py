@@ -62,6 +62,16 @@ class StoredModel:
     shared_scales: set[Tensor] = field(default_factory=set)  # each serves several weights
     maybe_padded: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    pieces: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # of the tensors `split` cut
+
+    def split(self, whole: Tensor, pieces: list[Tensor]) -> None:
+        """Treat a stored tensor as these pieces of it from now on."""
+        self.pieces[whole] = pieces
+        del self.tensors[whole.name]
+        self.tensors |= {piece.name: piece for piece in pieces}
+        if whole in self.unclaimed:
+            del self.unclaimed[whole]
+            self.unclaimed |= dict.fromkeys(pieces)
 
 
 class Naming(NamedTuple):
@@ -126,6 +136,12 @@ class Layout:
     mixes_schemes: bool = False  # its config can describe several schemes
     keeps_stacks: bool = False  # it stores stacked experts whole and transposed, and not one by one
     rounds_activations: bool = False  # its config always has a runtime round activations
+    stacks_experts: bool = False  # it joins experts' parts, as `place_in_stack` says
+    has_global_scale: bool = True  # if False, a scheme's global scale is always 1
+    vocabulary_scheme: Scheme | None = None  # for the embedding and the head, or they stay dense
+    model_types: tuple[str, ...] = ()  # the only ones that load, if it has a loader of its own
+    weight_files: str = "*"  # the names under which that loader looks for weights
+    config_keys: tuple[str, ...] = ()  # where else than under CONFIG_KEYS it puts its settings
 
     # Endings of names: those that can only be a weight's scale, those of tensors beside a weight
     # that mean nothing once it is decoded, and those of such tensors for the whole model.
@@ -171,6 +187,10 @@ class Layout:
         """Say why a weight of this shape cannot be stored, though the scheme's blocks fit it."""
         return None
 
+    def why_unloadable(self, config: Json, names: Sequence[str]) -> str | None:
+        """Say what its own loader would not load of a model, to follow "does not load"."""
+        return None
+
     def scale_format(self, model_format: Format) -> Format:
         """Choose the format of a scale that may be any float."""
         return FLOAT32
@@ -197,6 +217,14 @@ class Layout:
         """Give the words that each of `parts` holds for these rows."""
         divisor = [] if rows.divisor is None else [rows.divisor]
         return [rows.codes, rows.scales, *divisor]
+
+    def place_in_stack(self, name: str) -> tuple[str, int] | None:
+        """Name the stack that holds this part of an expert, and give its number there."""
+        return None
+
+    def translate(self, config: Json) -> Json:
+        """Repeat a config's settings under the keys that its own loader reads."""
+        return {}
 
     def config(self, modules: Modules, loading: Loading) -> Json:
         """Make the entries of config.json that tell a loader of the scales."""
