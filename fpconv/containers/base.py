@@ -73,6 +73,7 @@ class Tensor:
     parts: "tuple[Tensor, ...]" = ()  # what a scaled weight is decoded from, its elements first
     element: str | None = None  # the type of those elements
     marker: bool = False  # it only means something beside scaled weights
+    may_scale: str | None = None  # a weight whose scale it may be, in a layout that we do not know
     fixed: str | None = None  # why no cast may change it
     follows_model: bool = False  # it must have the model's type, however fragile its name is
 

@@ -184,6 +184,9 @@ def _check_unpaired(model: StoredModel, unpaired: Mapping[str, Tensor], any_pair
             f"{some_of(idle)}: scales with no fp8 or fp4 weight beside them, so not applied"
         )
     if suspects := [pair for pair in _find_suspects(unpaired) if pair[0] not in idle]:
+        for name, weight in suspects:
+            if weight.rpartition(".")[2] == "weight":  # beside other names, it is only a hint
+                unpaired[name].may_scale = weight
         model.warnings.append(
             f"{some_of([name for name, _ in suspects])}: may be the scale of an fp8 or fp4 weight "
             f"({suspects[0][1]}), in a layout that fpconv does not know; it was not applied, "

@@ -166,7 +166,7 @@ RUNTIMES = {
         "ComfyUI",
         "",
         {"comfyui": Support(_ALL, _ALL, _ALL, other_layers=True)},
-        "it follows the loader's source, and has not been run",
+        "it has not been run, and on an fp8 GPU it rounds activations too",
         drops_diffusers_scales=True,
     ),
     "mlx": Runtime(

@@ -314,6 +314,8 @@ def test_learned_parameters_with_a_scales_name_survive(here):
 def test_an_unknown_tensor_beside_a_narrow_weight_is_named(run, here, weight, name, shape):
     stored = {"fc.weight": weight, "fc.bias": weights(200), name: torch.ones(shape)}
     saved(here / "m.safetensors", stored)
-    (warning,) = fpconv.cast_file("m.safetensors", to="bf16").warnings
+    run("cast", "m.safetensors", "--to", "bf16").refused(name, "fc.weight", "--keep or --drop")
+    assert run("cast", "m.safetensors", "--to", "fp16", "--drop", name).code == 0
+    (warning,) = fpconv.cast_file("m.safetensors", to="bf16", keep=name).warnings
     assert warning.startswith(f"{name}: may be the scale") and "fc.weight" in warning
     assert name in run("stats", "m.safetensors").err

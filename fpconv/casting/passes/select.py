@@ -27,6 +27,7 @@ holds = cache(Format.holds)
 def select_sets(plan: Plan, options: Options, measured: Measurements) -> Plan:
     """Sort the source's sets of weights into those to stream, graphs, and those left out."""
     model, destination = plan.model, plan.destination
+    _refuse_unknown_scales(plan, options)
     why_no_graphs = _why_no_graphs(plan, options)
     left_out: dict[PurePosixPath, str] = {}
     for name, error in model.broken_graphs.items():
@@ -56,6 +57,15 @@ def select_sets(plan: Plan, options: Options, measured: Measurements) -> Plan:
             "this output has no place; name one, or write a new folder"
         )
     return replace(plan, sets=tuple(streamed), graphs=tuple(graphs), left_out=left_out)
+
+
+def _refuse_unknown_scales(plan: Plan, options: Options) -> None:
+    for tensor in plan.model.tensors:
+        if tensor.may_scale and not Selector(options).asked(tensor):
+            raise InputError(
+                f"{plan.model.label}: {tensor.name} may be the scale of {tensor.may_scale}, in a "
+                "layout that fpconv does not know; if it is no scale, name it in --keep or --drop"
+            )
 
 
 def _why_no_graphs(plan: Plan, options: Options) -> str | None:
