@@ -19,7 +19,7 @@ def require_runnable(plans: Sequence[Plan], options: Options) -> None:
         raise UsageError("--check and --rescale take one model at a time; name one source")
     model, destination = plans[0].model, plans[0].destination
     casts.require_runnable(model, options)
-    if not destination.is_folder or destination.variant:
+    if not (destination.is_folder or destination.holds_model) or destination.variant:
         raise UsageError(
             f"{model.label}: {'--rescale' if options.rescale else '--check'} loads the output, "
             "which must be a folder with no --variant; give -o FOLDER/"

@@ -14,7 +14,9 @@ from fpconv.source.source import is_path
 _HEADROOM = 2  # a peak within this factor of the limit may pass it on other inputs
 
 
-def advise(report: CheckReport, options: Options, *, is_saved: bool) -> None:
+def advise(
+    report: CheckReport, options: Options, *, is_saved: bool, can_rescale: bool = True
+) -> None:
     """Fill in a report's advice, and the command that it ends in."""
     failed = [model for model in report.models if not model.ok]
     points = [point for model in failed for point in _other_ways(model, not report.other)]
@@ -22,7 +24,9 @@ def advise(report: CheckReport, options: Options, *, is_saved: bool) -> None:
     overflows = any(
         m.overflow and m.format == FLOAT16.name and not (m.graph or m.scores_peak) for m in failed
     )
-    if overflows and not options.rescale:
+    if overflows and not can_rescale:
+        points.append("Use bfloat16, which has the range of float32.")
+    elif overflows and not options.rescale:
         points.append("To run it in float16, rescale its weights by powers of two:")
         if is_saved:
             report.command = _rescale_command(report.source, options)

@@ -45,7 +45,8 @@ def check_cast(
     `ways_out` says, for each model that was rescaled, what to do if it overflows all the same.
     """
     models, tested = find_models_of(source), find_models(staged, label)
-    is_dense = options.target in RUNNABLE and not any(model.quantisation for model in tested)
+    is_scaled = any(model.quantisation or (model.file and options.schemes) for model in tested)
+    is_dense = options.target in RUNNABLE and not is_scaled
     target = options.target if is_dense else None
     comparisons = plan_comparisons(models, [tested], target, options, is_cast=True)
     (checks,) = run_comparisons(comparisons)
@@ -53,11 +54,11 @@ def check_cast(
     report = CheckReport(source.label, label, options.to.name, tolerance, checks)
     for check in checks:
         skipped = check.plain_load and check.plain_load.skipped
-        if skipped and not (is_dense or options.runtime):
+        if skipped and not (is_dense or options.runtime or tested[0].file):
             check.warnings.append(f"transformers was not seen to load the output, as {skipped}")
     streamed = (weights for weights in source.sets if not weights.is_graph)  # a graph has its own
     report.files_not_run = list_files_not_run(streamed, models)
-    advise(report, options, is_saved=True)
+    advise(report, options, is_saved=True, can_rescale=not tested[0].file)
     if report.command and options.target == FLOAT16:
         report.command = _add_rescale(source, options) or report.command
     overflowing = (check.name for check in checks if check.overflow and not check.ok)

@@ -45,6 +45,8 @@ def try_plain_load(
     """Load a candidate whose weights take `size` bytes unscaled, if memory allows, and use it."""
     calls = "SentenceTransformer.encode" if candidate.sentence_modules else "from_pretrained"
     needed = size * (2 if candidate.quantisation else 1)  # codes and values, and what is between
+    if candidate.file:
+        return PlainLoad(calls, skipped="it is for llama.cpp, and not for transformers")
     if (runtime := comparison.options.runtime) not in (None, candidate.library):
         return PlainLoad(calls, skipped=f"it is for {runtime}, and not for transformers")
     if candidate.quantisation and candidate.quantisation not in DECODING:

@@ -50,7 +50,7 @@ def check_sources(
     )
     if others[1:]:
         report.rank(_size_of(source), [(other.label, _size_of(other)) for other in others], checks)
-    advise(report, options, is_saved=True)
+    advise(report, options, is_saved=True, can_rescale=not source.shards[0].container.holds_model)
     # A plain cast often comes first, and has taken the name that a repair would get.
     if report.command and source.name and Path(f"{source.name}-fp16").exists():
         report.command += f" -o {shell_words(f'{source.name}-fp16-rescaled')}"

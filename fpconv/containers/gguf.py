@@ -69,7 +69,11 @@ def encode_value(value: Any, kind: GGUFValueType) -> bytes:
 
 
 def _encode_strings(texts: Sequence[str]) -> bytes:
-    return b"".join([_LENGTH.pack(len(data)) + data for data in map(str.encode, texts)])
+    joined = bytearray()
+    for data in map(str.encode, texts):
+        joined += _LENGTH.pack(len(data))
+        joined += data
+    return bytes(joined)
 
 
 def find_value(metadata: Metadata, key: str) -> Any:

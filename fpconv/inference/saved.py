@@ -3,11 +3,16 @@
 import json
 import os
 import re
+import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
+from fpconv.containers.base import Checkpoint, ReadOptions
+from fpconv.containers.detect import detect
 from fpconv.core.errors import Error, InputError, first_line
 from fpconv.source.labels import command_line
 from fpconv.source.loaders import PIPELINE_INDEX
@@ -48,6 +53,7 @@ class SavedModel:
     auto_class: str = ""  # what loads the base for the adapter's task
     # What sentence-transformers runs after the model: each step's class and its subfolder.
     sentence_modules: tuple[tuple[str, str], ...] = ()
+    file: Path | None = None  # a GGUF file. `folder` then has only what its metadata says.
 
     @property
     def class_name(self) -> str:
@@ -82,6 +88,8 @@ class SavedModel:
 def find_models(folder: Path, label: str = "") -> list[SavedModel]:
     """List a folder's one model, or those of its pipeline. Raise InputError if none can be run."""
     label = label or str(folder)
+    if folder.is_file() and (container := detect(folder, raw_allowed=True)).holds_model:
+        return [_restore_model(container.read(folder, ReadOptions()), label)]
     if not folder.is_dir():
         beside = (folder.parent / CONFIG).is_file()
         way_out = f"name its folder, {os.path.dirname(label) or '.'}" if beside else PYTHON_CALL  # noqa: PTH120
@@ -123,6 +131,18 @@ def check_command(sources: Sequence[Model]) -> str | None:
         return None
     has_own_code = any("auto_map" in model.config for model in models)
     return None if has_own_code else command_line("check", sources, {"to": "fp16"})
+
+
+def _restore_model(file: Checkpoint, label: str) -> SavedModel:
+    from fpconv.llamacpp.restore import restore_folder
+
+    with ExitStack() as stack:
+        stack.callback(file.release)
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="fpconv-")))
+        restore_folder(label, file, folder)
+        saved = replace(_plain_model("", folder, label), file=file.path)
+        weakref.finalize(saved, stack.pop_all().close)
+    return saved
 
 
 def _saved_model(name: str, folder: Path, label: str) -> SavedModel:

@@ -84,7 +84,7 @@ def read_hyperparameters(model: Model) -> Hyperparameters:
             "name a folder that has them"
         )
     for path, why in model.folder.files.left_out.items():
-        if why in WITHHELD and vocabulary.FILES.fullmatch(str(path)):
+        if why in WITHHELD and path.parts[0] in vocabulary.FILES:
             raise InputError(f"{model.label}: {path} is not read, as {why}; put a copy there")
     return Hyperparameters(model.label, read_json_object(model.folder.root / CONFIG))
 

@@ -4,7 +4,7 @@ A GGUF file holds tokens and merges, but only the name of the rules that split t
 The name is chosen from the rules in tokenizer.json, so a model with new tokens still has one.
 """
 
-import re
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,16 @@ from gguf import TokenType
 
 from fpconv.core.errors import InputError, first_line
 from fpconv.llamacpp import beyond_us
-from fpconv.storage.jsonfile import CONFIG, read_json_object
+from fpconv.storage.jsonfile import CONFIG, MAX_BYTES, read_json_object
 
 Json = Mapping[str, Any]
 
-TOKENIZER, TEMPLATE, GENERATION = "tokenizer.json", "chat_template.jinja", "generation_config.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+# Where special tokens are named or numbered. The first to do so counts.
+_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "generation_config.json", CONFIG)
 # All that may go into the file.
-FILES = re.compile(
-    r"(tokenizer(_config)?|(generation_)?config)\.json|merges\.txt|.*chat_template.*"
-)
+FILES = (TOKENIZER, *_SETTINGS, _TEMPLATE, _MORE_TEMPLATES)
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DIGIT = r"\p{N}"
@@ -64,27 +65,44 @@ def describe_vocabulary(where: object, folder: Path, size: int, writer: gguf.GGU
             "convert_hf_to_gguf.py"
         )
     try:
-        added = _describe_tokens(read_json_object(folder / TOKENIZER), size, writer)
-        _describe_special_tokens(folder, size, added, writer)
+        tokens, added = _describe_tokens(_read_tokenizer(folder / TOKENIZER), size, writer)
+        stated = {
+            name: read_json_object(folder / name) for name in _SETTINGS if (folder / name).is_file()
+        }
+        _describe_special_tokens(stated, tokens, added, writer)
+        writer.add_chat_template(_find_template(folder, stated))
+        if names := writer.kv_data[0].get(gguf.Keys.Tokenizer.CHAT_TEMPLATES):
+            names.value.sort()  # they come from a set, and each cast must give the same bytes
     except _UnlikeError as error:
         raise beyond_us(
             where, f"fpconv knows no tokenizer in llama.cpp with the {error} of its {TOKENIZER}"
         ) from None
-    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{where}: its tokenizer's files are malformed, or do not fit its {CONFIG} "
             f"({first_line(error)}); download them again"
         ) from error
 
 
-def _describe_tokens(tokenizer: Json, size: int, writer: gguf.GGUFWriter) -> dict[str, int]:
-    """Add all that tokenizer.json alone decides. Return the ids of a text's "bos" and "eos"."""
+def _read_tokenizer(path: Path) -> Any:
+    """Parse it with no copy and no second look, as it is the largest thing that a cast holds."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path.name} is over the limit of {MAX_BYTES:,} bytes")
+    return json.loads(path.read_text("utf-8-sig"))
+
+
+def _describe_tokens(
+    tokenizer: Json, size: int, writer: gguf.GGUFWriter
+) -> tuple[list[str], dict[str, int]]:
+    """Add what tokenizer.json decides. Return the tokens, and a text's "bos" and "eos" if any."""
     model = tokenizer["model"]
     affixes = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
     if model.get("type", "BPE") != "BPE" or any(map(model.get, affixes)):
         raise _UnlikeError("model")
+    merges = model["merges"]
+    for index, merge in enumerate(merges):  # in place, as the pairs take far more memory
+        merges[index] = merge if isinstance(merge, str) else " ".join(merge)
     tokens, kinds = _list_tokens(tokenizer, size)
-    merges = [each if isinstance(each, str) else " ".join(each) for each in model["merges"]]
     if any(merge.count(" ") != 1 for merge in merges):
         raise _UnlikeError("merges")
     if model.get("byte_fallback"):
@@ -98,7 +116,7 @@ def _describe_tokens(tokenizer: Json, size: int, writer: gguf.GGUFWriter) -> dic
         writer.add_token_merges(merges or [" "])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    return _find_added_ends(tokenizer)
+    return tokens, _find_added_ends(tokenizer)
 
 
 def _list_tokens(tokenizer: Json, size: int) -> tuple[list[str], list[TokenType]]:
@@ -199,18 +217,42 @@ def _find_added_ends(tokenizer: Json) -> dict[str, int]:
 
 
 def _describe_special_tokens(
-    folder: Path, size: int, added: Mapping[str, int], writer: gguf.GGUFWriter
+    stated: Mapping[str, Json], tokens: list[str], added: Mapping[str, int], writer: gguf.GGUFWriter
 ) -> None:
-    special = gguf.SpecialVocab(folder, False, ("bos", "eos", "unk", "pad"), size)
-    ids = special.special_token_ids
-    paths = [path for name in (GENERATION, CONFIG) if (path := folder / name).is_file()]
-    stated: Any = next(filter(None, (read_json_object(p).get("eos_token_id") for p in paths)), [])
-    stops = [added.get("eos"), ids.get("eos"), *(stated if isinstance(stated, list) else [stated])]
-    # llama.cpp stops at these three, and at tokens whose names it knows.
-    stops = [stop for stop in dict.fromkeys(stops) if stop in range(size)]
-    ids |= {**dict(zip(("eos", "eot", "eom"), stops, strict=False)), **added}  # type: ignore[arg-type]
+    def find_ids(role: str) -> list[int]:
+        found: list[Any] = [added.get(role)]
+        for settings in stated.values():
+            named, numbered = settings.get(f"{role}_token"), settings.get(f"{role}_token_id")
+            text = named.get("content") if isinstance(named, dict) else named
+            found.append(tokens.index(text) if text and text in tokens else None)
+            found += numbered if isinstance(numbered, list) else [numbered]
+        return [
+            index
+            for index in dict.fromkeys(found)
+            if type(index) is int and 0 <= index < len(tokens)
+        ]
+
+    adders = {
+        "bos": [writer.add_bos_token_id],
+        "unk": [writer.add_unk_token_id],
+        "pad": [writer.add_pad_token_id],
+        # llama.cpp stops at these three, and at tokens whose names it knows.
+        "eos": [writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id],
+    }
+    for role, own in adders.items():
+        for add, index in zip(own, find_ids(role), strict=False):
+            add(index)
     # What llama.cpp adds by default depends on the pre-tokenizer's name.
-    special.add_special_token = {role: role in added for role in ("bos", "eos")}
-    if isinstance(special.chat_template, str | None) and (folder / TEMPLATE).is_file():
-        special.chat_template = (folder / TEMPLATE).read_text("utf-8")  # transformers prefers it
-    special.add_to_gguf(writer, quiet=True)
+    writer.add_add_bos_token("bos" in added)
+    writer.add_add_eos_token("eos" in added)
+
+
+def _find_template(folder: Path, stated: Mapping[str, Json]) -> Any:
+    """Find the chat template, or a list of named ones. As in transformers, files come first."""
+    files = {path.stem: path for path in sorted((folder / _MORE_TEMPLATES).glob("*.jinja"))}
+    if (folder / _TEMPLATE).is_file():
+        files["default"] = folder / _TEMPLATE
+    named = [
+        {"name": name, "template": path.read_text("utf-8-sig")} for name, path in files.items()
+    ]
+    return named or stated.get(TOKENIZER_CONFIG, {}).get("chat_template") or ""

@@ -15,7 +15,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
 from math import prod
@@ -37,7 +37,7 @@ from fpconv.inference.torch.arithmetic import HALVES, Arithmetic, lazy_matrix_of
 from fpconv.inference.torch.deferred import Deferred, Region, sizes_of
 from fpconv.inference.torch.evaluator import TorchEvaluator
 from fpconv.inference.torch.lazy import LazyWeight, lazy
-from fpconv.inference.torch.loading import is_language_model, library_of, load, quietly
+from fpconv.inference.torch.loading import LOCAL, is_language_model, library_of, load, quietly
 from fpconv.inference.torch.samples.sample import Sample
 from fpconv.kernels.numpy_convert import widen_words
 from fpconv.source.loaders import LOADER_NAME, is_plain
@@ -135,6 +135,10 @@ def open_layerwise(
     """
     if not is_language_model(saved):
         raise NotLayerwiseError(f"{saved.label}: it is not a causal language model")
+    if saved.file:
+        with open_source(saved.file) as source, source.shards[0].reading():
+            yield LayerwiseModel(saved, FileWeights(_view_for_loader(saved, source.tensors)), dtype)
+        return
     with open_source(saved.folder) as source, ExitStack() as stack:
         named = (each for each in source.sets if LOADER_NAME.fullmatch(str(each.name)))
         own = [each for each in named if not each.name.name.startswith("adapter_")]
@@ -146,6 +150,28 @@ def open_layerwise(
             stack.enter_context(shard.reading())
         tensors = {t.local_name: t for t in own[0].tensors if not t.marker}
         yield LayerwiseModel(saved, FileWeights(tensors), dtype)
+
+
+def _view_for_loader(saved: SavedModel, stored: Sequence[Tensor]) -> dict[str, Tensor]:
+    """View a GGUF file's tensors as the parameters of its transformers model."""
+    from fpconv.llamacpp.architectures import Hyperparameters
+    from fpconv.llamacpp.tensors import view_like
+
+    library, hyperparameters = library_of(saved), Hyperparameters(saved.label, saved.config)
+    with quietly(library), torch.device("meta"):
+        config = library.AutoConfig.from_pretrained(saved.folder, **LOCAL)
+        parameters = library.AutoModelForCausalLM.from_config(config).named_parameters()
+    wanted = [
+        replace(stored[0], name=name, local_name=name, shape=tuple(value.shape), count=-1)
+        for name, value in parameters
+    ]
+    viewed, rest = view_like(stored, wanted, hyperparameters)
+    if rest:
+        raise InputError(
+            f"{saved.label}: transformers has no place for its {rest[0].name}; "
+            "measure it with llama-perplexity --kl-divergence"
+        )
+    return {tensor.name: tensor for tensor in viewed}
 
 
 class LayerwiseModel:
