@@ -135,7 +135,9 @@ def _restore_tokenizer(file: Checkpoint) -> dict[str, Json]:
         best_first = sorted(pieces, key=lambda text: -scores[ids[text]])
         cuts = ([text[:at], text[at:]] for text in best_first for at in range(1, len(text)))
         model |= {"merges": [cut for cut in cuts if pieces.keys() >= {*cut}], "byte_fallback": True}
-        steps = [PREPEND_SPACE] * (stated("add_space_prefix") is not False) + [MARK_SPACES]
+        steps: list[Json] = [PREPEND_SPACE] * (stated("add_space_prefix") is not False) + [
+            MARK_SPACES
+        ]
         unmark = {"type": "Replace", "pattern": {"String": MARK_SPACES["content"]}, "content": " "}
         stages = {
             "normalizer": {"type": "Sequence", "normalizers": steps},
