@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fpconv.arrays.casting import cast_data
 from fpconv.core.rounding import draw_seed
-from fpconv.core.schemes import SCHEMES, get_target
+from fpconv.core.schemes import ALL_SCHEMES, get_target
 from fpconv.core.stats import Stats
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def cast(
         GateError: A gate of `fail_on` failed. Its `report` holds the evidence.
         MissingExtraError: "numba" is asked for and not installed.
     """
-    if rule or keep or keep_on or fail_on or (type(to) is str and to in SCHEMES):
+    if rule or keep or keep_on or fail_on or (type(to) is str and to in ALL_SCHEMES):
         return _with_rules(locals())[0]
     settings = (to, rounding, saturate, flush_subnormals, backend, False)
     return cast_data(x, out, _choose_seed(seed, rounding), threads, settings)[0]
@@ -72,7 +72,7 @@ def cast_with_stats(
     threads: int | None = None,
 ) -> tuple[Any, Stats]:
     """As `cast`, with its arguments and errors, and also what it cost, summed over all of `x`."""
-    if rule or keep or keep_on or fail_on or (type(to) is str and to in SCHEMES):
+    if rule or keep or keep_on or fail_on or (type(to) is str and to in ALL_SCHEMES):
         return _with_rules(locals())
     settings = (to, rounding, saturate, flush_subnormals, backend, True)
     result, stats = cast_data(x, out, _choose_seed(seed, rounding), threads, settings)

@@ -117,10 +117,14 @@ def find_destination(
     if own.holds_model and not (spec.container or spec.named):
         _check_whole_model(own, options)
         spec = spec._replace(container=own)
-    if (options.schemes or (options.rescale and not any(graphs))) and not spec.container:
-        spec = spec._replace(
-            container=spec.named if spec.holds_model else DEFAULT
-        )  # which holds scales, and the record of shifts
+    elif own.holds_model and options.schemes and not spec.holds_model:
+        raise UsageError(
+            f"{model.label}: only {own.runtime} knows its tensors' names; write a {own} file, "
+            "or cast the model that it came from"
+        )
+    is_scaled = options.schemes or (options.rescale and not any(graphs))
+    if is_scaled and not (spec.container or spec.holds_model):
+        spec = spec._replace(container=DEFAULT)  # which holds scales, and the record of shifts
     writes_graph = all(graphs) and (not spec.container or spec.container.holds_graph)
     if options.max_shard_size and writes_graph and not model.folder:
         raise UsageError(

@@ -7,7 +7,7 @@ import click
 
 from fpconv.cli.options import completing, json_option
 from fpconv.core.formats import BY_NAME, CATALOGUE, FLOAT32, Format, get_format
-from fpconv.core.schemes import SCHEMES, Scheme
+from fpconv.core.schemes import ALL_SCHEMES, Scheme
 from fpconv.report.text import print_json
 from fpconv.scalar.digits import all_digits, to_digits
 from fpconv.scalar.limits import decimal_digits, exact_integers, format_to_dict, named_values
@@ -22,7 +22,7 @@ _LEGEND = (
 
 @click.command("formats", short_help="List the float formats and their limits.")
 @click.argument(
-    "names", metavar="[FMT]...", nargs=-1, shell_complete=completing((*BY_NAME, *SCHEMES))
+    "names", metavar="[FMT]...", nargs=-1, shell_complete=completing((*BY_NAME, *ALL_SCHEMES))
 )
 @json_option
 def command(names: tuple[str, ...], as_json: bool) -> None:
@@ -37,11 +37,11 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
       fpconv formats fp16 bf16 e6m9
       fpconv formats nvfp4 --json
     """
-    schemes = [SCHEMES[name.lower()] for name in names if name.lower() in SCHEMES]
-    formats = [get_format(name) for name in names if name.lower() not in SCHEMES]
+    schemes = [ALL_SCHEMES[name.lower()] for name in names if name.lower() in ALL_SCHEMES]
+    formats = [get_format(name) for name in names if name.lower() not in ALL_SCHEMES]
     if not names:
         # Readers of the JSON list expect a format's keys in every object.
-        formats, schemes = list(CATALOGUE), [] if as_json else list(SCHEMES.values())
+        formats, schemes = list(CATALOGUE), [] if as_json else list(ALL_SCHEMES.values())
     if as_json:
         print_json([*map(format_to_dict, formats), *map(_scheme_to_dict, schemes)])
     else:

@@ -12,7 +12,7 @@ from fpconv.cli.options import format_option, json_option, rounding_options
 from fpconv.core.errors import Error, UsageError
 from fpconv.core.formats import get_format
 from fpconv.core.rounding import Rounding
-from fpconv.core.schemes import SCHEMES
+from fpconv.core.schemes import ALL_SCHEMES
 from fpconv.report.text import print_json, printable
 from fpconv.scalar.describe import MODES, Inspector, Result, deterministic_rounding
 from fpconv.scalar.dumps import Packing, find_bytes, get_packing
@@ -124,7 +124,7 @@ def command(
 
 
 def _refuse_schemes(names: Iterable[str]) -> None:
-    for scheme in filter(None, (SCHEMES.get(name.strip().lower()) for name in names)):
+    for scheme in filter(None, (ALL_SCHEMES.get(name.strip().lower()) for name in names)):
         raise UsageError(
             f"{scheme} scales whole blocks of values, so one number has no form in it; "
             f"inspect the format of its values, {scheme.element.short_name}"

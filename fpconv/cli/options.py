@@ -9,7 +9,7 @@ from click.shell_completion import CompletionItem
 
 from fpconv.core.formats import BY_NAME
 from fpconv.core.rounding import MODE_NAMES
-from fpconv.core.schemes import SCHEMES
+from fpconv.core.schemes import ALL_SCHEMES
 from fpconv.core.stats import EVENTS
 from fpconv.options import BACKENDS, ENGINES, Group, Option, Use, options_of
 
@@ -98,7 +98,7 @@ def format_option(*names: str, **settings: Any) -> Callable[[Command], Command]:
 
 
 def target_option(**settings: Any) -> Callable[[Command], Command]:
-    names = completing((*BY_NAME, *SCHEMES))
+    names = completing((*BY_NAME, *ALL_SCHEMES))
     return click.option("--to", cls=Flag, metavar="FMT", shell_complete=names, **settings)
 
 

@@ -78,6 +78,7 @@ NVFP4 = Scheme("nvfp4", E2M1, (1, 16), E4M3, has_global_scale=True)
 
 SCHEMES = {s.name: s for s in (FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, MXFP8, MXFP4, NVFP4)}
 Q8_0 = Scheme("q8_0", INT8, (1, 32), FLOAT16)  # ggml's 8 bits, which only a GGUF file holds
+ALL_SCHEMES = SCHEMES | {Q8_0.name: Q8_0}
 
 Target = Format | Scheme  # what a tensor can be cast to
 
@@ -85,14 +86,12 @@ Target = Format | Scheme  # what a tensor can be cast to
 def get_target(name: object) -> Target:
     """Look up the scheme or the format of this name."""
     key = str(name).strip().lower()
-    if key in SCHEMES:
-        return SCHEMES[key]
-    if key == Q8_0.name:
-        return Q8_0
+    if key in ALL_SCHEMES:
+        return ALL_SCHEMES[key]
     try:
         return get_format(name)
     except UsageError:
-        hint = did_you_mean(key, (*BY_NAME, *SCHEMES, Q8_0.name))
+        hint = did_you_mean(key, (*BY_NAME, *ALL_SCHEMES))
         if hint == did_you_mean(key, BY_NAME):
             raise
         raise UsageError(f"unknown format {key!r}{hint}; `fpconv formats` lists them") from None

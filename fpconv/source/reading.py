@@ -196,6 +196,10 @@ def _read_folder(model: Model, found: list[PurePosixPath]) -> None:
         _read_arrays(model, folder)
     elif options.source_format or options.key is not None:
         raise UsageError(f"{model.label}: --from and --key are for single files; leave them out")
+    kinds = {path: container_by_extension(path) for path in folder.files.left_out}
+    whole = [str(path) for path, kind in kinds.items() if kind and kind.holds_model]
+    if whole and not model.sets:
+        raise InputError(f"{model.label}: each of its files is a model; name one: {some_of(whole)}")
     if not model.sets:
         raise next(iter(model.broken_graphs.values()), None) or InputError(
             f"{model.label}: it holds no {READABLE} files; name a model's folder, or one file"

@@ -6,7 +6,7 @@ from itertools import product
 from operator import attrgetter
 
 from fpconv.core.errors import counted
-from fpconv.core.schemes import SCHEMES, get_target
+from fpconv.core.schemes import ALL_SCHEMES, get_target
 from fpconv.report.document import (
     Block,
     Cell,
@@ -160,7 +160,7 @@ def _column(target: str | None, key: str) -> Column:
     def cell(tensor: TensorStats) -> Cell:
         if not tensor.profile.elements and key not in ("parameters", "bytes"):
             return None
-        if target in SCHEMES and target in tensor.kept_in:
+        if target in ALL_SCHEMES and target in tensor.kept_in:
             return None  # it stays dense, which is not to be scaled with no error
         found: Cell = (tensor.cost_figures(target) if target else tensor.figures())[key]
         return found

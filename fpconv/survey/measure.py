@@ -11,7 +11,7 @@ from fpconv.containers.base import Tensor
 from fpconv.core.errors import UnscalableWeightError
 from fpconv.core.formats import FLOAT64, Format
 from fpconv.core.globs import Glob
-from fpconv.core.schemes import SCHEMES, Target
+from fpconv.core.schemes import ALL_SCHEMES, Target
 from fpconv.core.stats import Stats
 from fpconv.kernels.conversion import Conversion, Words
 from fpconv.kernels.profile import Profile
@@ -68,7 +68,7 @@ def measure_tensors(
                 found = next(results) if tensor.dtype.format else Measured((), scan(tensor))
                 costs = {fmt.name: cost for fmt, cost in zip(formats, found.stats, strict=False)}
                 rows[tensor] = _describe(tensor, found.profile, costs, steps)
-            for to in (to for to in steps if to in SCHEMES):
+            for to in (to for to in steps if to in ALL_SCHEMES):
                 jobs = [
                     Job(tensor, (), encode=partial(_encode, encoder), granule=encoder.granule)
                     for tensor in tensors
@@ -95,7 +95,7 @@ def _describe(
             kept_in[to] = "its file is copied"
         elif isinstance(step.action, Keep):
             kept_in[to] = step.action.reason.detail
-        if to in SCHEMES:
+        if to in ALL_SCHEMES:
             sizes[to] = step.size if step else tensor.size
             if tensor.dtype.format and not _encoder(step):
                 costs[to] = Stats(tensor.count)

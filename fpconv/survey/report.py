@@ -11,7 +11,7 @@ from fpconv.arrays.dtypes import stored_as
 from fpconv.core.errors import UsageError, did_you_mean
 from fpconv.core.formats import Format, get_format
 from fpconv.core.gates import SCHEMA, Unread, Verdict, findings_to_dict
-from fpconv.core.schemes import SCHEMES, get_target
+from fpconv.core.schemes import ALL_SCHEMES, get_target
 from fpconv.core.stats import Stats
 from fpconv.kernels.profile import Profile
 from fpconv.report.document import Document
@@ -46,7 +46,7 @@ class TensorStats:
         return ratio if isfinite(ratio) else None
 
     def size_as(self, target: str) -> int:
-        if target in SCHEMES:
+        if target in ALL_SCHEMES:
             return self.sizes.get(target, self.size)
         return -(-self.parameters * _stored_bits(target) // 8) if self.costs else self.size
 
@@ -171,7 +171,7 @@ class StatsReport(Documented):
     @property
     def plain_targets(self) -> list[Format]:
         """The targets that are no schemes, whose range moves with each scale."""
-        return [get_format(to) for to in self.targets if to not in SCHEMES]
+        return [get_format(to) for to in self.targets if to not in ALL_SCHEMES]
 
     def size_as(self, target: str) -> int:
         return sum(tensor.size_as(target) for tensor in self.tensors)

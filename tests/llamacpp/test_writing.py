@@ -342,3 +342,9 @@ def test_it_needs_the_gguf_extra_and_not_torch(llama, has_extra):
     command = [sys.executable, "-c", code, "cast", "tiny", "--to", "nvfp4", "-o", "m.gguf"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode == 0, "fpconv[gguf]" in done.stderr) == (has_extra, not has_extra)
+
+
+def test_float64_that_no_type_holds_is_refused(llama, run):
+    weights = load_weights(llama)
+    save_file(weights | {UP: weights[UP].astype(np.float64) * 1e300}, llama / "model.safetensors")
+    run("cast", llama, "--to", "bf16", "-o", "m.gguf").refused(UP, "float64", "--all")

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from gguf import Keys
 
-from fpconv.casting.passes.select import Selector
+from fpconv.casting.passes.select import UNSCALED, Selector
 from fpconv.casting.plan import Convert, Keep, Measurements, Plan, Quantize, Step, TensorFile
 from fpconv.containers.base import Checkpoint, DType, Entry, Tensor
 from fpconv.containers.gguf import find_value
@@ -113,6 +113,17 @@ def choose_types(plan: Plan, options: Options, measured: Measurements) -> Plan:
                 actions[tensor] = Convert(target, DType.of(target))
 
     def choose(step: Step) -> Step:
+        held = measured.held.get(step.tensor.name)
+        if (
+            held
+            and held.kind is Kind.RANGE
+            and step.tensor.dtype.bits > 32
+            and not step.tensor.parts
+        ):
+            raise InputError(
+                f"{plan.model.label}: {step.tensor.name} cannot be kept, as llama.cpp has no "
+                f"float64, and its {held}; mend it, or add --all to cast regardless"
+            )
         if step.tensor in actions or step.tensor.marker:
             return step._replace(action=actions.get(step.tensor, step.action))
         if step.tensor not in roles.names:
@@ -163,8 +174,10 @@ def _choose_for_other(step: Step, roles: Roles) -> Keep | Convert | Quantize:
     if roles.hyperparameters:
         return Convert(FLOAT32, DType.of(FLOAT32))
     # Whoever wrote the file narrowed it, so it may have any 16-bit type.
+    if isinstance(step.action, Keep) and step.action.reason != UNSCALED:
+        return step.action
     is_plain_cast = isinstance(step.action, Convert) and (tensor.parts or tensor.dtype.bits == 16)
-    return step.action if is_plain_cast or not tensor.dtype.format else Keep(_UNKNOWN)
+    return step.action if is_plain_cast else Keep(_UNKNOWN)
 
 
 class _Encoders:
