@@ -155,7 +155,8 @@ def test_stats_measures_llama_cpps_own_scheme(saved, here, run):
     cast = fpconv.cast_file(saved("llama"), "q.gguf", "q8_0")
     fpconv.cast_file(saved("llama"), "m.gguf", "bf16")
     measured = run("stats", "m.gguf", "--to", "q8_0", "--json").json["totals"]["as"]["q8_0"]
-    assert measured["relative_error"] == pytest.approx(cast.totals.relative_error, rel=1e-3)
+    scaled = fpconv.Stats.total(t.stats for t in cast.tensors if t.target == "q8_0")
+    assert measured["relative_error"] == pytest.approx(scaled.relative_error, rel=1e-3)
     assert run("formats", "q8_0", "--json").json[0]["bits"] == 8.5
     run("stats", ".").refused("name one", "m.gguf")
     run("cast", "m.gguf", "--to", "nvfp4", "-o", "m.safetensors").refused("names", code=2)
