@@ -162,7 +162,9 @@ def _error(totals: Stats, cast: Stats) -> str:
 
 def _typical_error(tensors: list[TensorReport], totals: Stats) -> list[str]:
     """Give the median error, where a few huge values make the total look far better than that."""
-    errors = sorted(t.stats.relative_error for t in tensors if t.was_cast and t.stats.inexact)
+    cast = [tensor for tensor in tensors if tensor.was_cast and tensor.stats.inexact]
+    scaled = [tensor for tensor in cast if tensor.target in SCHEMES]
+    errors = sorted(tensor.stats.relative_error for tensor in scaled or cast)
     if errors and (median := errors[len(errors) // 2]) > 3 * totals.relative_error:
         return [f"a few large values dominate that: a typical tensor is off by {figure(median)}"]
     return []

@@ -13,6 +13,7 @@ from fpconv.core.schemes import FP8_CHANNEL, MXFP4, NVFP4, Scheme
 from fpconv.core.stats import Stats
 from fpconv.options import Options
 
+_NEARLY_ALL = 0.9  # in fp4, about a tenth of a healthy weight's values become zero
 _MXFP4_ERROR = 0.12  # its relative error on bell-shaped weights, rounded up
 
 
@@ -38,6 +39,10 @@ def find_held(plan: Plan, results: Sequence[FileResult], options: Options) -> He
                 held[name] = Reason(Kind.RANGE, f"values would {what} in {step.target}")
                 averted[name] = stats
                 ruined.append((step, file.container.one_array or step.shard.container.one_array))
+            elif _is_flattened(step, stats) and not options.all:
+                reason = Reason(Kind.RANGE, "beside its largest value, the rest would vanish")
+                held |= dict.fromkeys(_source_names(step), reason)
+                averted[name] = stats
             # In a model these are positions or counts. In a data set they are only data.
             elif limit and not (
                 options.all or step.shard.container.is_data or file.container.one_array
@@ -50,6 +55,12 @@ def find_held(plan: Plan, results: Sequence[FileResult], options: Options) -> He
     if 2 * sum(s.tensor.count for s in steps) > sum(s.tensor.count for s in plan.steps if s.target):
         return Held(held, averted, _refuse(steps, averted, "little else is left to cast", options))
     return Held(held, averted, None)
+
+
+def _is_flattened(step: Step, stats: Stats) -> bool:
+    """Whether a scale that fits an outlier leaves nothing of a model's weight but that outlier."""
+    is_scaled = isinstance(step.action, Quantize) and not step.shard.container.is_data
+    return is_scaled and stats.underflow_share > _NEARLY_ALL
 
 
 def find_unscalable(plan: Plan, results: Sequence[FileResult]) -> dict[str, Scheme | Reason]:

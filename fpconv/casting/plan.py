@@ -117,6 +117,7 @@ class ConfigType(NamedTuple):
     dtype: str
     always_write: bool  # write it even if the source's config names none
     is_obeyed: bool  # the loader casts each tensor to it unless the user names another
+    keeps_stated: bool = False  # leave a type that the source's config does name
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ def cast_models(models: Sequence[Model], options: Options, spec: OutputSpec) -> 
     try:
         _run(casts, options, report)
     except GateError:
+        moot = {said for cast in casts for file in cast.plan.files for said in file.writer.warnings}
+        report.warnings = [warning for warning in report.warnings if warning not in moot]
         finish()
         raise
     finish()
@@ -182,8 +184,9 @@ def _write_weights(
             cause = "which has no global scale here, and so too little range for them"
             lines = f"{counted(len(chosen), 'weight')} did not take nvfp4, {cause}"
             report.notes.append(Notice(f"{lines}: {some_of(chosen, 1)}", "Scales"))
-    has_news = (r.colliding or any(t.stats.is_ruined for t in r.tensors) for r in results)
-    if options.keep_on or any(has_news):
+    costs = (tensor.stats for result in results for tensor in result.tensors)
+    is_harmed = any(cost.is_ruined or (cost.underflow and cost.much_underflow) for cost in costs)
+    if options.keep_on or is_harmed or any(result.colliding for result in results):
         from fpconv.casting.held import find_held
 
         held, averted, cast.failure = find_held(cast.plan, results, options)

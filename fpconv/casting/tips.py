@@ -56,7 +56,7 @@ def _range_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iter
     cast = [tensor for tensor in report.tensors if tensor.was_cast]
     # A model gains from a scheme even in range, as that leaves its norms and embeddings alone.
     is_model = any(weights.loader.library for plan in plans for weights in plan.sets)
-    to_scale = cast if is_model and not harmed else harmed
+    to_scale = cast if is_model else harmed
     tip = to_scale and _scheme_tip(to_scale, report, plans, options)
     if tip := tip or (harmed and _bf16_tip(harmed, report, plans, options)):
         yield tip
@@ -105,7 +105,10 @@ def _scheme_tip(
         steps = (step for plan in planned for step in plan.steps)
         scaled = {step.tensor.name for step in steps if isinstance(step.action, Quantize)}
         is_finite = not any(t.stats.nan or t.stats.inf for t in report.tensors if t.name in scaled)
-        if is_finite and _is_minority([t for t in harmed if t.name not in scaled], harmed):
+        is_model = any(step.weights.loader.library for plan in planned for step in plan.steps)
+        if is_finite and (
+            is_model or _is_minority([t for t in harmed if t.name not in scaled], harmed)
+        ):
             text = f"{scheme} is as narrow, and with its scales it loses less"
             return _again(text, report, plans, other, to=scheme.name)
     return None

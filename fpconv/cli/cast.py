@@ -90,7 +90,8 @@ def command(
     report = run_and_report(
         "Casting", job, as_json=as_json, quiet=quiet, verbose=verbose, data_on_stdout=on_stdout
     )
-    for kept, fate in ((False, "overflowed"), (True, "would have overflowed or vanished")):
-        ruined = [t for t in report.tensors if t.stats.is_ruined and bool(t.kept) == kept]
-        if quiet and (names := some_of(t.name for t in ruined if kept or t.stats.overflow)):
-            warn(f"values {fate} in {names}{', which kept their types' * kept}")
+    if quiet:
+        if names := some_of(t.name for t in report.tensors if t.stats.overflow and not t.kept):
+            warn(f"values overflowed in {names}")
+        if names := some_of(t.name for t in report.tensors if t.kept and t.stats.inexact):
+            warn(f"values would have overflowed or vanished in {names}, which kept their types")

@@ -56,9 +56,13 @@ WITHHELD = (PRIVATE, OUTSIDE, DANGLING)
 _PRIVATE_NAME = re.compile(
     r"(?i)\.(?!(git(attributes|ignore|keep)|(hf_)?metadata|eval_results|z(array|attrs|group"
     r"|metadata))$).*|.*\.(env|pem|key|p12|pfx|ppk|kdbx)|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|_netrc"
-    r"|(hf_|access_)?token(\.txt|\.json)?|stored_tokens|kaggle\.json|service[-_]account.*\.json"
+    r"|(hf_|access_)?token(\.txt|\.json)?|stored_tokens|wandb|mlruns|kaggle\.json|service[-_]account.*\.json"
     r"|([^.]*[-_])?(credentials?|secrets|client_secret[^.]*|api_keys?)(\.(json|ya?ml|toml|txt|ini))?"
 )
+# A Trainer pickles its hub_token into training_args.bin, and scripts and logs hold tokens too.
+_HUB_TOKEN = re.compile(rb"hf_(?=[A-Za-z]*[A-Z])(?=[A-Za-z]*[a-z])[A-Za-z]{34}")
+_SEARCHED_SUFFIXES = (*_PLAIN_SUFFIXES, ".bin", ".yml", ".toml", ".sh", ".log", ".ipynb")
+_MOST_SEARCHED = 1 << 20  # bytes
 # What a model cannot be loaded without, besides its weights.
 _NEEDED_NAME = re.compile(
     r"(.*_)?config(_.*)?\.json|(model_index|modules|special_tokens_map|added_tokens)\.json"
@@ -94,7 +98,10 @@ class Files:
     def withhold(self, root: Path) -> None:
         """Leave out the copies that could leak what is private, or that have nothing to copy."""
         real_root = root.resolve()
-        self.left_out |= {p: why for p in self.copied if (why := why_withheld(real_root, p))}
+        for path in self.copied:
+            why = why_withheld(real_root, path)
+            if why or _holds_token(root / path):
+                self.left_out[path] = why or PRIVATE
         self.copied = [path for path in self.copied if path not in self.left_out]
 
     def forget(self, paths: Iterable[PurePosixPath]) -> None:
@@ -389,6 +396,15 @@ def _why_not(folder: Path, parts: list[PurePosixPath]) -> str:
 def is_private(path: PurePath) -> bool:
     """Whether the file, or a folder on this path to it, is hidden or is named as secrets are."""
     return any(map(_PRIVATE_NAME.fullmatch, path.parts))
+
+
+def _holds_token(path: Path) -> bool:
+    """Whether a small file that the model does not need has a Hugging Face token in it."""
+    if path.suffix not in _SEARCHED_SUFFIXES or _NEEDED_NAME.fullmatch(path.name):
+        return False
+    with suppress(OSError):  # copying it will say what is wrong
+        return path.stat().st_size <= _MOST_SEARCHED and bool(_HUB_TOKEN.search(path.read_bytes()))
+    return False
 
 
 def why_withheld(root: Path, relative: PurePosixPath) -> str | None:

@@ -121,8 +121,9 @@ def test_one_bad_array_fails_a_data_set(run, here):
 def test_unit_vectors_in_plain_fp4_are_refused_for_a_scheme(run, here, name):
     fpconv.save({"e": torch.nn.functional.normalize(weights(50, 384))}, name)
     outcome = run("cast", name, "--to", "fp4", "--quiet")
-    assert outcome.code == 3 and "--to nvfp4" in outcome.err.splitlines()[-1]
+    outcome.refused("vanish", "--to nvfp4", code=3)
     assert [file.name for file in here.iterdir()] == [name]
+    assert fpconv.cast_file(name, to="nvfp4").totals.relative_error < 0.1
 
 
 def test_positions_in_a_model_are_kept_exact(here):
@@ -183,6 +184,37 @@ def test_a_trainers_config_keeps_its_type_while_the_optimizer_is_there(here, sta
     assert dtype("resumable") == "float32" and "training resumes" in str(report)
     fpconv.cast_file("m", "release", "fp16", drop=state.partition("/")[0])
     assert dtype("release") == "float16"
+
+
+@pytest.mark.parametrize(("to", "beside"), [("fp8", "notes.txt"), ("fp16", "optimizer.pt")])
+def test_a_config_that_names_no_type_is_given_the_sources(here, to, beside):
+    from transformers import AutoModelForCausalLM
+
+    tiny_model().float().save_pretrained("m")
+    config = json.loads((here / "m/config.json").read_text())
+    del config["dtype"]
+    (here / "m/config.json").write_text(json.dumps(config))
+    torch.save({}, here / "m" / beside)
+    fpconv.cast_file("m", "o", to, all=True)
+    assert AutoModelForCausalLM.from_pretrained("o").dtype == torch.float32
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8-tensor"])
+def test_a_weight_that_an_outlier_would_flatten_stays_dense(here, scheme):
+    model, name = tiny_model(), "model.layers.0.mlp.down_proj.weight"
+    model.state_dict()[name][0, 0] = 1e7
+    model.save_pretrained("m")
+    report = fpconv.cast_file("m", "o", scheme)
+    assert torch.equal(loaded("o").state_dict()[name], model.state_dict()[name].float())
+    (row,) = (tensor for tensor in report.tensors if tensor.name == name)
+    assert "vanish" in row.kept and row.stats.underflow > 0.9 * row.stats.elements
+
+
+def test_the_report_says_what_differs_in_loading(here):
+    sharded(here / "m", [{"w": FINE}], {"model_type": "vit", "dtype": "float32"})
+    (here / "m/preprocessor_config.json").write_text("{}")
+    text = str(fpconv.cast_file("m", "o", "fp16", variant="half"))
+    assert "cast its output to float16" in text and 'variant="half"' in text
 
 
 def test_stochastic_noise_is_fresh_so_its_bias_averages_out():

@@ -111,15 +111,26 @@ def test_a_cast_in_place_leaves_private_files_where_they_are(run, here, model):
     assert (model / ".env").read_text() == SECRET and (model / "notes.txt").is_symlink()
 
 
-def test_links_whose_targets_are_missing(run, here, model):
+def test_a_trainers_token_stays_behind(run, here, model):
+    token = "hf_" + "aB" * 17
+    torch.save({"hub_token": token}, model / "training_args.bin")
+    (model / "train.sh").write_text(f"python train.py --hub_token {token}")
+    (model / "README.md").write_text(f"Log in with hf_{'x' * 34}.")
     linked(model / "wandb/debug.log", "run-1/debug.log")
-    assert "missing: wandb/debug.log" in run("cast", "m", "--to", "bf16", "--dry-run").err
-    linked(model / "wandb/loop", model)
-    assert run("cast", "m", "--to", "bf16", "--drop", "wandb").err == ""
+    outcome = run("cast", "m", "--to", "bf16")
+    assert "secrets: " in outcome.err and "training_args.bin" in outcome.err
+    assert set(contents(here / "m-bf16")) == {"model.safetensors", "config.json", "README.md"}
+
+
+def test_links_whose_targets_are_missing(run, here, model):
+    linked(model / "logs/debug.log", "run-1/debug.log")
+    assert "missing: logs/debug.log" in run("cast", "m", "--to", "bf16", "--dry-run").err
+    linked(model / "logs/loop", model)
+    assert run("cast", "m", "--to", "bf16", "--drop", "logs").err == ""
     assert set(contents(here / "m-bf16")) == {"model.safetensors", "config.json"}
     linked(model / "tokenizer.json", "gone")
-    run("stats", "m", "--drop", "wandb").refused("target is missing", "--drop tokenizer.json")
-    assert run("stats", "m", "--drop", "wandb", "--drop", "tokenizer.json").code == 0
+    run("stats", "m", "--drop", "logs").refused("target is missing", "--drop tokenizer.json")
+    assert run("stats", "m", "--drop", "logs", "--drop", "tokenizer.json").code == 0
 
 
 @pytest.mark.parametrize("other", ["pytorch_model.bin", "pytorch_model-00001-of-00001.bin"])

@@ -7,6 +7,7 @@ narrowed on loading after all. Such steps are marked, so that the second cast is
 import glob
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -33,6 +34,7 @@ from fpconv.storage.jsonfile import CONFIG, DTYPE_KEYS, objects_in, read_json_ob
 
 # A config that names any other type, such as float8, no longer loads.
 _CONFIG_TYPES = ("float16", "bfloat16", "float32", "float64")
+_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 # What the Trainer, with or without FSDP or DeepSpeed, and accelerate call their optimizers' state.
 _OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer(_\d+)?(\.(pt|bin|pth).*)?|global_step\d+")
 
@@ -49,19 +51,21 @@ def choose_config_types(plan: Plan, options: Options, measured: Measurements) ->
             )
         if not (plan.model.folder or steps[-1].weights.loader.library):
             continue  # no config describes them
-        values: Counter[str] = Counter()
-        for step in steps:
-            if isinstance(step.action, Convert):
-                values[step.stored.name] += step.tensor.count
-        dtype = max(values, key=values.__getitem__, default="")
-        if options.scheme or dtype not in _CONFIG_TYPES:
+        loader, writes = steps[-1].weights.loader, plan.destination.writes_configs
+        converted = [step for step in steps if isinstance(step.action, Convert)]
+        dtype = _commonest((step.stored.name, step.tensor.count) for step in converted)
+        before = _commonest((step.tensor.dtype.name, step.tensor.count) for step in converted)
+        is_resumable = writes and _has_optimizer(plan, subfolder)
+        notes = _loading_notes(plan, subfolder, before, dtype, is_resumable, options)
+        plan = replace(plan, notices=(*plan.notices, *notes))
+        if options.scheme:
             continue
-        if plan.destination.writes_configs and _has_optimizer(plan, subfolder):
-            kept_type = f"{subfolder / CONFIG} keeps its dtype, as training resumes in that type"
-            plan = replace(plan, notices=(*plan.notices, Notice(kept_type, "Config")))
+        if is_resumable or dtype not in _CONFIG_TYPES:
+            # Under a config that names no type, transformers would take that of the new weights.
+            if loader.library == "transformers" and before in _CONFIG_TYPES:
+                types[subfolder] = ConfigType(before, True, False, keeps_stated=True)
             continue
-        loader = steps[-1].weights.loader
-        is_obeyed = plan.destination.writes_configs and loader.follows_config
+        is_obeyed = writes and loader.follows_config
         if loader.in_pipeline and loader.library == "transformers":
             # By default diffusers loads its own parts in float32, but these as their configs say.
             types[subfolder] = ConfigType("float32", True, is_obeyed)
@@ -75,6 +79,35 @@ def choose_config_types(plan: Plan, options: Options, measured: Measurements) ->
         for step in plan.steps
     )
     return replace(plan, steps=tuple(marked) if narrowed else plan.steps, config_types=types)
+
+
+def _commonest(counts: Iterable[tuple[str, int]]) -> str:
+    values: Counter[str] = Counter()
+    for name, count in counts:
+        values[name] += count
+    return max(values, key=values.__getitem__, default="")
+
+
+def _loading_notes(
+    plan: Plan,
+    subfolder: PurePosixPath,
+    before: str,
+    dtype: str,
+    is_resumable: bool,
+    options: Options,
+) -> Iterator[Notice]:
+    """Say what differs in loading the output, whose dense tensors go from `before` to `dtype`."""
+    copied = plan.model.folder.files.copied if plan.model.folder else []
+    if is_resumable and options.scheme:
+        yield Notice("its optimizer state is of no use now; --drop leaves that out", "Training")
+    elif is_resumable:
+        text = f"{subfolder / CONFIG} keeps its dtype, as training resumes in that type"
+        yield Notice(f"{text}; for a release, --drop the optimizer state", "Training")
+    elif before == "float32" and dtype in _CONFIG_TYPES[:2] and plan.destination.writes_configs:
+        if any(subfolder / name in copied for name in _PROCESSOR_CONFIGS):
+            yield Notice(f"a processor gives float32, so cast its output to {dtype}", "Inputs")
+    if plan.destination.variant and not subfolder.name:
+        yield Notice(f'with from_pretrained(..., variant="{plan.destination.variant}")', "Load it")
 
 
 def _has_optimizer(plan: Plan, subfolder: PurePosixPath) -> bool:
@@ -154,7 +187,7 @@ def config_for(
 def _set_dtype(config: dict[str, Any], config_type: ConfigType) -> None:
     if config_type.always_write and not any(config.get(key) for key in DTYPE_KEYS):
         config.update(dict.fromkeys(DTYPE_KEYS, config_type.dtype))
-    for node in objects_in(config):
+    for node in () if config_type.keeps_stated else objects_in(config):
         for key in DTYPE_KEYS:
             if str(node.get(key)).removeprefix("torch.") in _CONFIG_TYPES:
                 node[key] = config_type.dtype
