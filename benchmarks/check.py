@@ -5,6 +5,7 @@ those. All of `limits` takes about 20 minutes of one core.
 """
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -30,16 +31,16 @@ CORPUS = Path(fpconv.__file__).with_name("inference") / "torch/samples/corpus.tx
 # What a user would write by hand, on the same tokens: two models, each loaded whole.
 TWO_PASSES = """
 import sys, torch, transformers
-corpus, source, other, dtype = sys.argv[1:]
+corpus, source, other = sys.argv[1:]
 texts = open(corpus, encoding="utf-8").read().split("\\n=====\\n")
 rows = transformers.AutoTokenizer.from_pretrained(source)(texts).input_ids
 ids = torch.tensor([row[:384] for row in rows])
 load = transformers.AutoModelForCausalLM.from_pretrained
 with torch.no_grad():
-    p, q = (
-        load(folder, dtype=kind)(ids).logits.float().log_softmax(-1)
-        for folder, kind in ((source, "float32"), (other, dtype))
-    )
+    model = load(source, dtype="float32")
+    p = model(ids).logits.log_softmax(-1)
+    model = model.to(getattr(torch, other)) if other.endswith("float16") else load(other)
+    q = model(ids).logits.float().log_softmax(-1)
     print(sum(float((a.exp() * (a - b)).sum()) for a, b in zip(p, q)) / ids.numel())
 """
 
@@ -55,21 +56,23 @@ def cast(source, space, to):
     return space.out / to
 
 
-def first_output(command):
-    done = subprocess.run([*map(str, command), "--json"], capture_output=True, text=True)
-    return json.loads(done.stdout)["models"][0]["outputs"][0]
+def run(command):
+    """Return what a command prints, and the CPU time that it took."""
+    before = os.times()
+    printed = subprocess.run(list(map(str, command)), capture_output=True, text=True).stdout
+    return json.loads(printed), sum(os.times()[2:4]) - sum(before[2:4])
 
 
 def cases(space):
     """Yield a title, the peer's command and ours."""
     source = download(SMOL)
     for to, dtype in (("fp16", "float16"), ("bf16", "bfloat16")):
-        peer = python(TWO_PASSES, CORPUS, source, source, dtype)
+        peer = python(TWO_PASSES, CORPUS, source, dtype)
         yield to, peer, [FPCONV, "check", source, "--to", to]
     scaled = cast(source, space, "nvfp4")
     yield (
         "nvfp4",
-        python(TWO_PASSES, CORPUS, source, scaled, "auto"),
+        python(TWO_PASSES, CORPUS, source, scaled),
         [FPCONV, "check", source, scaled],
     )
 
@@ -78,9 +81,10 @@ def agreement():
     print(f"\nMean KL of {SMOL}: whole models in transformers, and fpconv check")
     with workspace() as space:
         for title, peer, ours in cases(space):
-            wanted = float(subprocess.check_output(list(map(str, peer)), stderr=subprocess.DEVNULL))
-            found = first_output(ours)["kl_divergence"]
-            print(f"  {title:<8}{wanted:12.4g}{found:12.4g}{found / wanted - 1:+8.1%}", flush=True)
+            (wanted, theirs), (report, own) = run(peer), run([*ours, "--json"])
+            found = report["models"][0]["outputs"][0]["kl_divergence"]
+            figures = f"{wanted:12.4g}{found:12.4g}{found / wanted - 1:+8.1%}"
+            print(f"  {title:<8}{figures}   in {theirs:.0f} and {own:.0f} s of CPU", flush=True)
 
 
 def time():

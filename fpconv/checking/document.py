@@ -52,12 +52,12 @@ _ERRORS = "The relative error of each module's output, estimated from a sample o
 
 
 def check_document(report: CheckReport) -> Document:
-    sections = [_model_section(model, report) for model in report.models]
-    blocks: list[Block] = [*sections]
     if report.ranking:
-        blocks = [_ranking_section(report), Detail(lambda: sections)]
-    for model in report.models:
-        blocks += [_added_error_table(model), *_generation(model, report)]
+        blocks: list[Block] = [_ranking_section(report)]
+        blocks += (block for model in report.models for block in _language_blocks(model, report))
+        blocks.append(Detail(lambda: (_model_section(model, report) for model in report.models)))
+    else:
+        blocks = [_model_section(model, report) for model in report.models]
     if report.ok:
         blocks.append(Banner("Passes", [_why_it_passes(report), _NOT_MODELLED], "passed"))
     else:
@@ -96,6 +96,7 @@ def _model_section(model: ModelCheck, report: CheckReport) -> Section:
         Fact("Drift", _drift(model)),
         _prediction_table(worst, model, report) if worst and is_language else _output_table(model),
         _peak_table(model, report),
+        *(() if report.ranking else _language_blocks(model, report)),
         Detail(partial(_layer_sections, model, report)),
     ]
     notes = [_ERROR, *[_PREDICTIONS] * has_logits, *[_PERPLEXITY] * is_language]
@@ -221,7 +222,9 @@ def _error(found: OutputDifference) -> str:
     )
 
 
-def _generation(model: ModelCheck, report: CheckReport) -> Iterator[Section]:
+def _language_blocks(model: ModelCheck, report: CheckReport) -> Iterator[Block]:
+    """Show which layers add the error, and what each model writes, side by side."""
+    yield _added_error_table(model)
     if written := model.generation:
         sides = (wrap(printable(text), _COLUMN) for text in (written.reference, written.tested))
         lines = [_sides(model, report), *zip_longest(*sides, fillvalue="")]
