@@ -17,7 +17,7 @@ from fpconv.casting.report import Report
 from fpconv.casting.summary import add_results, check_nothing_is_lost
 from fpconv.casting.tips import find_tips
 from fpconv.casting.write import FileResult, FileWriter, write_graph, write_side_files
-from fpconv.core.errors import GateError, counted, some_of
+from fpconv.core.errors import GateError, UsageError, counted, some_of
 from fpconv.core.gates import Verdict, enforce, within
 from fpconv.core.globs import unmatched
 from fpconv.core.reasons import Notice
@@ -106,6 +106,8 @@ def _run(casts: Sequence[SourceCast], options: Options, report: Report) -> None:
         from fpconv.casting import check
 
         check.require_runnable(plans, options)
+    elif options.max_kl is not None:
+        raise UsageError(f"{report.source}: --max-kl is not for ONNX models; give --tolerance")
     with stage_outputs(plans, options) as stages:
         for cast, stage in zip(casts, stages, strict=True):
             cast.stage = stage

@@ -61,7 +61,8 @@ def check_cast(
     advise(report, options, is_saved=True, can_rescale=not tested[0].file)
     if report.command and options.target == FLOAT16:
         report.command = _add_rescale(source, options) or report.command
-    overflowing = (check.name for check in checks if check.overflow and not check.ok)
+    # More tracing lowers no attention scores.
+    overflowing = (c.name for c in checks if c.overflow and not (c.ok or c.scores_peak))
     report.way_out = next(filter(None, map((ways_out or {}).get, overflowing)), None)
     return report
 

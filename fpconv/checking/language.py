@@ -119,9 +119,10 @@ class _LanguageCheck:
         sides = [Side(model, self.forced, watched=True, unfused=unfused) for model in self.tested]
         # The noise floor: what the source itself loses in bfloat16, which many are trained in.
         is_floor = self.tested[0] is self.source and self.forced == torch.bfloat16
-        floor = [] if is_floor else [Side(self.source, torch.bfloat16)]
+        is_exact = self.source.module.dtype == torch.float32
+        floor = [Side(self.source, torch.bfloat16)] if is_exact and not is_floor else []
         found = self._compare(reference, sides + floor, corpus)
-        noise = found[-1] if found[-1].kl is not None else None
+        noise = found[-1] if is_exact and found[-1].kl is not None else None
         checks = [self._judge(reference, side, noise, corpus) for side in sides]
         for side, check in zip(sides, checks, strict=True):
             keeps_wide = getattr(side.model.module, "_keep_in_fp32_modules", None)

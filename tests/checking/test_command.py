@@ -372,6 +372,8 @@ def test_onnx_goes_through_the_verifier(run):
     assert 1e-5 < result.json["models"][0]["outputs"][0]["relative_error"] < 1e-3
     run("check", "a.onnx", "b.onnx").refused("off by 5.00e-01", code=3)
     run("check", "a.onnx", "llama").refused("ONNX", code=2)
+    for command in ("check", "cast"):
+        run(command, "a.onnx", "--to", "fp16", "--max-kl", "1").refused("--tolerance", code=2)
     run("check", "a.onnx", "--prompt", "hi").refused("--inputs", code=2)
 
 
