@@ -71,16 +71,19 @@ class SavedModel:
     @property
     def quantisation(self) -> str | None:
         settings = self.config.get("quantization_config")
-        return (
-            str(settings.get("quant_method")) if settings and isinstance(settings, dict) else None
-        )
+        if not (settings and isinstance(settings, dict)):
+            return None
+        return str(settings.get("quant_method") or f"MLX's {settings.get('mode', 'affine')}")
 
     @property
     def quantised_bits(self) -> int | None:
         """The width of its narrowest scaled weights."""
         if not self.quantisation:
             return None
-        stated = (part.get("num_bits") for part in objects_in(self.config["quantization_config"]))
+        stated = (
+            part.get("num_bits", part.get("bits"))
+            for part in objects_in(self.config["quantization_config"])
+        )
         usual = 4 if "fp4" in self.quantisation else 8
         return min((bits for bits in stated if isinstance(bits, int)), default=usual)
 

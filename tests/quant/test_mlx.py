@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fpconv
+from fpconv.inference.saved import find_models
 from tests.checkpoints import assert_equal, saved, sharded, tensors_in, weights
 from tests.quant.architectures import build
 from tests.quant.sweep import distance
@@ -168,3 +169,11 @@ def test_mlx_integers_and_misshapen_scales_are_refused(run, here):
     affine = codes | {f"{Q}.{name}": weights(8, 1) for name in ("scales", "biases")}
     sharded(here / "affine", [affine], LLAMA | {"quantization_config": stated})
     run("cast", "affine", "--to", "bf16").refused("MLX's affine mode")
+
+
+def test_a_check_judges_it_by_the_limit_for_its_width(tmp_path):
+    build("mixtral").save_pretrained(tmp_path / "in")
+    report = fpconv.cast_file(tmp_path / "in", tmp_path / "out", "mxfp4", for_="mlx", check=True)
+    (saved_model,) = find_models(tmp_path / "out")
+    assert (saved_model.quantisation, saved_model.quantised_bits) == ("MLX's mxfp4", 4)
+    assert report.check.ok
