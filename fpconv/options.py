@@ -376,6 +376,23 @@ class Options:
         Group.SCHEMES,
         needs=(Need.SCHEME,),
     )
+    calibrate: bool = option(
+        False,
+        Use.CAST,
+        "Round a language model so that its predictions move least, on text that it writes.",
+        Group.SCHEMES,
+    )
+    calibrate_on: str | os.PathLike[str] | None = option(
+        None, Use.CAST, "Calibrate on this text instead, which is quicker.", Group.SCHEMES, "FILE"
+    )
+    fit: int | None = option(
+        None,
+        Use.CAST,
+        "Calibrate, and widen the weights that matter most until they take SIZE, such as 300MB.",
+        Group.SCHEMES,
+        "SIZE",
+        parse_size,
+    )
 
     inputs: tuple[Sample, ...] = option(
         (),
@@ -471,7 +488,8 @@ class Options:
     seed: int | None = option(
         None,
         _CASTS,
-        "For stochastic rounding. By default a new one is drawn, and reported.",
+        "For stochastic rounding, where by default a new one is drawn and reported, "
+        "or for the text of --calibrate.",
         Group.ROUNDING,
         "N",
         needs=(Need.STOCHASTIC,),
@@ -552,6 +570,11 @@ class Options:
                 )
             if self.rescale:
                 raise UsageError(f"--rescale is for fp16, not for {scheme}; use --check alone")
+        if self.calibrates and not self.scheme:
+            raise UsageError(
+                f"calibration is for scaled schemes, not for {self.to.name}; "
+                f"use --to nvfp4, or {self.uncalibrated}"
+            )
         if self.inputs and self.prompts:
             raise UsageError("--inputs are all that the model is given; leave out --prompt")
         if self.inputs and not self.verify:
@@ -602,6 +625,20 @@ class Options:
         return self.check or self.rescale or self.max_kl is not None
 
     @property
+    def calibrates(self) -> bool:
+        return self.calibrate or self.calibrate_on is not None or self.fit is not None
+
+    @property
+    def uncalibrated(self) -> str:
+        """The way out of a calibration that cannot be done."""
+        flags = {
+            "--calibrate": self.calibrate,
+            "--calibrate-on": self.calibrate_on,
+            "--fit": self.fit,
+        }
+        return f"leave out {' and '.join(flag for flag, given in flags.items() if given)}"
+
+    @property
     def stamp(self) -> str:
         """Spell out the options that decide what a cast writes."""
         deciding = (name for name, each in options_of(Use.CAST).items() if each.changes_bytes)
@@ -622,7 +659,8 @@ class Options:
             Need.EVENT: self.fail_on,
             Need.WRITING: not self.dry_run or Need.FOLDER in missing,
             Need.SCHEME: self.schemes,
-            Need.STOCHASTIC: self.mode is Mode.STOCHASTIC,
+            Need.STOCHASTIC: self.mode is Mode.STOCHASTIC
+            or (self.calibrates and not self.calibrate_on),
         }
         given = [each for each in options_of(~Use(0)).values() if each.keyword in self.given]
         for need in Need:

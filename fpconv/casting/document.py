@@ -39,6 +39,8 @@ _NOTABLE_COPIES = 0.05  # of the output
 
 def cast_document(report: Report) -> Document:
     blocks = [_headline(report), *_summary(report)]
+    if report.calibration:
+        blocks += report.calibration.blocks()
     if report.rescale:
         blocks += report.rescale.document().blocks
     # The sections of the check and of rescaling give their own verdicts.

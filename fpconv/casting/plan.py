@@ -22,6 +22,7 @@ from fpconv.options import Options
 from fpconv.source.model import Model, WeightSet
 
 if TYPE_CHECKING:
+    from fpconv.calibrate.staging import Calibration
     from fpconv.quant.encode import WeightEncoder
     from fpconv.quant.plan import ScaledPlan
     from fpconv.rescaling.report import RescaleReport
@@ -137,6 +138,17 @@ class Plan:
     side_files: tuple[SideFile, ...] = ()
     notices: tuple[Notice, ...] = ()
 
+    @property
+    def size(self) -> int:
+        """The bytes of its tensor files."""
+        return sum(file.writer.size for file in self.files)
+
+    @property
+    def encoders(self) -> list[WeightEncoder]:
+        """The encoder of each of the source's tensors that is scaled."""
+        own = (step.action.encoder for step in self.steps if isinstance(step.action, Quantize))
+        return [member for encoder in own for member in getattr(encoder, "members", [encoder])]
+
     def warn(self, warnings: Iterable[str]) -> Plan:
         return replace(self, notices=(*self.notices, *map(Notice, warnings)))
 
@@ -149,6 +161,7 @@ class Measurements:
     formats: Mapping[str, Scheme | Reason] = field(default_factory=dict)  # as if by a --rule
     rescaled: RescaleReport | None = None
     ruined_on_load: frozenset[str] = frozenset()  # kept tensors that narrowing would ruin
+    calibration: Calibration | None = None
 
     def choice_for(self, name: str) -> Scheme | Reason | None:
         """Give the scheme that a tensor must take, or why it must stay dense, if either is so."""

@@ -42,7 +42,7 @@ def stage_outputs(plans: Sequence[Plan], options: Options) -> Iterator[list[Stag
         for number, (plan, place) in enumerate(zip(plans, places, strict=True)):
             if plan.destination.path and not options.dry_run:
                 by_folder[place.path.parent].append(number)
-            elif not options.dry_run or options.runs_model:
+            elif not options.dry_run or options.runs_model or options.calibrates:
                 # Nothing reaches a pipe unless all of it is good.
                 root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fpconv-")))
                 stack.enter_context(writing(root.parent))
@@ -137,7 +137,7 @@ def place_of(plan: Plan) -> Place:
     """Describe a plan's output to the transaction: its files, its size, and what it replaces."""
     model, destination = plan.model, plan.destination
     path = destination.path or Path("stdout")
-    size = sum(file.writer.size for file in plan.files) + sum(graph.size for graph in plan.graphs)
+    size = plan.size + sum(graph.size for graph in plan.graphs)
     if model.folder:
         copied = (model.folder.root / file.path for file in plan.side_files if not file.document)
         size += sum(file.stat().st_size for file in copied)

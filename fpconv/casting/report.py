@@ -17,6 +17,7 @@ from fpconv.report.result import Documented
 from fpconv.stream.report import TensorReport
 
 if TYPE_CHECKING:
+    from fpconv.calibrate.report import CalibrationReport
     from fpconv.checking.report import CheckReport
     from fpconv.onnx.summary import GraphCast, GraphReport
     from fpconv.report.document import Document
@@ -55,6 +56,7 @@ class Report(Documented):
     seed: int | None = None  # that stochastic rounding used
     check: CheckReport | None = None
     rescale: RescaleReport | None = None
+    calibration: CalibrationReport | None = None
 
     @property
     def totals(self) -> Stats:
@@ -85,6 +87,7 @@ class Report(Documented):
             **({"graphs": [graph.to_dict() for graph in self.graphs]} if self.graphs else {}),
             **({"check": self.check.to_dict()} if self.check else {}),
             **({"rescale": self.rescale.to_dict()} if self.rescale else {}),
+            **({"calibration": self.calibration.to_dict()} if self.calibration else {}),
         }
 
     def document(self) -> Document:

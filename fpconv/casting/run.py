@@ -17,7 +17,7 @@ from fpconv.casting.report import Report
 from fpconv.casting.summary import add_results, check_nothing_is_lost
 from fpconv.casting.tips import find_tips
 from fpconv.casting.write import FileResult, FileWriter, write_graph, write_side_files
-from fpconv.core.errors import GateError, UsageError, counted, some_of
+from fpconv.core.errors import GateError, UsageError, counted, needs_extra, some_of
 from fpconv.core.gates import Verdict, enforce, within
 from fpconv.core.globs import unmatched
 from fpconv.core.reasons import Notice
@@ -108,6 +108,11 @@ def _run(casts: Sequence[SourceCast], options: Options, report: Report) -> None:
         check.require_runnable(plans, options)
     elif options.max_kl is not None:
         raise UsageError(f"{report.source}: --max-kl is not for ONNX models; give --tolerance")
+    if options.calibrates:
+        with needs_extra("calibrate", "calibration"):
+            from fpconv.casting.calibrate import Calibrating
+
+        calibrating = Calibrating(plans, options)
     with stage_outputs(plans, options) as stages:
         for cast, stage in zip(casts, stages, strict=True):
             cast.stage = stage
@@ -117,6 +122,9 @@ def _run(casts: Sequence[SourceCast], options: Options, report: Report) -> None:
             rescaled = check.find_shifts(first.plan, options, report)
             first.replan(options, Measurements(rescaled=rescaled))
             _check_agreement(first.plan, first.measured, None)
+        if options.calibrates:
+            assert first.stage
+            first.replan(options, calibrating.run(first.stage, report))
         _write(casts, options, report)
         report.gates = list(_judge(report, casts, options))
         enforce(report.gates, report, report.source, writes=True)

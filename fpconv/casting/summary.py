@@ -161,7 +161,8 @@ def _other_files(plan: Plan) -> Iterator[str]:
     unread = (item.name for item in model.unread_files if not item.left_out)
     copied = [name.removeprefix(model.options.prefix) for name in unread]
     if copied and destination.writes_configs:
-        yield f"{'left' if destination.in_place else 'copied'} as they are, not converted: {some_of(copied, 6)}"
+        done = "left" if destination.in_place else "copied"
+        yield f"{done} as they are, not converted: {some_of(copied, 6)}"
         kinds = (container_by_extension(folder.root / name) for name in copied)
         has_arrays = (
             sum(bool(kind and kind.is_data) for kind in kinds) > len(folder.files.weights) + 1

@@ -11,7 +11,7 @@ from math import prod
 
 import numpy as np
 
-from fpconv.containers.base import Tensor, Write
+from fpconv.containers.base import DType, Tensor, Write
 from fpconv.core.errors import UnscalableWeightError
 from fpconv.core.formats import FLOAT32, Format
 from fpconv.core.schemes import E8M0, INT8, PER_TENSOR, Scheme, extents
@@ -46,19 +46,26 @@ class Packer:
     float_scale: Format  # the format of a scale, where the scheme allows any float
     has_global_scale: bool = True  # if False, the scheme's global scale is always 1
     multiplies: bool = False  # the global scale is stored as a factor, and not as a divisor
+    input_scale: float | None = None  # the global scale of its inputs, if a runtime rounds those
 
     @property
     def scale_format(self) -> Format:
         return self.float_scale if self.scheme.scale == FLOAT32 else self.scheme.scale
 
     def parts(self, name: str) -> list[StoredPart]:
-        return self.layout.parts(name, self.shape, self.scheme, self.scale_format)
+        parts = self.layout.parts(name, self.shape, self.scheme, self.scale_format)
+        if self.input_scale:
+            ending = f"{name.removesuffix('weight')}{self.layout.input_scale}"
+            parts.append(StoredPart(ending, (1,), DType.of(FLOAT32), None))
+        return parts
 
     def write(self, first_row: int, rows: QuantizedRows, writes: Sequence[Write]) -> None:
         """Write rows from the top of a block. `writes` has a function for each part, or none."""
         if not writes:
             return
         packed = self.layout.pack(rows._replace(shape=self.shape), self.scheme)
+        if self.input_scale:
+            packed.append(np.array([self.input_scale], np.float32).view(np.uint32))
         height = prod(self.shape[:-1])
         for part, words, write in zip(self.parts("weight"), packed, writes, strict=True):
             if part.rows:
@@ -176,11 +183,11 @@ class WeightEncoder:
             words = words.copy()  # it may lie in a buffer that the next read fills
         amax = max((amax() for amax in self._amaxes), default=0.0)
         first = start // self._columns
-        quantized, stats = self._quantize(words.reshape(-1, self._columns), first, amax)
+        quantized, stats = self.quantize(words.reshape(-1, self._columns), first, amax)
         self.packer.write(first, quantized, writes)
         return stats
 
-    def _quantize(self, rows: Words, first: int, amax: float) -> tuple[QuantizedRows, Stats]:
+    def quantize(self, rows: Words, first: int, amax: float) -> tuple[QuantizedRows, Stats]:
         """Find the codes of rows that start at `first`, counted through every matrix.
 
         `amax` is that under their one or global scale.
@@ -240,7 +247,7 @@ class StackEncoder(WeightEncoder):
                     top, own = 0, writes[index * per_weight : (index + 1) * per_weight]
                 for first in range(0, height, self._rows):
                     rows = np.ascontiguousarray(matrix[first : first + self._rows])
-                    quantized, cost = self._quantize(rows, index * height + first, amax)
+                    quantized, cost = self.quantize(rows, index * height + first, amax)
                     self.packer.write(top + first, quantized, own)
                     stats.append(cost)
         return Stats.total(stats)

@@ -86,7 +86,9 @@ class Proposal:
         contents = selection.contents(dtype)
         contents = contents._replace(
             dtype=BFLOAT16 if runtimes.needs_bfloat16(self.runtime, contents) else dtype,
-            activations=runtimes.choose_activations(self.options.runtime, contents),
+            activations=runtimes.choose_activations(
+                self.options.runtime, contents, self.options.calibrates
+            ),
         )
         return ScaledComponent(selection, contents, source_type)
 
@@ -224,6 +226,8 @@ class ScaledPlan:
         scale = self.layout.scale_format(model_format)
         shape = selection.shape_of(tensor)
         packer = Packer(self.layout, scheme, shape, scale, self.layout.has_global_scale)
+        if scheme.has_global_scale and scheme in self._component_of[tensor].contents.activations:
+            packer.input_scale = 1.0  # until calibration has measured it
         quotient = scale if scheme.scale == FLOAT32 and not search else FLOAT32
         kernel = partial(self._kernel, source, scheme.element, quotient)
         if stack := selection.stacks.get(tensor):

@@ -172,7 +172,7 @@ class Repacker:
             divides,
         )
         after = decode(written, self._loop).read_all().view(np.float64)
-        stats = _measure(values, after, codes, scheme.element)
+        stats = measure(values, after, codes, scheme.element)
         packed = codes if scheme.per_byte == 1 else codes[:, ::2] | codes[:, 1::2] << 4
         global_scale = None if overall is None else overall.view(np.uint32)
         return QuantizedRows(packed.reshape(-1), scales.reshape(-1), global_scale, divides), stats
@@ -257,7 +257,8 @@ def _as_tensor(array: Words, dtype: DType) -> Tensor:
     return Tensor("", array.shape, dtype, lambda start, buffer: flat[start : start + buffer.size])
 
 
-def _measure(before: Words, after: Words, codes: Words, element: Format) -> Stats:
+def measure(before: Words, after: Words, codes: Words, element: Format) -> Stats:
+    """Count what it cost to write the flat values `before` as codes that stand for `after`."""
     amax, magnitudes = float(max(before.max(), -before.min())), codes & element.code_mask
     nonzero = before != 0
     stats = Stats(

@@ -81,6 +81,7 @@ class Runtime(NamedTuple):
     caveat: str | None = None  # what has not been verified, if that is more than the architecture
     fuses: bool = False  # it joins q, k and v, so they must share a scheme
     has_fp8_kernels: bool = False  # it multiplies in fp8 if the config says so
+    has_nvfp4_kernels: bool = False  # likewise in nvfp4, given input scales, or else in 16 bits
     drops_diffusers_scales: bool = False  # as it renames the weights
     split_layers: Mapping[str, str] = {}  # by model type, one that it splits without its scales
 
@@ -143,6 +144,7 @@ RUNTIMES = {
         _NO_GPU,
         fuses=True,
         has_fp8_kernels=True,
+        has_nvfp4_kernels=True,
     ),
     "sglang": Runtime(
         "SGLang",
@@ -232,13 +234,16 @@ def needs_bfloat16(runtime: str, contents: Contents) -> bool:
     return bool(only & (contents.linear | contents.experts))
 
 
-def choose_activations(runtime: str | None, contents: Contents) -> Schemes:
+def choose_activations(
+    runtime: str | None, contents: Contents, is_calibrated: bool = False
+) -> Schemes:
     """List the schemes that are to round activations too. `runtime` is what --for names.
 
     By default, these are only those without which some runtime would not load the model.
     """
     if runtime:
         wanted = _FP8 if RUNTIMES[runtime].has_fp8_kernels else _NONE
+        wanted |= {NVFP4} if is_calibrated and RUNTIMES[runtime].has_nvfp4_kernels else _NONE
         return wanted & (contents.linear | contents.experts)
     supports = filter(None, (each.takes.get(contents.layout) for each in RUNTIMES.values()))
     return _FP8 & _NONE.union(*(_needing_activations(support, contents) for support in supports))

@@ -7,9 +7,9 @@ from math import ceil, floor, inf, isfinite, log10
 from typing import NamedTuple
 
 from fpconv.core.errors import counted
-from fpconv.report.document import ZONES, Histogram, LayerChart
+from fpconv.report.document import ZONES, Curve, Histogram, LayerChart
 from fpconv.report.html import escaped, note
-from fpconv.report.text import figure, layer_of, shortened_apart
+from fpconv.report.text import figure, layer_of, shortened_apart, size
 
 _HEIGHT = 180
 _ROW = 20
@@ -183,6 +183,27 @@ def _layer_labels(names: Sequence[str], y: float) -> list[str]:
         f'y="{y}"><text text-anchor="end" transform="rotate(-62)">{escaped(label)}</text></svg>'
         for number, (slot, label) in enumerate(zip(slots, labels, strict=True))
     ]
+
+
+def draw_curve(curve: Curve) -> str:
+    series = {curve.name: curve.points} | {name: [point] for name, point in curve.marks.items()}
+    points = [(x, y, name) for name, own in series.items() for x, y in own if 0 < y < inf]
+    if not points:
+        return note("There is nothing to plot: every value is zero.")
+    sizes, powers = [x for x, _, _ in points], [log10(y) for _, y, _ in points]
+    low, span = min(sizes), max(sizes) - min(sizes) or 1
+    axis = _LogAxis(floor(min(powers)), floor(max(powers)) + 1, 10)
+    parts, kinds = axis.grid(), {name: f"series{n % _COLOURS}" for n, name in enumerate(series)}
+    for x, y, name in points:
+        place = f'cx="{(x - low) / span:.2%}" cy="{axis.y(log10(y)):.1f}"'
+        parts.append(
+            f'<circle class="{kinds[name]}" {place} r="{2.5 if name == curve.name else 5}">'
+            f"<title>{escaped(f'{size(x)}: {figure(y)}, {name}')}</title></circle>"
+        )
+    for at, anchor in enumerate(("start", "middle", "middle", "middle", "end")):
+        parts.append(_label(at / 4, axis.bottom + 16, size(low + span * at / 4), anchor))
+    keys = ((kind, name) for name, kind in kinds.items())
+    return _svg(curve.title, axis.bottom + 24, parts) + _legend(keys)
 
 
 def _svg(title: str, height: float, parts: Iterable[str]) -> str:

@@ -8,6 +8,7 @@
     Table       its notable rows            every row and column    its first ten rows
     Histogram   block characters            a chart
     LayerChart                              a chart
+    Curve                                   a chart
     Detail                                  its blocks
 
 Every string is plain text. The views escape it, so a name from a file needs no care here.
@@ -157,6 +158,16 @@ class LayerChart:
 
 
 @dataclass
+class Curve:
+    """A value against a size in bytes, on a logarithmic axis, with single points beside it."""
+
+    title: str
+    name: str
+    points: Sequence[tuple[int, float]]
+    marks: Mapping[str, tuple[int, float]]
+
+
+@dataclass
 class Section:
     """Blocks that belong together. A page heads them with `title` and `note`."""
 
@@ -173,7 +184,7 @@ class Detail:
     build: Callable[[], Iterable["Block"]]
 
 
-Block = Headline | Fact | Banner | Steps | Table | Histogram | LayerChart | Section | Detail
+Block = Headline | Fact | Banner | Steps | Table | Histogram | LayerChart | Curve | Section | Detail
 
 
 @dataclass

@@ -12,11 +12,12 @@ from string import Template
 from typing import get_args
 
 from fpconv.core.errors import counted
-from fpconv.report.charts import draw_histogram, draw_layers
+from fpconv.report.charts import draw_curve, draw_histogram, draw_layers
 from fpconv.report.document import (
     Banner,
     Block,
     Cell,
+    Curve,
     Detail,
     Document,
     Fact,
@@ -97,6 +98,8 @@ def _draw(blocks: Iterable[Block]) -> Iterator[str]:
                     yield draw_histogram(block)
                 case LayerChart():
                     yield draw_layers(block)
+                case Curve():
+                    yield draw_curve(block)
                 case Section():
                     yield _section(block.title, _draw(block.blocks), block.note)
         yield f"<dl>{facts}</dl>" if facts else ""

@@ -38,6 +38,14 @@ def _keep_codes(plan: Plan, options: Options, measured: Measurements) -> Plan:
     return keep_codes(plan, options, measured)
 
 
+def _use_calibration(plan: Plan, options: Options, measured: Measurements) -> Plan:
+    if not measured.calibration:
+        return plan
+    from fpconv.casting.passes.calibrated import use_calibration
+
+    return use_calibration(plan, options, measured)
+
+
 def _confirm_runtimes(plan: Plan, options: Options, measured: Measurements) -> Plan:
     """Refuse a scaled output that would not work where it is meant to, and note where it does."""
     if not plan.scaling:
@@ -83,6 +91,7 @@ PASSES: tuple[Pass, ...] = (
     select_formats,
     _quantize,
     _keep_codes,
+    _use_calibration,
     _confirm_runtimes,
     _stack_experts,
     fit_containers,

@@ -98,14 +98,16 @@ def _loading_notes(
 ) -> Iterator[Notice]:
     """Say what differs in loading the output, whose dense tensors go from `before` to `dtype`."""
     copied = plan.model.folder.files.copied if plan.model.folder else []
+    has_processor = plan.destination.writes_configs and any(
+        subfolder / name in copied for name in _PROCESSOR_CONFIGS
+    )
     if is_resumable and options.scheme:
         yield Notice("its optimizer state is of no use now; --drop leaves that out", "Training")
     elif is_resumable:
         text = f"{subfolder / CONFIG} keeps its dtype, as training resumes in that type"
         yield Notice(f"{text}; for a release, --drop the optimizer state", "Training")
-    elif before == "float32" and dtype in _CONFIG_TYPES[:2] and plan.destination.writes_configs:
-        if any(subfolder / name in copied for name in _PROCESSOR_CONFIGS):
-            yield Notice(f"a processor gives float32, so cast its output to {dtype}", "Inputs")
+    elif before == "float32" and dtype in _CONFIG_TYPES[:2] and has_processor:
+        yield Notice(f"a processor gives float32, so cast its output to {dtype}", "Inputs")
     if plan.destination.variant and not subfolder.name:
         yield Notice(f'with from_pretrained(..., variant="{plan.destination.variant}")', "Load it")
 

@@ -88,6 +88,8 @@ def _size_in(target: Format, weights: WeightSet) -> int:
 
 
 def _apply_shifts(weights: WeightSet, measured: Measurements) -> WeightSet:
+    if measured.calibration and measured.calibration.folds:
+        return replace(weights, shards=list(map(measured.calibration.fold, weights.shards)))
     if not measured.rescaled:
         return weights
     from fpconv.shifts.tensors import apply_shifts

@@ -34,11 +34,14 @@ OperatorHook = Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any]
 
 
 class Arithmetic(TorchDispatchMode):
-    """Computes each operator as a GPU would, through `hook` if there is one."""
+    """Computes each operator as a GPU would, through `hook` if there is one.
 
-    def __init__(self, hook: OperatorHook | None = None) -> None:
+    If `module` has a `round_inputs(rows, weight)`, each product by a lazy weight takes its result.
+    """
+
+    def __init__(self, hook: OperatorHook | None = None, module: object = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._hook = hook
+        self._hook, self._round_inputs = hook, getattr(module, "round_inputs", None)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -53,6 +56,8 @@ class Arithmetic(TorchDispatchMode):
         return self._apply(func, args, kwargs or {})
 
     def _apply(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._round_inputs and lazy_matrix_of(func, args) is not None:
+            args = (*args[:-2], self._round_inputs(*args[-2:]), args[-1])
         compute = partial(_compute, func, args, kwargs)
         return self._hook(func, args, compute) if self._hook else compute()
 

@@ -110,7 +110,7 @@ def in_format(
         mha.set_fastpath_enabled(False)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
-        stack.enter_context(Arithmetic(hook))
+        stack.enter_context(Arithmetic(hook, module))
         yield
 
 

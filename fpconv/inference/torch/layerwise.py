@@ -33,6 +33,7 @@ from fpconv.core.errors import InputError
 from fpconv.core.formats import FLOAT64
 from fpconv.inference.evaluator import Outputs, RunError
 from fpconv.inference.saved import SavedModel
+from fpconv.inference.torch.activations import find_input_scales, round_to_nvfp4
 from fpconv.inference.torch.arithmetic import HALVES, Arithmetic, lazy_matrix_of
 from fpconv.inference.torch.deferred import Deferred, Region, sizes_of
 from fpconv.inference.torch.evaluator import TorchEvaluator
@@ -65,8 +66,10 @@ InputObserver = Callable[[tuple[Matrix, ...], torch.Tensor], None]
 class FileWeights:
     """A model's tensors by their stored names. Each use reads them, or what replaced them."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(
+        self, tensors: Mapping[str, Tensor], input_scales: Mapping[str, float] | None = None
+    ) -> None:
+        self.tensors, self.input_scales = tensors, input_scales or {}
         self._replaced: dict[str, Tensor | torch.Tensor] = {}
         self.matrices_read: dict[Matrix, None] = {}  # in order, since it was last cleared
 
@@ -89,6 +92,13 @@ class FileWeights:
         if len(region) >= 2 and prod(sizes_of(region[:-2])) == 1:
             self.matrices_read[Matrix(name, tuple(part.start for part in region[:-2]))] = None
         return tensor[region] if isinstance(tensor, torch.Tensor) else _read_region(tensor, region)
+
+    def round_inputs(self, rows: torch.Tensor, weight: LazyWeight) -> torch.Tensor:
+        """Round what a weight multiplies as its runtime would, if it has an input scale."""
+        self.matrices_read.clear()
+        weight.read(lambda values: values[:1, :1])  # which shows its stored name
+        scales = (self.input_scales.get(matrix.name) for matrix in self.matrices_read)
+        return round_to_nvfp4(rows, scale) if (scale := next(scales, None)) else rows
 
     def stand_ins(self) -> dict[str, torch.Tensor]:
         """Make a state dict that holds no floats."""
@@ -149,7 +159,7 @@ def open_layerwise(
         for shard in own[0].shards:
             stack.enter_context(shard.reading())
         tensors = {t.local_name: t for t in own[0].tensors if not t.marker}
-        yield LayerwiseModel(saved, FileWeights(tensors), dtype)
+        yield LayerwiseModel(saved, FileWeights(tensors, find_input_scales(own[0].tensors)), dtype)
 
 
 def _view_for_loader(saved: SavedModel, stored: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -185,6 +195,8 @@ class LayerwiseModel:
         self.saved, self.weights = saved, weights
         self.loaded = load(saved, dtype, weights.stand_ins())
         self.module: Any = self.loaded.module
+        if weights.input_scales:
+            vars(self.module)["round_inputs"] = weights.round_inputs
         self.blocks = dict(_find_layers(self.module, ""))  # by name
         takes = signature(self.module.forward).parameters
         self._settings = {"use_cache": False} if "use_cache" in takes else {}
@@ -379,7 +391,7 @@ class PausedLayer:
             return result
 
         self.outputs = None
-        with torch.no_grad(), Arithmetic(hook):
+        with torch.no_grad(), Arithmetic(hook, self.model.module):
             self.outputs = [block.forward(*call.args, **call.kwargs) for call in self.calls]
         return self.outputs
 

@@ -136,6 +136,7 @@ class Layout:
     mixes_schemes: bool = False  # its config can describe several schemes
     keeps_stacks: bool = False  # it stores stacked experts whole and transposed, and not one by one
     rounds_activations: bool = False  # its config always has a runtime round activations
+    input_scale: str | None = None  # the ending of the global scale of a weight's inputs
     stacks_experts: bool = False  # it joins experts' parts, as `place_in_stack` says
     has_global_scale: bool = True  # if False, a scheme's global scale is always 1
     vocabulary_scheme: Scheme | None = None  # for the embedding and the head, or they stay dense

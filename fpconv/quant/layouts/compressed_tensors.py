@@ -80,6 +80,7 @@ class CompressedTensors(Layout):
     methods = ("compressed-tensors",)
     written = _NAMINGS
     mixes_schemes = True
+    input_scale = "input_global_scale"
     scale_endings = ("weight_scale", "weight_global_scale")
     companions = (
         "input_scale",
@@ -357,7 +358,9 @@ def _describe_weights(scheme: Scheme) -> Json:
 
 
 def _describe_activations(scheme: Scheme) -> Json:
-    """Describe inputs that are rounded to fp8 as they come, so that they need no stored scales."""
+    """Describe inputs that are rounded as they come. Only a global scale has to be stored."""
+    if scheme.has_global_scale:
+        return _describe_weights(scheme) | {"dynamic": "local"}
     common = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
     if strategy := {PER_TENSOR: "tensor", PER_ROW: "token"}.get(scheme.block):
         return common | {"strategy": strategy}

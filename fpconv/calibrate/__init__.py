@@ -1,0 +1,1 @@
+"""Calibration: rounding a language model's weights so that its predictions move least."""
