@@ -40,8 +40,6 @@ class Bench:
         self.source, self.args = snapshot_download(name, allow_patterns=files), args
         self.stem = args.work / name.rpartition("/")[2]
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.source)
-        own = transformers.AutoConfig.from_pretrained(self.source).dtype
-        self.dtype = own if own == torch.bfloat16 else torch.float32
         self.reference = cache(lambda: list(self.predict(self.source)))
 
     def tokens(self, path):
@@ -71,9 +69,10 @@ class Bench:
     def predict(self, folder):
         ids = torch.tensor(self.tokens(self.args.held_out)[: ROWS * WINDOW]).view(ROWS, WINDOW)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        model(ids[:1, :1])  # which decodes scaled weights
+        # After the hook that decodes scaled weights. transformers' own `float` refuses such a model.
+        model.register_forward_pre_hook(lambda *_: torch.nn.Module.float(model) and None)
         for rows in ids.split(2):
-            yield from model.to(self.dtype)(rows, use_cache=False).logits.flatten(0, 1).split(8)
+            yield from model(rows, use_cache=False).logits.flatten(0, 1).split(8)
 
     def run(self, cell):
         figures = self.cast(cell)

@@ -6,6 +6,7 @@ python calibrate_peer.py MODEL SCHEME TEXT OUTPUT
 import sys
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
@@ -14,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 ROWS, WINDOW = 32, 256
 
 source, scheme, text, output = sys.argv[1:]
-model, tokenizer = (
-    AutoModelForCausalLM.from_pretrained(source),
-    AutoTokenizer.from_pretrained(source),
-)
+# On a CPU with no bfloat16 instructions, the model's own type would take it many times as long.
+dtype = "auto" if torch.cpu._is_avx512_bf16_supported() else torch.float32
+model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+tokenizer = AutoTokenizer.from_pretrained(source)
 ids = tokenizer(Path(text).read_text(encoding="utf-8"))["input_ids"]
 rows = [ids[row * WINDOW : (row + 1) * WINDOW] for row in range(ROWS)]
 heads = ["lm_head", "embed_out"]

@@ -19,6 +19,7 @@ from fpconv.core.errors import InputError, OutputError, first_line
 from fpconv.core.formats import BFLOAT16
 from fpconv.inference.evaluator import RunError
 from fpconv.inference.saved import SavedModel
+from fpconv.inference.torch.arithmetic import is_native
 from fpconv.inference.torch.layerwise import LayerwiseModel, NotLayerwiseError, open_layerwise
 from fpconv.options import Options
 from fpconv.quant.encode import WeightEncoder
@@ -36,8 +37,9 @@ def open_session(
     """Open a model to calibrate it in `folder`. Raise InputError if it cannot be."""
     # Only a model that was made for bfloat16 is sure to run in it.
     is_bfloat16 = any(saved.config.get(key) == BFLOAT16.name for key in DTYPE_KEYS)
+    dtype = torch.bfloat16 if is_bfloat16 and is_native(torch.bfloat16) else torch.float32
     try:
-        with open_layerwise(saved, torch.bfloat16 if is_bfloat16 else torch.float32) as model:
+        with open_layerwise(saved, dtype) as model:
             yield Session(model, text, folder, options)
     except NotLayerwiseError as error:
         raise InputError(f"{error}, so it cannot be calibrated; {options.uncalibrated}") from error

@@ -16,12 +16,14 @@ from torch import Tensor
 from fpconv.calibrate.codes import Codes, encode_exactly
 from fpconv.calibrate.loops import Grid, Search, round_block
 from fpconv.core.schemes import E8M0, Scheme
-from fpconv.inference.torch.arithmetic import is_native
 from fpconv.kernels.conversion import Words
 
 _BLOCK = 64  # inputs that the loop takes at once; BLAS passes errors from block to block
 _OUTPUTS = 512  # rounded at once, so that the loop's arrays stay in the cache
-_TOKENS, _PANEL = 2048, 384  # the depth and the height of each product that makes up a Hessian
+_TOKENS, _PANEL = (
+    1024,
+    192,
+)  # the depth and the least height of each product that makes up a Hessian
 _LOUDEST = 10  # times the median token's weight, for any token
 _DAMPING = 0.5  # of each diagonal entry, with as many tokens as inputs
 _FLOOR = 1e-4  # of the mean diagonal entry, for inputs that the text never excited
@@ -37,17 +39,12 @@ class Factor(NamedTuple):
 
     def loss(self, errors: Words) -> float:
         """Give the squared error in the outputs, for errors in some rows of a weight."""
-        passed = torch.from_numpy(errors)[:, self.order] @ self.feedback
-        return float(passed.double().square_().sum(0) @ self.costs.double())
+        passed = self.feedback.T @ _to_columns(errors, self.order)
+        return float(passed.double().square_().sum(1) @ self.costs.double())
 
 
-def product_type(dtype: torch.dtype) -> torch.dtype:
-    """Give the type in which this CPU multiplies such values fastest."""
-    return dtype if is_native(dtype) else torch.float32
-
-
-def make_hessian(batches: list[Tensor]) -> Tensor:
-    """Sum XᵀX over batches of [tokens, inputs], up to a factor.
+def make_hessian(batches: list[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
+    """Sum XᵀX over batches of [tokens, inputs], up to a factor, with products in `dtype`.
 
     A few tokens, such as a text's first, can be thousands of times larger than the rest (Sun et
     al., 2024, arXiv:2402.17762). They are turned down, or they would be all that counts.
@@ -57,12 +54,12 @@ def make_hessian(batches: list[Tensor]) -> Tensor:
     limit = every[every > 0].median() * _LOUDEST**0.5
     width = batches[0].shape[1]
     hessian, step = torch.zeros(width, width), max(_TOKENS * len(batches) // len(every), 1)
-    dtype = product_type(batches[0].dtype)
+    height = max(_PANEL, width // 8)
     for at in range(0, len(batches), step):
         rows = torch.cat(batches[at : at + step]).to(dtype)
-        rows /= torch.cat(norms[at : at + step]).clamp(min=limit)[:, None].to(dtype)
-        for top in range(0, width, _PANEL):  # the upper triangle is enough
-            hessian[top : top + _PANEL, top:] += rows[:, top : top + _PANEL].T @ rows[:, top:]
+        rows /= torch.cat(norms[at : at + step]).clamp(min=limit)[:, None].to(rows.dtype)
+        for top in range(0, width, height):  # the upper triangle is enough
+            hessian[top : top + height, top:] += rows[:, top : top + height].T @ rows[:, top:]
     return hessian.add_(hessian.triu_().triu(1).T)
 
 
@@ -78,7 +75,7 @@ def factorize(hessian: Tensor, tokens: int, group: int) -> Factor | None:
     within = sizes.argsort(dim=1, stable=True) + torch.arange(0, len(hessian), group)[:, None]
     # Cholesky's last pivot is the input that is rounded first.
     backwards = within[sizes.amax(1).argsort(stable=True)].flatten()
-    damped = hessian[backwards[:, None], backwards]
+    damped = hessian.index_select(0, backwards).gather(1, backwards.expand(hessian.shape))
     diagonal = damped.diagonal()
     # The fewer the tokens, the more of each correlation is chance.
     damping = diagonal * (_DAMPING * len(hessian) / tokens) + _FLOOR * diagonal.mean()
@@ -130,7 +127,7 @@ def round_matrix(weights: Words, plain: Codes, factor: Factor, group: int) -> Co
 
 
 def _to_columns(rows: Words, order: Tensor) -> Tensor:
-    return torch.from_numpy(rows).T.contiguous()[order]
+    return torch.from_numpy(rows).T.contiguous().index_select(0, order)
 
 
 @cache

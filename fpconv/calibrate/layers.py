@@ -34,7 +34,7 @@ NOT_FINITE = "its inputs are all zero, or not finite"
 
 _FEWEST_TOKENS = 32
 _TRIAL_TOKENS = 8  # on which a fold is tried
-_SAMPLED_ROWS = 128  # of a weight, on which two roundings are compared
+_SAMPLED_ROWS = 64  # of a weight, on which two roundings are compared
 _ROWS_AT_ONCE = 2048
 
 
@@ -70,7 +70,11 @@ class _Gatherer:
                 self.inputs.append(Inputs(list(matrices)))
             self._own[matrices] = None if is_same else self.inputs[-1]
         if (inputs := self._own[matrices]) and len(rows):
-            (inputs.probes if self.is_probe else inputs.calibration).append(rows.clone())
+            # Llama 4 gives each expert the others' tokens too, as zeros.
+            own = rows if self.is_probe or rows[:, 0].all() else rows[rows.any(1)]
+            if len(own):
+                kept = inputs.probes if self.is_probe else inputs.calibration
+                kept.append(own.to(torch.bfloat16, copy=True))  # they are most of what memory holds
             self._last = rows, inputs
 
 
@@ -91,11 +95,13 @@ class Calibrator:
         sensitivities: Sensitivities,
     ) -> None:
         self.model, self.store, self.search = model, store, search
+        self._dtype = TorchEvaluator(model.module).main_dtype
         self.resumed = 0  # layers that an earlier run had done
         # With no global scale, the block scales of small weights underflow.
         bare = [e for e in encoders if e.scheme.has_global_scale and not e.packer.has_global_scale]
         self._finder = ProducerFinder(model, changeable, {e.tensor.local_name for e in bare})
         self._sensitivities = sensitivities
+        self._wants_ranges = any(encoder.packer.input_scale for encoder in encoders)
         self._waiting: dict[str, list[WeightEncoder]] = defaultdict(list)  # by local name
         for encoder in encoders:
             self._waiting[encoder.tensor.local_name].append(encoder)
@@ -193,16 +199,17 @@ class Calibrator:
             inputs = all_inputs.pop()
             tasks = list(self._tasks_of(inputs))
             is_reached = tasks and inputs.tokens >= _FEWEST_TOKENS
-            hessian = gptq.make_hessian(inputs.calibration) if is_reached else None
+            hessian = gptq.make_hessian(inputs.calibration, self._dtype) if is_reached else None
             names, factors = _names_of(inputs), torch.ones(())
             if hessian is not None and names in producers:
                 exponents = choose_exponents(hessian, [self.model.weights.read(n) for n in names])
                 rounder.fold(names, producers[names], exponents)
                 factors = exponents.exp2()
                 hessian.div_(factors).div_(factors[:, None])
-            rounder.note_range(inputs, factors)
+            if self._wants_ranges:
+                rounder.note_range(inputs, factors)
             if tasks:
-                rounder.round(tasks, inputs, hessian, factors)
+                rounder.round(tasks, inputs, hessian, factors, self._dtype)
 
 
 def _names_of(inputs: Inputs) -> Names:
@@ -240,9 +247,10 @@ class _Rounder:
         inputs: Inputs,
         hessian: Tensor | None,
         factors: Tensor,
+        dtype: torch.dtype,
     ) -> None:
         """Round the matrices that share some inputs. Those are to be divided by `factors`."""
-        probes = torch.cat(inputs.probes) if inputs.probes else None
+        probes = torch.cat(inputs.probes).to(dtype) if inputs.probes else None
         # Smaller groups lie within the largest, so one order serves every scheme.
         group = max(gptq.group_of(encoder.scheme, self._search) for encoder, _ in tasks)
         factor = None if hessian is None else gptq.factorize(hessian, inputs.tokens, group)
@@ -309,11 +317,6 @@ def _estimate_kl(weights: Words, codes: Codes, inputs: Tensor, shares: Tensor) -
     for top in range(0, len(weights), _ROWS_AT_ONCE):
         rows = slice(top, min(top + _ROWS_AT_ONCE, len(weights)))
         errors = torch.from_numpy(codes.values(rows) - weights[rows]) * shares[rows, None]
-        dtype = gptq.product_type(inputs.dtype)
-        total += (
-            float(
-                torch.linalg.vector_norm(inputs.to(dtype) @ errors.to(dtype).T, dtype=torch.float32)
-            )
-            ** 2
-        )
+        missed = inputs @ errors.to(inputs.dtype).T
+        total += float(torch.linalg.vector_norm(missed, dtype=torch.float32)) ** 2
     return total

@@ -63,7 +63,7 @@ def measure_sensitivities(
 ) -> Sensitivities:
     """Run the model forwards and backwards. Memory holds only one layer's activations."""
     progress.stage("measuring what each weight costs", len(batches))
-    probe = _Probe(model, sum(ids.numel() for ids in batches))
+    probe = _Backward(model, sum(ids.numel() for ids in batches))
     with ExitStack() as stack:
         for block in model.blocks.values():
             saving = partial(checkpoint, block.forward, use_reentrant=False)
@@ -76,7 +76,7 @@ def measure_sensitivities(
     return probe.found
 
 
-class _Probe:
+class _Backward:
     def __init__(self, model: LayerwiseModel, tokens: int) -> None:
         self._weights, self._scale, self.found = (
             model.weights,

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpconv.calibrate.gptq import product_type
 from fpconv.core.errors import InputError
 from fpconv.inference.torch.evaluator import TorchEvaluator
 from fpconv.inference.torch.layerwise import LayerwiseModel
@@ -20,9 +19,9 @@ from fpconv.report.progress import Progress
 from fpconv.report.text import size
 
 TOKENS = 8192  # to calibrate on
-_PROBE_SHARE, _HELD_OUT_SHARE = 4, 5  # each has one token for this many of those
-_WINDOW = 256  # tokens in a row that the model writes
-_BATCH, _PROBE_BATCH = 2048, 512  # tokens in a pass; a probe's logits are all held at once
+_PROBE_SHARE, _HELD_OUT_SHARE = 4, 8  # each has one token for this many of those
+_WINDOW = 256  # tokens in a row
+_BATCH, _PROBE_BATCH = 1024, 512  # tokens in a pass; a probe's logits are all held at once
 _SLOW = 1_000_000_000  # weights, from which writing takes minutes on a laptop
 _SKIP = "--calibrate-on FILE"
 
@@ -41,7 +40,7 @@ class Samples:
 def cut_text(model: LayerwiseModel, text: str, label: str, *, probes: bool) -> Samples:
     """Take rows from all through a text, and deal them out to each purpose."""
     maker = CorpusMaker(model.saved, model.module.config)
-    batches = maker.of_text(text, label).batches
+    batches = maker.of_text(text, label, _WINDOW).batches
     rows = torch.cat([batch for batch in batches if batch.shape[1] == batches[0].shape[1]])
     if len(rows) < 4:
         raise InputError(
@@ -104,7 +103,7 @@ def _physical_memory() -> float:
 
 
 def _generate(model: LayerwiseModel, prompts: Tensor, window: int, progress: Progress) -> Tensor:
-    dtype = product_type(TorchEvaluator(model.module).main_dtype)
+    dtype = TorchEvaluator(model.module).main_dtype
     label, weights = model.saved.label, sum(t.count for t in model.weights.tensors.values())
     if (needed := weights * dtype.itemsize * 3 // 2) > (memory := _physical_memory()):
         raise InputError(

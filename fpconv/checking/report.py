@@ -12,7 +12,7 @@ from fpconv.report.result import Documented
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Ranked:
     """One of several models that were judged against a source."""
 
     name: str
@@ -44,7 +44,7 @@ class CheckReport(Documented):
     command: str | None = None  # the one that the advice ends in
     way_out: str | None = None  # for a failure that no command mends
     files_not_run: list[str] = field(default_factory=list)
-    ranking: list[Candidate] = field(default_factory=list)  # if there are several, smallest first
+    ranking: list[Ranked] = field(default_factory=list)  # if there are several, smallest first
     source_size: int | None = None  # beside a ranking
 
     def rank(
@@ -54,7 +54,7 @@ class CheckReport(Documented):
         unranked = []
         for (name, size), own in zip(sizes, checks, strict=True):
             worst = [check.worst.found if check.worst else None for check in own]
-            each = [Candidate(name, size, all(c.ok for c in own), found) for found in worst]
+            each = [Ranked(name, size, all(c.ok for c in own), found) for found in worst]
             unranked.append(max(each, key=lambda candidate: candidate.distance))
             for check in own:
                 check.name = f"{name.rstrip('/')}/{check.name}" if check.name else name

@@ -29,7 +29,7 @@ IDS = torch.randint(3, 96, (12, 64), generator=torch.Generator().manual_seed(1))
 def load(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model(IDS[:1, :2])  # a model of several schemes is decoded by its first call
-    return model.float().requires_grad_(False)
+    return torch.nn.Module.float(model).requires_grad_(False)
 
 
 def kl(source, tested, ids=IDS):
@@ -141,10 +141,11 @@ def test_the_report_gives_the_kl_of_text_that_it_did_not_see(saved, text, here, 
     samples, found = calls[0][1], report["calibration"]
     seen, held_out = torch.cat(samples.calibration), torch.cat(samples.held_out)
     assert not {*map(tuple, seen.tolist())} & {*map(tuple, held_out.tolist())}
-    assert (found["tokens"], found["held_out_tokens"]) == (1024, held_out.numel())
+    assert (found["tokens"], found["held_out_tokens"]) == (seen.numel(), held_out.numel())
+    assert 1024 - seen.shape[1] < seen.numel() <= 1024
     for side, folder in {"before": "plain", "after": "out"}.items():
         wanted = kl(source, as_dense(here / folder), held_out)
-        assert found[side]["kl"] == pytest.approx(wanted, rel=0.02)
+        assert found[side]["kl_divergence"] == pytest.approx(wanted, rel=0.02)
     # A tensor's error is that of its rounding, and not of the folding.
     assert all(0.05 < t["relative_error"] < 0.3 for t in report["tensors"] if t["to"] == "nvfp4")
 

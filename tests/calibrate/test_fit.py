@@ -41,7 +41,7 @@ def test_the_bytes_go_to_the_layer_that_matters(text, here):
     sizes, costs = zip(*fit.curve, strict=True)
     assert sorted(sizes) == list(sizes) and sorted(costs, reverse=True) == list(costs)
     assert report.to_dict()["calibration"]["fit"]["limit"] == limit
-    assert "KL divergence against size" in report.to_html()
+    assert "KL divergence against size" in (here / "p.html").read_text()
 
 
 def test_each_weight_s_estimate_is_the_kl_that_it_adds(saved, text, tmp_path, monkeypatch):

@@ -98,7 +98,7 @@ def test_a_huge_token_counts_for_no_more_than_ten(monkeypatch, dtype):
     monkeypatch.setattr(gptq, "_PANEL", 24)
     rows = torch.randn(5000, 64, generator=torch.Generator().manual_seed(0))
     rows[0, 3], rows[1] = 30_000, 0
-    hessian = gptq.make_hessian(list(rows.to(dtype).split(700)))
+    hessian = gptq.make_hessian(list(rows.to(dtype).split(700)), dtype)
     rows[0] *= (10 * rows.square().sum(1).median()) ** 0.5 / rows[0].norm()
     wanted = rows.T @ rows
     assert torch.allclose(hessian / hessian.trace(), wanted / wanted.trace(), atol=1e-4)

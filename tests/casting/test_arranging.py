@@ -105,7 +105,8 @@ def test_a_data_set_is_resumed(run, data, here):
 
     with pytest.raises(KeyboardInterrupt):
         fpconv.cast_file("data", to="fp16", progress=stop)
-    assert "resumed with 150 of 301" in run("cast", "data", "--to", "fp16", "--resume").err
+    # Small files are flushed, and so count as done, in batches: here of 18.
+    assert "resumed with 144 of 301" in run("cast", "data", "--to", "fp16", "--resume").err
     assert fpconv.diff("data", "data-fp16").is_rounding
 
 

@@ -205,7 +205,7 @@ def test_a_weight_that_an_outlier_would_flatten_stays_dense(here, scheme):
     model.state_dict()[name][0, 0] = 1e7
     model.save_pretrained("m")
     report = fpconv.cast_file("m", "o", scheme)
-    assert torch.equal(loaded("o").state_dict()[name], model.state_dict()[name].float())
+    assert torch.equal(loaded("o").state_dict()[name], model.state_dict()[name].bfloat16().float())
     (row,) = (tensor for tensor in report.tensors if tensor.name == name)
     assert "vanish" in row.kept and row.stats.underflow > 0.9 * row.stats.elements
 

@@ -23,13 +23,14 @@ from fpconv.quant.encode import WeightEncoder
 from fpconv.quant.select import Choice, module_of
 
 Formats = dict[str, Choice]  # by a tensor's name
+Encoders = dict[tuple[str, Choice], WeightEncoder]  # by a tensor's name and a scheme
 
 DENSE = Reason(Kind.ASKED, "--fit found the room for it")
 _LINEAR, _EXPERTS = "linear", "experts"
 _CURVE_POINTS = 48
 
 
-class Group(NamedTuple):
+class FusedGroup(NamedTuple):
     """Weights that must share a format, and the formats that they may have, from the smallest."""
 
     tensors: list[Tensor]
@@ -79,17 +80,17 @@ class Budget:
             return plan if layout is base.scaling.layout and is_held and is_alike else None
         return None
 
-    def _list_gguf_menus(self) -> Iterator[list[Group]]:
+    def _list_gguf_menus(self) -> Iterator[list[FusedGroup]]:
         from fpconv.casting.passes.llamacpp import list_choices
 
         menu = []
         for tensors, schemes in list_choices(self._base):
             if not any(map(self._selector.asked, tensors)):
                 wider = [scheme for scheme in schemes if scheme.bits >= self._smallest.bits]
-                menu.append(Group(tensors, [*wider, DENSE]))
+                menu.append(FusedGroup(tensors, [*wider, DENSE]))
         yield menu
 
-    def _list_menus(self) -> Iterator[list[Group]]:
+    def _list_menus(self) -> Iterator[list[FusedGroup]]:
         """Yield a menu of several schemes, and one of a single scheme if that allows more."""
         kinds = self._find_groups()
         body = list(self._offer(kinds.pop(_LINEAR, []), {}))
@@ -104,7 +105,7 @@ class Budget:
         alone = [group for own in kinds.values() for group in self._offer(own, {})]
         if alone != ends:
             only = (self._smallest, DENSE)
-            yield [Group(g.tensors, [c for c in g.choices if c in only]) for g in body + alone]
+            yield [FusedGroup(g.tensors, [c for c in g.choices if c in only]) for g in body + alone]
 
     def _find_groups(self) -> dict[str, list[list[Tensor]]]:
         """Group the weights that a runtime fuses, by kind. An embedding or a head is a kind."""
@@ -126,7 +127,7 @@ class Budget:
                 kinds[kind].append(tensors)
         return kinds
 
-    def _offer(self, groups: list[list[Tensor]], context: Formats) -> Iterator[Group]:
+    def _offer(self, groups: list[list[Tensor]], context: Formats) -> Iterator[FusedGroup]:
         """Give groups of one kind each format in which the first of them would load."""
 
         def works(choice: Choice) -> bool:
@@ -144,11 +145,11 @@ class Budget:
             fitting = (
                 s for s in schemes if all(t.shape[-1] % (s.block[1] or 1) == 0 for t in tensors)
             )
-            yield Group(tensors, [*fitting, *dense] or [DENSE])
+            yield FusedGroup(tensors, [*fitting, *dense] or [DENSE])
 
-    def _gather_encoders(self) -> dict[tuple[str, Choice], WeightEncoder]:
+    def _gather_encoders(self) -> Encoders:
         """Make an encoder for each weight in each scheme that it may take."""
-        found = {(e.tensor.name, e.scheme): e for e in self._base.encoders}
+        found: Encoders = {(e.tensor.name, e.scheme): e for e in self._base.encoders}
         for menu in self._menus:
             for scheme in dict.fromkeys(
                 c for g in menu for c in g.choices if isinstance(c, Scheme)
@@ -170,13 +171,13 @@ class Budget:
         bits = min(tensor.dtype.bits, scaling.dense_format(tensor).bits if scaling else 32)
         return tensor.count * bits // 8
 
-    def _sizes(self, group: Group) -> list[int]:
+    def _sizes(self, group: FusedGroup) -> list[int]:
         return [sum(self._size(t, choice) for t in group.tensors) for choice in group.choices]
 
-    def _most_room(self, menu: list[Group]) -> int:
+    def _most_room(self, menu: list[FusedGroup]) -> int:
         return sum(max(sizes) - min(sizes) for sizes in map(self._sizes, menu))
 
-    def _plan_floor(self, menu: list[Group]) -> int:
+    def _plan_floor(self, menu: list[FusedGroup]) -> int:
         """Give the least size that a menu allows."""
         plan = self._try(_formats_of(menu, [0] * len(menu)))
         return plan.size if plan else 1 << 62
@@ -210,7 +211,9 @@ class Budget:
         report.curve = _trace_curve(curves)
         return formats, report
 
-    def _solve(self, menu: list[Group], knapsack: Knapsack, floor: int) -> tuple[Formats, Plan]:
+    def _solve(
+        self, menu: list[FusedGroup], knapsack: Knapsack, floor: int
+    ) -> tuple[Formats, Plan]:
         """Spend what room there is, and less if the headers grow or the mix would not load."""
         room = self._limit - floor
         while True:
@@ -221,11 +224,11 @@ class Budget:
             room -= max(plan.size - self._limit, knapsack.step) if plan else -(-room // 10)
 
 
-def _formats_of(menu: list[Group], chosen: list[int]) -> Formats:
+def _formats_of(menu: list[FusedGroup], chosen: list[int]) -> Formats:
     return {t.name: g.choices[at] for g, at in zip(menu, chosen, strict=True) for t in g.tensors}
 
 
-def _widest_scheme(group: Group) -> Choice:
+def _widest_scheme(group: FusedGroup) -> Choice:
     return [group.choices[0], *(c for c in group.choices if isinstance(c, Scheme))][-1]
 
 

@@ -18,16 +18,11 @@ _ENDING = ".input_global_scale"
 
 def find_input_scales(tensors: Sequence[Tensor]) -> Mapping[str, float]:
     """Give the global scale of each scaled weight's inputs, where one is stored, by local name."""
-    stored = {
-        tensor.name.removesuffix(_ENDING): float(tensor.read_all().view(np.float32)[0])
-        for tensor in tensors
-        if tensor.name.endswith(_ENDING) and tensor.dtype.format == FLOAT32 and tensor.count == 1
-    }
-    found = {}
-    for tensor in tensors if stored else ():
-        stems = stored.keys() & {part.name.rpartition(".")[0] for part in tensor.parts}
-        if stems:  # stacked experts take the scale of the one with the widest range
-            found[tensor.local_name] = min(stored[stem] for stem in stems)
+    found: dict[str, float] = {}
+    for tensor in tensors:
+        own = [p for p in tensor.parts if p.name.endswith(_ENDING) and p.dtype.format == FLOAT32]
+        if own:  # stacked experts take the scale of the one with the widest range
+            found[tensor.local_name] = min(float(p.read_all().view(np.float32).min()) for p in own)
     return found
 
 

@@ -64,7 +64,7 @@ class Arithmetic(TorchDispatchMode):
     def _multiply_batches(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Multiply by one expert at a time, or just once by a matrix that was only repeated."""
         if weights.stride(0):
-            pairs = zip(rows, weights, strict=True)
+            pairs = ((own, weights[expert]) for expert, own in enumerate(rows))
             return torch.stack([self._apply(aten.mm.default, pair, {}) for pair in pairs])
         product: Tensor = self._apply(aten.mm.default, (rows.flatten(0, 1), weights[0]), {})
         return product.view(*rows.shape[:2], -1)

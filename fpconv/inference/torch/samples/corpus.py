@@ -65,9 +65,9 @@ class CorpusMaker:
         rows = [row for text in texts for row in self._cut(text, WINDOW, keep=WINDOW)]
         return _gather(rows, "built-in prose, code and chat")
 
-    def of_text(self, text: str, label: str) -> Corpus:
+    def of_text(self, text: str, label: str, window: int = WINDOW) -> Corpus:
         """Cut a whole text into windows."""
-        if not (rows := [row for row in self._cut(text, WINDOW) if row[1:]]):
+        if not (rows := [row for row in self._cut(text, window) if row[1:]]):
             raise InputError(f"{label}: it is too short to predict anything in; give more text")
         return _gather(rows, label)
 
@@ -89,9 +89,9 @@ class CorpusMaker:
                 "add its files, or give input_ids with --inputs FILE.npz"
             )
         start = self.start
-        tokens = tokenizer(text, add_special_tokens=False)["input_ids"][
-            : keep and keep - len(start)
-        ]
+        # It would warn of a text that is longer than the model takes.
+        tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        tokens = tokens[: keep and keep - len(start)]
         step = min(window, most_tokens(self._config)) - len(start)
         return [start + tokens[at : at + step] for at in range(0, len(tokens), step)]
 
