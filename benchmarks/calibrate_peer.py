@@ -3,6 +3,7 @@
 python calibrate_peer.py MODEL SCHEME TEXT OUTPUT
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -32,3 +33,8 @@ oneshot(
 )
 model.save_pretrained(output, save_compressed=True)
 tokenizer.save_pretrained(output)
+
+# It names only the head that it met, and a later transformers gives GPT-NeoX's the other name.
+config = json.loads((path := Path(output, "config.json")).read_text())
+config["quantization_config"]["ignore"] = heads
+path.write_text(json.dumps(config))

@@ -1,7 +1,7 @@
 """`fpconv check`: its KL beside whole models', its time, its memory, and the default limits.
 
 Name the parts to run: agreement, time, memory or limits. After `limits`, name models to run only
-those. All of `limits` takes about 20 minutes of one core.
+those. All of `limits` takes about 30 minutes of one core, and gives each real model's memory too.
 """
 
 import json
@@ -52,15 +52,17 @@ def download(name):
 
 
 def cast(source, space, to):
-    fpconv.cast_file(source, space.out / to, to)
+    try:
+        fpconv.cast_file(source, space.out / to, to)
+    except fpconv.Error:  # transformers does not load these experts, but a check reads them
+        fpconv.cast_file(source, space.out / to, to, for_="vllm")
     return space.out / to
 
 
 def run(command):
-    """Return what a command prints, and the CPU time that it took."""
-    before = os.times()
-    printed = subprocess.run(list(map(str, command)), capture_output=True, text=True).stdout
-    return json.loads(printed), sum(os.times()[2:4]) - sum(before[2:4])
+    """Return what a command prints, and the resources that it used."""
+    child = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE)
+    return json.load(child.stdout), os.wait4(child.pid, 0)[2]
 
 
 def cases(space):
@@ -81,10 +83,10 @@ def agreement():
     print(f"\nMean KL of {SMOL}: whole models in transformers, and fpconv check")
     with workspace() as space:
         for title, peer, ours in cases(space):
-            (wanted, theirs), (report, own) = run(peer), run([*ours, "--json"])
+            (wanted, _), (report, _) = run(peer), run([*ours, "--json"])
             found = report["models"][0]["outputs"][0]["kl_divergence"]
             figures = f"{wanted:12.4g}{found:12.4g}{found / wanted - 1:+8.1%}"
-            print(f"  {title:<8}{figures}   in {theirs:.0f} and {own:.0f} s of CPU", flush=True)
+            print(f"  {title:<8}{figures}", flush=True)
 
 
 def time():
@@ -114,42 +116,32 @@ def save_random(config, folder):
 
 
 def memory():
-    def show(title, folder, *arguments):
-        size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) / 1e6
-        peak = measure([FPCONV, "check", folder, *arguments, "--max-kl", 100]).peak_mb
-        print(f"  {title:<52}{size:6.0f} MB of weights{peak:7.0f} MB", flush=True)
-
-    print("\nPeak memory of fpconv check (the bound is 1,500 MB)")
+    print("\nPeak memory of fpconv check --to fp16")
     for layers in (3, 30):
         with workspace() as space:
             sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16}
             config = transformers.LlamaConfig(vocab_size=49_152, num_hidden_layers=layers, **sizes)
             save_random(config, space.out)
-            show(f"a Llama of {layers} layers, in fp16", space.out, "--to", "fp16")
-    for name in LARGE:
-        with workspace() as space:
-            source = download(name)
-            others = [cast(source, space, to) for to in ("fp16", "nvfp4")]
-            show(f"{name.partition('/')[2]}, fp16 and nvfp4", source, *others)
+            size = sum(file.stat().st_size for file in space.out.glob("*.safetensors")) / 1e6
+            peak = measure([FPCONV, "check", space.out, "--max-kl", 100]).peak_mb
+            print(f"  a Llama of {layers:2} layers{size:6.0f} MB of weights{peak:7.0f} MB")
 
 
 def limits(*names):
     print("\nMean KL from float32, with the change in perplexity and the logits' relative error")
     for name in names or MODELS:
         with workspace() as space:
-            source, others = download(name), []
-            for to in ("fp16", *SCHEMES):
-                try:
-                    others.append(cast(source, space, to))
-                except fpconv.Error as error:
-                    print(f"  {to} is refused: {str(error).partition(': ')[2]}")
-            report = fpconv.check(source, other=others)
-        outputs = {o.name: m.outputs[0].found for o, m in zip(others, report.models, strict=True)}
-        print(f"{name}: perplexity {outputs['fp16'].reference_perplexity:.2f}")
-        for to, found in {"bf16": report.models[0].outputs[0].bfloat16, **outputs}.items():
-            change = found.perplexity / found.reference_perplexity - 1
-            print(f"  {to:<12}{found.kl:10.2g}{change:+9.1%}{found.error:10.2g}", flush=True)
-        print("  fails:", [model.cause for model in report.models if not model.ok], flush=True)
+            source, targets = download(name), ("fp16", *SCHEMES)
+            others = [cast(source, space, to) for to in targets]
+            report, used = run([FPCONV, "check", source, *others, "--json"])
+        outputs = {to: m["outputs"][0] for to, m in zip(targets, report["models"], strict=True)}
+        perplexity = outputs["fp16"]["reference_perplexity"]
+        print(f"{name}: perplexity {perplexity:.2f}, checked in {used.ru_maxrss / 1e3:.0f} MB")
+        for to, found in {"bf16": outputs["fp16"]["bfloat16"], **outputs}.items():
+            kl, change = found["kl_divergence"], found["perplexity"] / perplexity - 1
+            verdict = "" if found.get("ok", True) else "  fails"
+            print(f"  {to:<12}{kl:10.2g}{change:+9.1%}{found['relative_error']:10.2g}{verdict}")
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":

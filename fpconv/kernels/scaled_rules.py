@@ -64,9 +64,9 @@ class ScaleRule(ABC):
     def divisors(self, codes: Words) -> Words:
         """Return the float32 by which each block's values are divided."""
 
-    @abstractmethod
     def candidate(self, codes: Words, chosen: Words) -> Words:
         """Return the codes of the chosen candidates, given the plain ones."""
+        return codes
 
     def ratio_rows(self, codes: Words) -> Words:
         """Say which row of `ratios` describes each block's candidates."""
@@ -104,14 +104,12 @@ class PowerOfTwoScale(ScaleRule):
 
     The OCP Microscaling Formats (MX) Specification 1.0, section 6.3, rounds that exponent down.
     Like compressed-tensors, this rounds it up from a significand of 1.75, which clips less.
-    """
 
-    _STEPS = np.array([0, -1, 1, 0, 0, 0, 0, 0], np.int16)
+    It is not searched: that lowers the weights' error by 1%, and raises as many models' KL as not.
+    """
 
     def __init__(self, element: Format) -> None:
         self.element = element
-        if element.bits < 8:  # fp8 has range to spare, so another exponent gives the same values
-            self.ratios = (tuple(2.0 ** int(step) for step in self._STEPS),)
 
     def plain(self, amaxes: Words) -> Words:
         exponents = amaxes.view(np.int32) + (1 << 21) >> 23
@@ -121,10 +119,6 @@ class PowerOfTwoScale(ScaleRule):
     def divisors(self, codes: Words) -> Words:
         bits: Words = np.maximum(codes.astype(np.uint32) << 23, 1 << 22)  # 2^-127 is subnormal
         return bits.view(np.float32)
-
-    def candidate(self, codes: Words, chosen: Words) -> Words:
-        moved: Words = np.maximum(codes + self._STEPS.take(chosen), 0).astype(np.uint8)
-        return moved
 
 
 class TwoLevelScale(ScaleRule):

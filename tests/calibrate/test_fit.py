@@ -56,7 +56,9 @@ def test_each_weight_s_estimate_is_the_kl_that_it_adds(saved, text, tmp_path, mo
     reference, probes = load(source), torch.cat(calls[0][1].probes)
     for name, _, _, estimate in scaled:
         model.load_state_dict(reference.state_dict() | {name: rounded[name]})
-        assert 0.5 < estimate / kl(reference, model, probes) < 2, name
+        # Attention sums the errors in many tokens' values, which the estimate takes one by one.
+        least = 0.3 if "v_proj" in name else 0.6
+        assert least < estimate / kl(reference, model, probes) < 1.6, name
 
 
 @pytest.mark.parametrize("runtime", [None, "vllm"])

@@ -94,13 +94,18 @@ def test_the_search_comes_close_to_trying_every_scale():
 
 @pytest.mark.parametrize(
     ("scheme", "ratio"),
-    [(FP8_CHANNEL, 0.93), (FP8_BLOCK, 1), (MXFP4, 0.999), (NVFP4, 0.87)],
+    [(FP8_CHANNEL, 0.93), (FP8_BLOCK, 1), (NVFP4, 0.87)],
     ids=str,
 )
 def test_the_search_lowers_the_error(scheme, ratio):
     values = normal(256, 256)
     plain, searched = (scale(values, scheme, search=on)[1] for on in (False, True))
     assert relative_error(searched, values) < ratio * relative_error(plain, values)
+
+
+def test_a_power_of_two_is_not_searched():
+    values = normal(256, 256)
+    assert np.array_equal(*(scale(values, MXFP4, search=on)[1] for on in (False, True)))
 
 
 @every_scheme
