@@ -69,7 +69,7 @@ class Bench:
     def predict(self, folder):
         ids = torch.tensor(self.tokens(self.args.held_out)[: ROWS * WINDOW]).view(ROWS, WINDOW)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        # After the hook that decodes scaled weights. transformers' own `float` refuses such a model.
+        # After the hook that decodes scaled weights. The `float` of such a model refuses.
         model.register_forward_pre_hook(lambda *_: torch.nn.Module.float(model) and None)
         for rows in ids.split(2):
             yield from model(rows, use_cache=False).logits.flatten(0, 1).split(8)
