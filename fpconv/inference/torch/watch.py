@@ -71,7 +71,7 @@ def watch(
     """
     evaluator = TorchEvaluator(module, dtype)
     run = earlier or _start_run(evaluator)
-    watcher = _Watcher(run, unfused, hasattr(module, "set_attn_implementation"))
+    watcher = _Watcher(run, module, unfused)
     with ExitStack() as stack:
         if closely:
             evaluator.hook = watcher.observe
@@ -111,8 +111,13 @@ def _eager_attention(module: Any) -> Iterator[None]:
 
 
 class _Watcher:
-    def __init__(self, run: Run, unfused: bool, has_eager_attention: bool) -> None:
-        self.run, self._unfused, self._has_eager_attention = run, unfused, has_eager_attention
+    def __init__(self, run: Run, module: nn.Module, unfused: bool) -> None:
+        self.run, self._unfused = run, unfused
+        self._has_eager_attention = hasattr(module, "set_attn_implementation")
+        # Anything small that outlives its place in a pass stops the heap from reusing the large
+        # activations around it, and memory would then grow with the layers.
+        unseen = sum(1 for _ in module.modules()) - len(run.modules)
+        self._blanks = list(torch.empty(max(unseen, 0), _SKETCH))
         self.needs_eager_run = False
         self.open = [(WHOLE_MODEL, Seen(run.kind))]
 
@@ -132,7 +137,10 @@ class _Watcher:
             seen.is_mask |= output.dtype not in HALVES and low < -MASKED
             seen.peak = max(seen.peak, _peak(low, high))
             if seen.sketch is None:
-                seen.sketch, seen.shape = output.take(_places(output.numel())), tuple(output.shape)
+                taken = output.take(_places(output.numel()))
+                fits = taken.shape == (_SKETCH,) and taken.dtype.itemsize <= 4 and self._blanks
+                seen.sketch = self._blanks.pop().copy_(taken) if fits else taken
+                seen.shape = tuple(output.shape)
 
     def observe(self, func: Any, args: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
         name, seen = self.open[-1]
