@@ -5,6 +5,8 @@ gradient of a function of the logits whose covariance is the Fisher information 
 arXiv:1412.1193). Only each token's ‖g‖² and each output's share of those are kept.
 """
 
+import ctypes
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -66,14 +68,26 @@ def measure_sensitivities(
     probe = _Backward(model, sum(ids.numel() for ids in batches))
     with ExitStack() as stack:
         for block in model.blocks.values():
-            saving = partial(checkpoint, block.forward, use_reentrant=False)
+            saving = partial(checkpoint, partial(_run_layer, block.forward), use_reentrant=False)
             stack.enter_context(patch.object(block, "forward", saving))
         stack.enter_context(model.module.get_input_embeddings().register_forward_hook(probe.start))
         for ids in batches:
             sample = Sample("", kwargs=model.sample(ids).kwargs, forward=probe.run)
             TorchEvaluator(model.module, hook=probe.watch).run([sample])
             progress.advance()
+    _trim_heap()
     return probe.found
+
+
+def _run_layer(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _trim_heap()
+    return forward(*args, **kwargs)
+
+
+def _trim_heap() -> None:
+    """Give free pages back. glibc cannot reuse those between autograd's many small records."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class _Backward:
