@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fpconv.calibrate import SLOW_TO_WRITE
 from fpconv.core.errors import InputError
 from fpconv.inference.torch.evaluator import TorchEvaluator
 from fpconv.inference.torch.layerwise import LayerwiseModel
@@ -22,7 +23,6 @@ TOKENS = 8192  # to calibrate on
 _PROBE_SHARE, _HELD_OUT_SHARE = 4, 8  # each has one token for this many of those
 _WINDOW = 256  # tokens in a row
 _BATCH, _PROBE_BATCH = 1024, 512  # tokens in a pass; a probe's logits are all held at once
-_SLOW = 1_000_000_000  # weights, from which writing takes minutes on a laptop
 _SKIP = "--calibrate-on FILE"
 
 
@@ -110,7 +110,7 @@ def _generate(model: LayerwiseModel, prompts: Tensor, window: int, progress: Pro
             f"{label}: writing its own text would take {size(needed)} of memory, and this "
             f"machine has {size(memory)}; give it text with {_SKIP}"
         )
-    if weights > _SLOW:
+    if weights > SLOW_TO_WRITE:
         logging.getLogger("fpconv").warning(
             "a model of this size takes a while to write its own text; %s skips that", _SKIP
         )

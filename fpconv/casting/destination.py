@@ -94,8 +94,13 @@ def parse_output(options: Options) -> OutputSpec:
 
 def _check_whole_model(container: Container, options: Options) -> None:
     container.check_targets(options.targets)
+    if options.runtime not in (None, container.runtime):
+        raise UsageError(
+            f"a {container} file, as any output in {container.targets[-1]} or from {container} is, "
+            f"runs only in {container.runtime}; for {options.runtime}, cast the model's folder to "
+            "a folder, in another scheme such as mxfp8"
+        )
     misfits = {
-        "--for": options.runtime not in (None, container.runtime),
         "--layout": options.layout,
         "--max-shard-size": options.max_shard_size,
         "--rescale": options.rescale,

@@ -9,7 +9,7 @@ from operator import attrgetter
 from fpconv.casting.report import Report
 from fpconv.core.errors import some_of
 from fpconv.core.formats import BY_NAME
-from fpconv.core.schemes import SCHEMES
+from fpconv.core.schemes import ALL_SCHEMES
 from fpconv.core.stats import Stats
 from fpconv.report.document import (
     Block,
@@ -165,7 +165,7 @@ def _error(totals: Stats, cast: Stats) -> str:
 def _typical_error(tensors: list[TensorReport], totals: Stats) -> list[str]:
     """Give the median error, where a few huge values make the total look far better than that."""
     cast = [tensor for tensor in tensors if tensor.was_cast and tensor.stats.inexact]
-    scaled = [tensor for tensor in cast if tensor.target in SCHEMES]
+    scaled = [tensor for tensor in tensors if tensor.target in ALL_SCHEMES]
     errors = sorted(tensor.stats.relative_error for tensor in scaled or cast)
     if errors and (median := errors[len(errors) // 2]) > 3 * totals.relative_error:
         return [f"a few large values dominate that: a typical tensor is off by {figure(median)}"]
@@ -190,8 +190,8 @@ def _kept(tensors: list[TensorReport]) -> Fact:
 
 def _suffered(tensor: TensorReport) -> bool:
     stats = tensor.stats
-    if scheme := SCHEMES.get(tensor.target):  # it is meant to lose about a fifth of its epsilon
-        return stats.relative_error > scheme.element.eps / 3
+    if scheme := ALL_SCHEMES.get(tensor.target):  # it is meant to lose about a fifth of its epsilon
+        return stats.relative_error > max(scheme.element.eps / 3, 0.02)
     return bool(
         stats.overflow
         or stats.nan

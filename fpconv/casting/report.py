@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fpconv.core.gates import SCHEMA, Gate, Unread, Verdict, findings_to_dict
 from fpconv.core.reasons import Notice
 from fpconv.core.rounding import Mode
-from fpconv.core.schemes import SCHEMES
+from fpconv.core.schemes import ALL_SCHEMES
 from fpconv.core.stats import Stats
 from fpconv.options import Options
 from fpconv.report.result import Documented
@@ -64,7 +64,7 @@ class Report(Documented):
 
         For a scheme, these are the scaled weights: a large dense embedding would hide their error.
         """
-        kinds = SCHEMES if self.target in SCHEMES else {t.target for t in self.tensors}
+        kinds = ALL_SCHEMES if self.target in ALL_SCHEMES else {t.target for t in self.tensors}
         cast = Stats.total(t.stats for t in self.tensors if t.was_cast and t.target in kinds)
         whole = Stats.total(tensor.stats for tensor in self.tensors)
         return replace(whole, value_norm=cast.value_norm, error_norm=cast.error_norm)

@@ -32,6 +32,8 @@ def find_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iterat
         text = "The NaNs were in the source already." + " This shows where:" * bool(where)
         yield Tip(text, where)
     yield from _unverified_tips(report, plans)
+    if options.scheme and options.scheme.element.bits < 8 and not (options.calibrates or used_up):
+        yield from _calibration_tips(report, plans, options)
     if options.target == FLOAT16 and not (options.runs_model or report.graphs):
         yield from _activation_tips(report, plans)
 
@@ -149,7 +151,7 @@ def _underflow_gate(cast: Sequence[TensorReport]) -> list[Gate]:
 
 
 def _again(
-    text: str, report: Report, plans: Sequence[Plan], options: Options, **changes: str
+    text: str, report: Report, plans: Sequence[Plan], options: Options, **changes: object
 ) -> Tip:
     """Repeat the user's command with these changes. It has --force only for the same output."""
     given = {name: value for name, value in options.given.items() if name not in _NOT_REPEATED}
@@ -172,6 +174,21 @@ def _unverified_tips(report: Report, plans: Sequence[Plan]) -> Iterator[Tip]:
         check = command_line("check", [plan.model], {})
         path = f"./{output}" if output.startswith("-") else output
         yield Tip("This runs both graphs, to compare them:", check and f"{check} {quote(path)}")
+
+
+def _calibration_tips(report: Report, plans: Sequence[Plan], options: Options) -> Iterator[Tip]:
+    """Offer --calibrate for a language model whose weights were rounded plainly."""
+    from fpconv.calibrate import SLOW_TO_WRITE
+    from fpconv.inference.saved import is_causal
+
+    (plan, *others), text = plans, "Calibration about halves what 4 bits cost a language model"
+    rounded = sum(encoder.tensor.count for encoder in plan.encoders if encoder.rounds)
+    if others or not (rounded and report.output and is_causal(plan.model)):
+        return
+    if rounded > SLOW_TO_WRITE:
+        yield Tip(f"{text}: add --calibrate-on FILE, with some text of your own.")
+    else:
+        yield _again(text, report, plans, options, calibrate=True)
 
 
 def _activation_tips(report: Report, plans: Sequence[Plan]) -> Iterator[Tip]:

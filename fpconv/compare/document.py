@@ -61,9 +61,11 @@ def diff_document(report: DiffReport) -> Document:
 def _verdict(report: DiffReport) -> str:
     compared = [tensor for tensor in report.tensors if not tensor.mismatch]
     partly = bool(report.only_in_a or report.only_in_b or len(compared) < len(report.tensors))
-    if partly and not compared:
+    if (partly or report.half_read) and not compared:
         return "No tensor could be compared."
     scope = "In the tensors that match, " if partly else ""
+    if report.half_read:
+        scope = f"{counted(len(report.half_read), 'tensor')} could not be read. In the others, "
     if not report.totals.different:
         return f"{scope}B has exactly the values of A."
     others = sum(not tensor.difference.is_rounding for tensor in compared)

@@ -53,11 +53,12 @@ def match_runtime_names(a: Model, b: Model) -> None:
     """Where one is a GGUF file and the other a model's folder, read the first as the second."""
     for file, source in ((a, b), (b, a)):
         if source.folder and file.shards[0].container.holds_model:
-            from fpconv.llamacpp.tensors import read_hyperparameters, view_like
+            from fpconv.llamacpp.tensors import read_hyperparameters, rename_unread, view_like
 
-            (shard,) = file.shards
-            viewed, rest = view_like(shard.tensors, source.tensors, read_hyperparameters(source))
+            (shard,), settings = file.shards, read_hyperparameters(source)
+            viewed, rest = view_like(shard.tensors, source.tensors, settings)
             shard.tensors = viewed + rest
+            shard.unread = rename_unread(shard.unread, source.tensors, settings)
 
 
 def _rename_like(left: Side, right: Side, shards: list[Checkpoint]) -> Side:

@@ -95,6 +95,7 @@ class DiffReport(Documented):
     gates: list[Verdict] = field(default_factory=list)
     unread: list[Unread] = field(default_factory=list)
     uncompared: list[Unread] = field(default_factory=list)  # on both sides, and not the same bytes
+    half_read: list[str] = field(default_factory=list)  # on both sides, but read on only one
     dropped: list[str] = field(default_factory=list)
     index_faults: list[str] = field(default_factory=list)  # B's, which loaders go by
     rescaled: int = 0  # tensors that were compared after their recorded shifts
@@ -110,7 +111,7 @@ class DiffReport(Documented):
 
     @property
     def is_rounding(self) -> bool:
-        return self.totals.is_rounding and not (self.only_in_a or self.only_in_b)
+        return self.totals.is_rounding and not (self.only_in_a or self.only_in_b or self.half_read)
 
     def document(self) -> Document:
         from fpconv.compare.document import diff_document
@@ -135,6 +136,7 @@ class DiffReport(Documented):
         """Raise GateError unless B holds what A does, to within this relative error."""
         faults = {
             "is on one side only": self.only_in_a + self.only_in_b,
+            "was not read on one side": self.half_read,
             "does not match in shape or kind": [t.name for t in self.tensors if t.mismatch],
             "differs in NaN, infinity or exact data": [
                 t.name for t in self.tensors if t.difference.incomparable

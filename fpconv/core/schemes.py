@@ -5,6 +5,7 @@ The mx schemes follow the OCP Microscaling Formats (MX) Specification, version 1
 follows "Pretraining Large Language Models with NVFP4" (NVIDIA, 2025, arXiv:2509.25149).
 """
 
+import re
 from dataclasses import dataclass
 
 from fpconv.core.errors import UsageError, did_you_mean
@@ -88,6 +89,11 @@ def get_target(name: object) -> Target:
     key = str(name).strip().lower()
     if key in ALL_SCHEMES:
         return ALL_SCHEMES[key]
+    if re.fullmatch(r"gguf|i?q\d(_\w+)?", key):
+        raise UsageError(
+            f"fpconv has no {key} type; use --to nvfp4, q8_0 or bf16 with -o NAME.gguf, "
+            "and llama-quantize for llama.cpp's other types"
+        )
     try:
         return get_format(name)
     except UsageError:

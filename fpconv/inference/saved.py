@@ -136,6 +136,16 @@ def check_command(sources: Sequence[Model]) -> str | None:
     return None if has_own_code else command_line("check", sources, {"to": "fp16"})
 
 
+def is_causal(source: Model) -> bool:
+    """Whether a folder's config names a causal language model that needs no code of its own."""
+    path = source.folder and source.folder.root / CONFIG
+    config = read_json_object(path) if path and path.is_file() else {}
+    names = map(str, config.get("architectures") or ())
+    return "auto_map" not in config and any(
+        n.endswith(("ForCausalLM", "LMHeadModel")) for n in names
+    )
+
+
 def _restore_model(file: Checkpoint, label: str) -> SavedModel:
     from fpconv.llamacpp.restore import restore_folder
 

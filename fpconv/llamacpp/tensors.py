@@ -6,7 +6,7 @@ rows of q and k are paired as llama.cpp's RoPE expects. So blocks move just as f
 
 import re
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
@@ -21,6 +21,7 @@ from fpconv.containers.gguf import GgufWriter, encode_value
 from fpconv.containers.registry import GGUF
 from fpconv.core.errors import InputError, shell_words
 from fpconv.core.formats import FLOAT32
+from fpconv.core.gates import Unread
 from fpconv.kernels.conversion import Words
 from fpconv.llamacpp import beyond_us, vocabulary
 from fpconv.llamacpp.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Hyperparameters, Shape
@@ -294,6 +295,17 @@ def view_like(
             viewed.append(view)
             used |= {slot.name for slot in placement.slots}
     return viewed, [tensor for tensor in stored if tensor.name not in used]
+
+
+def rename_unread(
+    unread: Iterable[Unread], wanted: Iterable[Tensor], model: Hyperparameters
+) -> list[Unread]:
+    """Give the tensors of a GGUF file that were not read the names that they have in `wanted`."""
+    names, own = gguf.get_tensor_name_map(model.architecture.name, 1), defaultdict(list)
+    for tensor in wanted:
+        for name in dict.fromkeys(slot.name for slot in _place(tensor, model, names).slots):
+            own[name].append(tensor.name)
+    return [item._replace(name=name) for item in unread for name in own[item.name] or [item.name]]
 
 
 def _gather(like: Tensor, placement: Placement, stored: Mapping[str, Tensor]) -> Tensor | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fpconv.containers.base import Tensor
+from fpconv.containers.registry import GGUF
 from fpconv.core.errors import Error, InputError, UsageError, check_choice, counted, some_of
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from fpconv.core.reasons import Kind, Notice, Reason
@@ -156,7 +157,8 @@ def propose(components: Mapping[Path, Component], options: Options, asked: Asked
 
 def list_layouts(options: Options) -> list[str]:
     """List the layouts that the flags allow, the most general first. Raise UsageError if none."""
-    runtime = options.runtime and check_choice("runtime", options.runtime, RUNTIMES)
+    names = [*RUNTIMES, str(GGUF.runtime)]  # whose file has no layout to choose
+    runtime = options.runtime and check_choice("runtime", options.runtime, names)
     asked = options.layout and check_choice("layout", options.layout, WRITTEN_LAYOUTS)
     title, _, takes, *_ = RUNTIMES[runtime or runtimes.default_runtime(asked)]
     if asked and asked not in takes:
@@ -321,7 +323,8 @@ class ScaledPlan:
             ways_out = ["use --to bf16", "for ComfyUI cast the file that has the original names"]
         elif not ways_out and self._proposal.why_too_dense() and self._proposal.scaled:
             ways_out = ["use --to bf16", "name what may stay dense with --keep"]
-        return f"{self.where}: {fault}; {', or '.join(ways_out or ['use --to bf16'])}"
+        last_resort = f"use --to bf16{' without --for' * bool(self.options.runtime)}"
+        return f"{self.where}: {fault}; {', or '.join(ways_out or [last_resort])}"
 
     def _all_contents(self) -> Iterator[Contents]:
         return (each.contents for each in self._proposal.components.values())
@@ -403,7 +406,7 @@ class ScaledPlan:
                 running.append(runtime)
         titles = ", ".join(f"{each.title} {each.version}".strip() for each in running)
         return [
-            Notice(titles, "Runs in"),
+            Notice(titles, "Meant for" if proposal.unseen() else "Runs in"),
             *(Notice(line, "Not in") for line in elsewhere),
             *(Notice(line, "Unverified") for line in self._unverified(running)),
         ]
@@ -423,7 +426,7 @@ class ScaledPlan:
         # transformers follows such settings too, unless it decodes the weights as it loads them.
         is_lazy = any(each.activations and runtimes.is_mixed(each) for each in proposal.contents)
         if rounds and (rounding := [r.title for r in running if r.has_fp8_kernels or is_lazy]):
-            yield f"{', '.join(rounding)}: activations are rounded to fp8 too, which adds error"
+            yield f"{', '.join(rounding)}: activations are rounded too, which adds error"
 
 
 def _by_nearness(scheme: Scheme) -> list[Scheme]:

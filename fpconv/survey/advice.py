@@ -54,6 +54,8 @@ def advise(
     report: StatsReport, models: Sequence[Model], unloadable: Container[Target], *, selected: bool
 ) -> Advice:
     """Decide which cast to make, if any. `selected` says that only some tensors were read."""
+    if any(shard.container.holds_model and shard.unread for m in models for shard in m.shards):
+        return Advice("No cast can be made: it has types that fpconv does not read.")
     if not report.totals.profile.finite:
         what = "no value is finite" if report.totals.profile.elements else "it has no float values"
         return Advice(f"No cast is worth making: {what}.")

@@ -1,6 +1,7 @@
 """Calibrated casts, loaded and judged by transformers."""
 
 import json
+import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -197,6 +198,13 @@ def test_a_pytorch_file_gets_its_folded_norms_too(saved, text, tmp_path):
     assert kl(tmp_path / "a", tmp_path / "b") == 0
 
 
+def test_the_tip_of_a_plain_cast_runs_and_helps(saved, here, run):
+    (tip,) = fpconv.cast_file(saved("llama"), "out", "nvfp4").tips
+    before = kl(saved("llama"), here / "out")
+    assert run(*shlex.split(tip.command)[1:]).code == 0
+    assert kl(saved("llama"), here / "out") < 0.8 * before
+
+
 def test_its_own_text_is_seeded(saved, here, run):
     done = [
         run("cast", saved("llama"), "--to", "nvfp4", "--calibrate", "-o", name, *flags)
@@ -307,7 +315,7 @@ def test_what_cannot_be_calibrated_is_refused_in_a_line(saved, text, here, run, 
 
 
 def test_a_large_model_is_told_the_quicker_way_first(saved, monkeypatch, caplog):
-    monkeypatch.setattr("fpconv.calibrate.text._SLOW", 1000)
+    monkeypatch.setattr("fpconv.calibrate.text.SLOW_TO_WRITE", 1000)
     monkeypatch.delattr(LayerwiseModel, "generate")
     with pytest.raises(AttributeError, match="generate"):
         fpconv.cast_file(saved("llama"), None, "nvfp4", calibrate=True, dry_run=True)
@@ -347,6 +355,7 @@ def test_check_rounds_activations_as_compressed_tensors_does(saved, text, tmp_pa
     fpconv.cast_file(source, out, "nvfp4", for_="vllm", calibrate_on=text)
     model = load(as_dense(out))
     weights_only, scales = kl(source, model), load_file(out / "model.safetensors")
+    assert kl(source, out) == pytest.approx(weights_only, rel=0.2)  # transformers rounds no input
     inputs = preset_name_to_scheme("NVFP4", ["Linear"]).input_activations
 
     def round_inputs(overall, part, args):

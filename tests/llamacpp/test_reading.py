@@ -121,6 +121,36 @@ def test_diff_pairs_a_folder_with_its_file_either_way_round(saved, here):
     assert fpconv.diff(saved("llama"), "m.gguf").only_in_b
 
 
+def test_what_is_not_read_is_neither_missing_nor_fine(saved, here, run):
+    fpconv.cast_file(saved("llama"), "whole.gguf", "fp32")
+    values = read_gguf("whole.gguf")[2]
+    write("m.gguf", values | {UP: packed(Kind.Q4_0, values[UP])})
+    for source, name in {
+        saved("llama"): "model.layers.0.mlp.up_proj.weight",
+        "whole.gguf": UP,
+    }.items():
+        report = fpconv.diff(source, "m.gguf")
+        assert [item.name for item in report.unread] == [name]
+        assert not (report.only_in_a or report.is_rounding)
+        assert "1 tensor could not be read" in str(report)
+        run("diff", source, "m.gguf", "--tolerance", 1).refused(name, "not read", code=3)
+    assert "No cast can be made" in run("stats", "m.gguf").out
+
+
+def test_an_embedding_s_error_counts_when_the_codes_are_kept(saved, here):
+    fpconv.cast_file(saved("llama"), "scaled", "mxfp4")
+    report = fpconv.cast_file("scaled", "m.gguf", "mxfp4")
+    wanted = fpconv.diff("scaled", "m.gguf").totals
+    assert report.totals.max_abs_error == pytest.approx(wanted.max_abs_error) != 0
+    assert "typical" not in str(report)
+
+
+def test_likely_mistakes_name_the_way_out(saved, here, run):
+    run("cast", saved("llama"), "--to", "q4_k_m").refused("llama-quantize", code=2)
+    run("cast", saved("llama"), "--to", "mxfp4", "--for", "ollama").refused("llama.cpp", code=2)
+    run("cast", saved("llama"), "--to", "q8_0", "--for", "mlx").refused("q8_0", "mxfp8", code=2)
+
+
 def test_its_tensors_can_go_to_another_container(here, run):
     write("m.gguf", {UP: packed(Kind.Q8_0)})
     assert "not for running" in run("cast", "m.gguf", "--to", "fp32", "-o", "m.npz").err

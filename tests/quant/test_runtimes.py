@@ -155,6 +155,7 @@ def test_an_unseen_architecture_is_not_assumed_to_load(run, here):
     run("cast", "in", "--to", "nvfp4").refused("never seen unheard_of", "--for transformers")
     report = fpconv.cast_file("in", "out", "nvfp4", for_="transformers")
     assert "no record of unheard_of" in notes(report, "Unverified")
+    assert notes(report, "Meant for") and not notes(report, "Runs in")
     assert fpconv.stats("in", "nvfp4").targets == ["nvfp4"]
 
 

@@ -109,7 +109,7 @@ class Mlx(Layout):
     def why_unloadable(self, config: Json, names: Sequence[str]) -> str | None:
         kind, is_tied = str(config.get("model_type") or ""), config.get("tie_word_embeddings")
         if kind not in ROPES:
-            return f"{kind or 'a model with no model_type'}, as far as fpconv has seen"
+            return f"{kind or 'a model with no model_type'} in any form that fpconv has tested"
         for name in map(str, config.get("architectures") or ()):
             if not name.endswith("ForCausalLM"):
                 return f"{name}, which is no causal language model"
