@@ -15,7 +15,7 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from harness import FPCONV, race
+from harness import FPCONV, measure, race
 from huggingface_hub import snapshot_download
 from models import workspace
 
@@ -68,8 +68,10 @@ def quality(size, given, root):
     print(f"\nSmolLM2-{size}, on {given.chunks * 255:,} tokens")
     print(f"  {'':8}{'MB':>8}{'mean KL':>18}{'same top':>10}{'tokens/s':>10}")
     print(peer_row.read_text(), flush=True)
-    calibration = {"calibrate": True, "calibrate_on": given.calibrate_on}
-    fpconv.cast_file(source, ours, "nvfp4", fit=peer.stat().st_size, force=True, **calibration)
+    text = ["--calibrate-on", given.calibrate_on] if given.calibrate_on else []
+    fit = ["--to", "nvfp4", "--fit", peer.stat().st_size, *text]
+    took = measure([FPCONV, "cast", source, *fit, "-o", ours, "--force"])
+    print(f"  (fpconv took {took.cpu_seconds:.0f} s of CPU, and {took.peak_mb:.0f} MB)", flush=True)
     print(judge(ours, scoring), flush=True)
 
 

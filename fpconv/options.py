@@ -570,11 +570,6 @@ class Options:
                 )
             if self.rescale:
                 raise UsageError(f"--rescale is for fp16, not for {scheme}; use --check alone")
-        if self.calibrates and not self.scheme:
-            raise UsageError(
-                f"calibration is for scaled schemes, not for {self.to.name}; "
-                f"use --to nvfp4, or {self.uncalibrated}"
-            )
         if self.inputs and self.prompts:
             raise UsageError("--inputs are all that the model is given; leave out --prompt")
         if self.inputs and not self.verify:

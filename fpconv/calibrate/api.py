@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
-from math import hypot
 from pathlib import Path
 
 import torch
@@ -26,8 +25,9 @@ from fpconv.quant.encode import WeightEncoder
 from fpconv.report.progress import Progress
 from fpconv.report.text import figure
 from fpconv.storage.jsonfile import DTYPE_KEYS
+from fpconv.storage.transaction import remove
 
-_CHANCE = 3  # standard errors by which calibration may seem to have done harm
+_CHANCE = 1.02  # times plain rounding's KL. Calibration that is no worse has done no harm.
 
 
 @contextmanager
@@ -103,7 +103,8 @@ class Session:
         )
         if before.kl is None or after.kl is None:
             raise InputError(f"{label}: its predictions are not finite; `fpconv check` shows where")
-        if after.kl > before.kl + _CHANCE * hypot(before.kl_error or 0, after.kl_error or 0) + 1e-6:
+        if after.kl > before.kl * _CHANCE + 1e-6:
+            remove(self._folder)  # there is nothing to resume
             raise InputError(
                 f"{label}: calibration raised its KL divergence from {figure(before.kl)} to "
                 f"{figure(after.kl)}; give other text with --calibrate-on, or "

@@ -1,7 +1,7 @@
 """One matrix in a scheme, held in memory: its plain rounding, and the values that it stands for."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
@@ -65,6 +65,10 @@ class Codes:
     @property
     def block(self) -> tuple[int, int]:
         return extents(self.scheme.block, *self.elements.shape)
+
+    def transposed(self) -> "Codes":
+        scheme = replace(self.scheme, block=self.scheme.block[::-1])
+        return replace(self, scheme=scheme, elements=self.elements.T, scales=self.scales.T)
 
     def spread(self, rows: slice | Words) -> Words:
         """Give each element of some rows its block's scale."""

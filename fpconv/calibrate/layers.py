@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,15 @@ class Inputs:
     @property
     def tokens(self) -> int:
         return sum(map(len, self.calibration))
+
+
+class _Task(NamedTuple):
+    """A matrix to round. If it is transposed, as GPT-2's are, its blocks run along the outputs."""
+
+    encoder: WeightEncoder
+    matrix: Matrix
+    is_transposed: bool
+    group: int  # the inputs whose scale is chosen together
 
 
 class _Gatherer:
@@ -146,10 +156,9 @@ class Calibrator:
         products = [
             _names_of(inputs)
             for inputs in gatherer.inputs
-            if inputs.tokens == tokens
-            and any(gptq.group_of(e.scheme, self.search) > 1 for e, _ in self._tasks_of(inputs))
+            if inputs.tokens == tokens and any(task.group > 1 for task in self._tasks_of(inputs))
         ]
-        rounder = _Rounder(self.store, self.search, self._sensitivities)
+        rounder = _Rounder(self.store, self._sensitivities)
         self._round_all(rounder, gatherer.inputs, self._finder.find(trial, products))
         return rounder.finish()
 
@@ -176,20 +185,24 @@ class Calibrator:
                 for part in rows.split(256):
                     sample = model.head_sample(part)
                     TorchEvaluator(model.module, hook=watch).run([sample])
-        rounder = _Rounder(self.store, self.search, self._sensitivities)
+        rounder = _Rounder(self.store, self._sensitivities)
         self._round_all(rounder, gatherer.inputs, {})
         for name, lookups in self._sensitivities.lookups.items():
             for encoder in self._waiting.get(name, ()):
                 rounder.add_lookups(encoder, lookups)
         return rounder.finish()
 
-    def _tasks_of(self, inputs: Inputs) -> Iterator[tuple[WeightEncoder, Matrix]]:
+    def _tasks_of(self, inputs: Inputs) -> Iterator[_Task]:
         width = (inputs.calibration or inputs.probes or [torch.empty(0, 0)])[0].shape[1]
+        weights = self.model.weights
         for matrix in inputs.matrices:
             for encoder in self._waiting.get(matrix.name, ()):
-                shape = self.model.weights.tensors[matrix.name].shape
-                if encoder.packer.shape[-1] == width and encoder.tensor.shape == shape:
-                    yield encoder, matrix
+                # An encoder stands stacked experts upright by itself.
+                flips = weights.is_transposed.get(matrix.name, False) and not encoder.stack
+                is_same = encoder.tensor.shape == weights.tensors[matrix.name].shape
+                if is_same and encoder.packer.shape[-2 if flips else -1] == width:
+                    group = gptq.group_of(encoder.scheme, self.search and not flips)
+                    yield _Task(encoder, matrix, flips, group)
 
     def _round_all(
         self, rounder: "_Rounder", all_inputs: list[Inputs], producers: dict[Names, Names]
@@ -219,8 +232,8 @@ def _names_of(inputs: Inputs) -> Names:
 class _Rounder:
     """Rounds the matrices of one layer, and stages their codes."""
 
-    def __init__(self, store: Store, search: bool, sensitivities: Sensitivities) -> None:
-        self._store, self._search, self._sensitivities = store, search, sensitivities.matrices
+    def __init__(self, store: Store, sensitivities: Sensitivities) -> None:
+        self._store, self._sensitivities = store, sensitivities.matrices
         self._folds = folds = dict[str, Fold]()
         self._plain = PlainRounder(lambda tensor: fold_tensor(tensor, folds.get(tensor.local_name)))
         self._amaxes: dict[str, float] = {}
@@ -243,7 +256,7 @@ class _Rounder:
 
     def round(
         self,
-        tasks: Sequence[tuple[WeightEncoder, Matrix]],
+        tasks: Sequence[_Task],
         inputs: Inputs,
         hessian: Tensor | None,
         factors: Tensor,
@@ -252,23 +265,25 @@ class _Rounder:
         """Round the matrices that share some inputs. Those are to be divided by `factors`."""
         probes = torch.cat(inputs.probes).to(dtype) if inputs.probes else None
         # Smaller groups lie within the largest, so one order serves every scheme.
-        group = max(gptq.group_of(encoder.scheme, self._search) for encoder, _ in tasks)
-        factor = None if hessian is None else gptq.factorize(hessian, inputs.tokens, group)
+        largest = max(task.group for task in tasks)
+        factor = None if hessian is None else gptq.factorize(hessian, inputs.tokens, largest)
         why_not = BARELY_REACHED if hessian is None else NOT_FINITE
-        for encoder, matrix in tasks:
+        for encoder, matrix, is_transposed, group in tasks:
             expert, top = sum(matrix.expert), 0
             if (encoder, expert) in self._done:
                 continue
             for number, weights, plain in self._round_plainly(encoder, expert):
-                codes = factor and self._improve(weights, plain, factor)
-                why = None if codes else NO_BETTER if factor else why_not
-                self._save(encoder, number, codes or plain, why)
+                if is_transposed:
+                    weights, plain = np.ascontiguousarray(weights.T), plain.transposed()
+                better = factor and _improve(weights, plain, factor, group)
+                codes, why = better or plain, None if better else NO_BETTER if factor else why_not
+                self._save(encoder, number, codes.transposed() if is_transposed else codes, why)
                 if probes is not None and matrix in self._sensitivities:
                     rows, shares = self._sensitivities[matrix].weigh(probes)
                     if outputs := self._folds.get(matrix.name, Fold()).outputs:
                         shares = shares / torch.tensor(outputs).exp2()
                     rows = rows / factors.to(rows.dtype)
-                    cost = _estimate_kl(weights, codes or plain, rows, shares[top:])
+                    cost = _estimate_kl(weights, codes, rows, shares[top:])
                     self._outcomes[encoder].kl += cost
                 top += len(weights)
 
@@ -277,12 +292,6 @@ class _Rounder:
     ) -> Iterator[tuple[int, Words, Codes]]:
         self._done.add((encoder, expert))
         return self._plain.round(encoder, expert)
-
-    def _improve(self, weights: Words, plain: Codes, factor: gptq.Factor) -> Codes | None:
-        codes = gptq.round_matrix(weights, plain, factor, gptq.group_of(plain.scheme, self._search))
-        rows = slice(None, None, -(-len(weights) // _SAMPLED_ROWS))
-        after, before = (factor.loss(each.values(rows) - weights[rows]) for each in (codes, plain))
-        return codes if after < before else None
 
     def _save(self, encoder: WeightEncoder, number: int, codes: Codes, why: str | None) -> None:
         self._store.save(encoder, number, codes)
@@ -310,6 +319,13 @@ class _Rounder:
                     for number, _, plain in self._round_plainly(encoder, expert):
                         self._save(encoder, number, plain, UNREACHED)
         return LayerRecord(list(self._outcomes.values()), self._folds, self._amaxes)
+
+
+def _improve(weights: Words, plain: Codes, factor: gptq.Factor, group: int) -> Codes | None:
+    codes = gptq.round_matrix(weights, plain, factor, group)
+    rows = slice(None, None, -(-len(weights) // _SAMPLED_ROWS))
+    after, before = (factor.loss(each.values(rows) - weights[rows]) for each in (codes, plain))
+    return codes if after < before else None
 
 
 def _estimate_kl(weights: Words, codes: Codes, inputs: Tensor, shares: Tensor) -> float:

@@ -37,16 +37,28 @@ class FitReport:
 
     def describe(self) -> Iterator[str]:
         yield f"{size(self.bytes)} of the {size(self.limit)} allowed"
-        by_format = defaultdict(list)
+        by_format, parents = defaultdict(list), defaultdict(set)
         for allotment in self.allotments:
             by_format[allotment.format].append(allotment)
+            parent, last = _last_names(allotment.name)
+            parents[last].add(parent)
         for name, own in sorted(by_format.items(), key=lambda item: -len(item[1])):
             kinds = defaultdict[str, int](int)
             for allotment in own:
-                kinds[allotment.name.removesuffix(".weight").rpartition(".")[2]] += 1
+                parent, last = _last_names(allotment.name)
+                kinds[f"{parent}.{last}" if len(parents[last]) > 1 else last] += 1
             ranked = sorted(kinds.items(), key=lambda item: -item[1])
             what = some_of((f"{count:,} {kind}" for kind, count in ranked), 4)
             yield f"{name}, {size(sum(allotment.bytes for allotment in own))}: {what}"
+        if (rest := self.bytes - sum(each.bytes for each in self.allotments)) > self.bytes / 100:
+            yield f"and {size(rest)} that had no choice"
+
+
+def _last_names(name: str) -> tuple[str, str]:
+    """Name a weight's module and its parent, leaving out the numbers of layers and experts."""
+    words = [word for word in name.removesuffix(".weight").split(".") if not word.isdigit()]
+    *_, parent, last = "", "", *words
+    return parent, last
 
 
 @dataclass

@@ -62,7 +62,12 @@ class OutputSpec(NamedTuple):
 
 
 def parse_output(options: Options) -> OutputSpec:
-    """Read -o and --container. Raise UsageError if no source could be written so."""
+    """Read -o and --container. Raise UsageError if no source could be cast and written so."""
+    if options.calibrates and not options.scheme:
+        raise UsageError(
+            f"calibration is for scaled schemes, not for {options.to.name}; "
+            f"use --to nvfp4, or {options.uncalibrated}"
+        )
     output = options.output or ""
     is_folder = output != STREAM and (output.endswith(("/", os.sep)) or os.path.isdir(output))  # noqa: PTH112
     asked = container_named(options.container) if options.container else None

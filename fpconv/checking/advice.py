@@ -85,7 +85,7 @@ def _explain_divergence(model: ModelCheck) -> Iterator[str]:
             f"The source has a KL divergence of {floor.kl:.3g} in plain bfloat16, so it needs more "
             "precision than that has. Try float16."
         )
-    yield "If this loss is fine for your use, allow it with --max-kl."
+    yield "If this loss is fine for your use, give a higher --max-kl."
 
 
 def _is_only_inexact(model: ModelCheck) -> bool:
@@ -95,7 +95,8 @@ def _is_only_inexact(model: ModelCheck) -> bool:
 
 def _is_near_limit(model: ModelCheck) -> bool:
     peaks = (layer.target_peak or 0 for layer in model.layers)
-    return model.format == FLOAT16.name and max(peaks, default=0) > FLOAT16.max / _HEADROOM
+    is_near = FLOAT16.max / _HEADROOM < max(peaks, default=0)
+    return model.format == FLOAT16.name and is_near and not model.scores_peak  # that has a warning
 
 
 def _rescale_command(source: str, options: Options) -> str:

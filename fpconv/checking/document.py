@@ -1,6 +1,6 @@
 """The report of a check, alone or as a section of a cast's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import zip_longest
 from math import inf
@@ -54,7 +54,7 @@ _ERRORS = "The relative error of each module's output, estimated from a sample o
 def check_document(report: CheckReport) -> Document:
     if report.ranking:
         blocks: list[Block] = [_ranking_section(report)]
-        blocks += (block for model in report.models for block in _language_blocks(model, report))
+        blocks += [*map(_added_error_table, report.models), *_generations(report.models)]
         blocks.append(Detail(lambda: (_model_section(model, report) for model in report.models)))
     else:
         blocks = [_model_section(model, report) for model in report.models]
@@ -117,7 +117,7 @@ def _plain_load(model: ModelCheck) -> list[str]:
         return []
     if plain.skipped:
         return [f"not tried the plain way, as {plain.skipped}"]
-    return [f"the plain way too ({plain.calls}), which {'FAILS' if plain.failure else 'works'}"]
+    return [f"{plain.calls}: {'FAILS' if plain.failure else 'works'}"]
 
 
 def _overflows(model: ModelCheck) -> list[str]:
@@ -179,18 +179,25 @@ def _ranking_section(report: CheckReport) -> Section:
     first = report.models[0]
     floor = first.worst and first.worst.bfloat16
     beaten = [f"{c.name}, by {c.beaten_by}" for c in report.ranking if c.ok and c.beaten_by]
-    skipped = [m.about(text) for m in report.models for text in _plain_load(m)]
     blocks: list[Block] = [
         Fact("Sample", list(dict.fromkeys(model.sample for model in report.models))),
         Fact(
             "Noise",
             [f"the source in bfloat16 has a KL of {floor.kl:.3g}"] if floor and floor.kl else [],
         ),
-        Fact("Loaded", skipped),
+        Fact("Allowed", _of_each(report.models, _limits)),
+        Fact("Loaded", _of_each(report.models, _plain_load)),
         Table.of_text(headings, rows),
         Fact("Beaten", beaten),
     ]
     return Section("The candidates", blocks, f"{_RANKING} {_PREDICTIONS}")
+
+
+def _of_each(models: list[ModelCheck], describe: Callable[[ModelCheck], list[str]]) -> list[str]:
+    """Say a thing once if it holds for all the models, or else for each by name."""
+    if len({tuple(describe(model)) for model in models}) == 1:
+        return describe(models[0])
+    return [model.about(line) for model in models for line in describe(model)]
 
 
 def _output_table(model: ModelCheck) -> Table:
@@ -226,11 +233,26 @@ def _language_blocks(model: ModelCheck, report: CheckReport) -> Iterator[Block]:
     """Show which layers add the error, and what each model writes, side by side."""
     yield _added_error_table(model)
     if written := model.generation:
-        sides = (wrap(printable(text), _COLUMN) for text in (written.reference, written.tested))
+        sides = (wrap(_on_one_line(text), _COLUMN) for text in (written.reference, written.tested))
         lines = [_sides(model, report), *zip_longest(*sides, fillvalue="")]
         headings, *rows = ([left, right.ljust(_COLUMN)] for left, right in lines)
         blocks: list[Block] = [Fact("Prompt", [written.prompt]), Table.of_text(headings, rows)]
         yield Section("What each writes", blocks, _GENERATION)
+
+
+def _generations(models: list[ModelCheck]) -> Iterator[Section]:
+    """Show what several candidates write, under what their source does."""
+    if written := [(model, model.generation) for model in models if model.generation]:
+        blocks: list[Block] = [
+            Fact("Prompt", [written[0][1].prompt]),
+            Fact("Source", [_on_one_line(written[0][1].reference)]),
+            Fact("Candidates", [model.about(_on_one_line(own.tested)) for model, own in written]),
+        ]
+        yield Section("What each writes", blocks, _GENERATION)
+
+
+def _on_one_line(text: str) -> str:
+    return printable(text.replace("\n", "↵"))
 
 
 def _added_error_table(model: ModelCheck) -> Table:

@@ -62,6 +62,7 @@ def spy(monkeypatch, owner, name):
     [
         *(("llama", scheme) for scheme in ("nvfp4", "mxfp4", "fp8-tensor")),
         ("mixtral", "mxfp4"),
+        ("gpt2", "nvfp4"),  # whose weights are stored transposed
         *(
             pytest.param(*cell, marks=pytest.mark.exhaustive)
             for cell in [
@@ -84,6 +85,13 @@ def test_it_loads_and_predicts_better_than_a_plain_cast(saved, text, tmp_path, f
         n: (t.shape, t.dtype) for n, t in plain.items()
     }
     assert len({(tmp_path / name / "config.json").read_text() for name in ("plain", "out")}) == 1
+
+
+def test_a_float32_model_is_calibrated_too(saved, text, tmp_path):
+    source = saved("llama", torch.float32)
+    fpconv.cast_file(source, tmp_path / "plain", "nvfp4")
+    fpconv.cast_file(source, tmp_path / "out", "nvfp4", calibrate_on=text)
+    assert kl(source, tmp_path / "out") < 0.8 * kl(source, tmp_path / "plain")
 
 
 def test_partial_blocks_of_fp8_keep_their_scales(saved, text, tmp_path):
@@ -287,7 +295,9 @@ def test_it_does_not_resume_on_other_text(saved, text, here, run, monkeypatch):
 def test_harm_is_refused(saved, text, here, run, monkeypatch):
     fold = layers._Rounder.fold
     monkeypatch.setattr(layers._Rounder, "fold", lambda own, names, _, by: fold(own, names, (), by))
-    done = run("cast", saved("llama"), "--to", "nvfp4", "-o", "out", "--calibrate-on", text)
+    done = run(
+        "cast", saved("llama"), "--to", "nvfp4", "-o", "out", "--calibrate-on", text, "--resume"
+    )
     done.refused("raised its KL", "leave out --calibrate-on")
     assert not list(here.iterdir())
 

@@ -77,6 +77,15 @@ def test_a_size_that_cannot_be_met_names_the_least_that_can(saved, text, here, r
     assert runtime or kl(saved("llama"), here / "out") < 0.05
 
 
+def test_a_weight_of_unknown_cost_is_scaled_last(saved, text, tmp_path):
+    fpconv.cast_file(saved("gpt2"), tmp_path / "plain", "nvfp4")
+    flags = {"calibrate_on": text, "fit": size_of(tmp_path / "plain") + 20_000}
+    report = fpconv.cast_file(saved("gpt2"), tmp_path / "out", "nvfp4", **flags)
+    assert formats_of(report)["transformer.wpe.weight"] == "dense"
+    assert "attn.c_proj" in str(report)
+    assert kl(saved("gpt2"), tmp_path / "out") < kl(saved("gpt2"), tmp_path / "plain")
+
+
 def test_a_float16_model_gets_no_mix_that_needs_bfloat16(saved, text, tmp_path):
     source = saved("llama", torch.float16)
     flags = {"calibrate_on": text, "fit": "150kB", "keep": "*.0.mlp.down_proj.*"}

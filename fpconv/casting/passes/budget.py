@@ -28,6 +28,7 @@ Encoders = dict[tuple[str, Choice], WeightEncoder]  # by a tensor's name and a s
 DENSE = Reason(Kind.ASKED, "--fit found the room for it")
 _LINEAR, _EXPERTS = "linear", "experts"
 _CURVE_POINTS = 48
+_UNKNOWN_COST = 0.1  # nats, which is about what nvfp4 costs a whole model
 
 
 class FusedGroup(NamedTuple):
@@ -59,8 +60,9 @@ class Budget:
         if least > self._limit:
             unit = 10 ** max(len(str(least)) - 4, 0)  # so as to round up to four digits
             raise UsageError(
-                f"{label}: it cannot fit in {self._limit:,} bytes, as {options.scheme} takes "
-                f"{least:,}; give at least --fit {-(-least // unit) * unit / 1e6:.10g}MB"
+                f"{label}: it cannot fit in {self._limit:,} bytes, as with all that may be in "
+                f"{options.scheme} it takes {least:,}; "
+                f"give at least --fit {-(-least // unit) * unit / 1e6:.10g}MB"
             )
         if self._floors[0] + self._most_room(self._menus[0]) <= self._limit:
             raise UsageError(
@@ -185,9 +187,13 @@ class Budget:
     def choose(self, calibration: Calibration) -> tuple[Formats, FitReport]:
         """Find the formats with the least estimated KL whose files fit."""
 
+        usual = {encoder.tensor for encoder in self._base.encoders}
+
         def cost(tensor: Tensor, choice: Choice) -> float:
-            outcome = calibration.outcomes.get((tensor.name, str(choice)))
-            return outcome.kl if outcome else 0.0
+            if outcome := calibration.outcomes.get((tensor.name, str(choice))):
+                return outcome.kl
+            # An expert may go unused, but a table of positions is used and yet is not measured.
+            return _UNKNOWN_COST if isinstance(choice, Scheme) and tensor not in usual else 0.0
 
         found, curves = [], []
         for menu, floor in zip(self._menus, self._floors, strict=True):

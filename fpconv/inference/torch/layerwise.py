@@ -72,6 +72,9 @@ class FileWeights:
         self.tensors, self.input_scales = tensors, input_scales or {}
         self._replaced: dict[str, Tensor | torch.Tensor] = {}
         self.matrices_read: dict[Matrix, None] = {}  # in order, since it was last cleared
+        # By name, for weights that `orient` has seen: whether the last axis is that of the outputs.
+        self.is_transposed: dict[str, bool] = {}
+        self._last_read: tuple[str, Region] = "", ()
 
     @property
     def scaled_bits(self) -> int | None:
@@ -89,6 +92,7 @@ class FileWeights:
         """Read a tensor as it now stands, in its stored type, or in float32 if it is scaled."""
         tensor = self._replaced.get(name, self.tensors[name])
         region = region or tuple(slice(0, size) for size in tensor.shape)
+        self._last_read = name, region
         if len(region) >= 2 and prod(sizes_of(region[:-2])) == 1:
             self.matrices_read[Matrix(name, tuple(part.start for part in region[:-2]))] = None
         return tensor[region] if isinstance(tensor, torch.Tensor) else _read_region(tensor, region)
@@ -99,6 +103,12 @@ class FileWeights:
         weight.read(lambda values: values[:1, :1])  # which shows its stored name
         scales = (self.input_scales.get(matrix.name) for matrix in self.matrices_read)
         return round_to_nvfp4(rows, scale) if (scale := next(scales, None)) else rows
+
+    def orient(self, weight: LazyWeight) -> None:
+        """Find which way round a product's weight, of [inputs, outputs], is stored."""
+        weight.read(lambda values: values[:1, :2])
+        name, region = self._last_read
+        self.is_transposed[name] = sizes_of(region)[-2:] == [1, 2]
 
     def stand_ins(self) -> dict[str, torch.Tensor]:
         """Make a state dict that holds no floats."""
@@ -381,13 +391,17 @@ class PausedLayer:
 
     def run(self, observer: InputObserver | None = None) -> list[Any]:
         """Run the layer on every batch, with the weights as they now stand."""
-        block, read = self.model.blocks[self.name], self.model.weights.matrices_read
+        block, weights = self.model.blocks[self.name], self.model.weights
+        read = weights.matrices_read
 
         def hook(func: Any, args: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
             read.clear()
             result = compute()
-            if observer and read and lazy_matrix_of(func, args) is not None:
-                observer(tuple(read), args[-2])
+            if observer and read and (weight := lazy_matrix_of(func, args)) is not None:
+                matrices = tuple(read)
+                if matrices[0].name not in weights.is_transposed:
+                    weights.orient(weight)
+                observer(matrices, args[-2])
             return result
 
         self.outputs = None
