@@ -53,6 +53,17 @@ def errors_loop(source: Format, element: Format) -> str:
     return function.finish()
 
 
+def best_loop() -> str:
+    """Build loop(errors, best, strips), which does what `best_candidates` does."""
+    function = Function(np.uint16, np.uint8, int)
+    errors, best, strips = function.arguments
+    places = function.constant(np.arange(CANDIDATES, dtype=np.uint32))
+    with function.loop(0, strips, 1) as loop:
+        own = errors.load(loop.index * CANDIDATES, CANDIDATES).astype(np.uint32)
+        best[loop.index] = (own * CANDIDATES + places).min() & CANDIDATES - 1
+    return function.finish()
+
+
 def round_loop(source: Format, element: Format, quotient: Format) -> str:
     """Build loop(words, divisors, codes, strips, figures). `NumbaPasses` names the figures."""
     function = Function(word_type(source), np.float32, np.uint8, int, np.float64)

@@ -106,6 +106,8 @@ class NumpyPasses:
         errors: Words = np.add.reduce(found.view(_U2), 0, _U2)
         return errors.reshape(-1, CANDIDATES)
 
+    best = staticmethod(best_candidates)
+
     def round(self, divisors: Words, amax: float, codes: Words) -> Stats:
         """Fill `codes`, one to a byte. `amax` is the largest magnitude of all."""
         element, spread = self.element, self._spread(divisors)
@@ -167,6 +169,7 @@ class NumpyPasses:
 class _Loops(NamedTuple):
     amaxes: CompiledLoop
     errors: CompiledLoop
+    best: CompiledLoop
     round: CompiledLoop
 
 
@@ -192,6 +195,13 @@ class NumbaPasses:
         errors = scratch("errors", np.dtype(np.uint16), self.strips * CANDIDATES)
         self._call(self.loops.errors, divisors, table, rows, errors, self.strips)
         return errors.reshape(-1, CANDIDATES)
+
+    def best(self, errors: Words) -> Words:
+        if len(errors) < self.strips:  # larger blocks, which are few
+            return best_candidates(errors)
+        best = np.empty(self.strips, np.uint8)
+        self.loops.best(errors.ctypes.data, best.ctypes.data, self.strips)
+        return best
 
     def round(self, divisors: Words, amax: float, codes: Words) -> Stats:
         unit = 2.0 ** -max(frexp(amax)[1], -126)  # keeps the squares within float32's range
@@ -230,15 +240,16 @@ class ScalingKernel:
     ) -> None:
         self.source, self.element, self.quotient = source, element, quotient
         natural = natural_format(source)
-        amaxes, errors, rounding = (
+        loops = [
             compiled_loop(spec, backend, elements * _SECONDS_SAVED)
             for spec in (
                 LoopSpec("numba_scaled.amax_loop", (natural,), 3),
                 LoopSpec("numba_scaled.errors_loop", (natural, element), 6),
+                LoopSpec("numba_scaled.best_loop", (), 3),
                 LoopSpec("numba_scaled.round_loop", (natural, element, quotient), 5),
             )
-        )
-        self._loops = _Loops(amaxes, errors, rounding) if amaxes and errors and rounding else None
+        ]
+        self._loops = _Loops(*filter(None, loops)) if all(loops) else None
 
     def scale(
         self,
@@ -305,7 +316,7 @@ class ScalingKernel:
                     blocks.spread, (rule.divisors(scales), rule.ratio_rows(scales))
                 )
                 errors = blocks.reduce(np.add, passes.errors(divisors, table, rows))
-                scales = rule.candidate(scales, best_candidates(errors))
+                scales = rule.candidate(scales, passes.best(errors))
             return scales, passes.round(blocks.spread(rule.divisors(scales)), largest, out)
 
     def _pack(self, codes: Words) -> Words:
