@@ -1,9 +1,7 @@
 """The tokens to calibrate on: the user's text, or text that the model writes itself."""
 
 import logging
-import os
 from dataclasses import dataclass
-from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fpconv.calibrate import SLOW_TO_WRITE
+from fpconv.checking.plain_load import free_memory
 from fpconv.core.errors import InputError
 from fpconv.inference.torch.evaluator import TorchEvaluator
 from fpconv.inference.torch.layerwise import LayerwiseModel
@@ -96,19 +95,13 @@ def _first_tokens(model: LayerwiseModel, maker: CorpusMaker, count: int, seed: i
     return torch.tensor([[*maker.start, token] for token in drawn])
 
 
-def _physical_memory() -> float:
-    if not hasattr(os, "sysconf"):  # as on Windows
-        return inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def _generate(model: LayerwiseModel, prompts: Tensor, window: int, progress: Progress) -> Tensor:
     dtype = TorchEvaluator(model.module).main_dtype
     label, weights = model.saved.label, sum(t.count for t in model.weights.tensors.values())
-    if (needed := weights * dtype.itemsize * 3 // 2) > (memory := _physical_memory()):
+    if (needed := weights * dtype.itemsize * 3 // 2) > (memory := free_memory()):
         raise InputError(
-            f"{label}: writing its own text would take {size(needed)} of memory, and this "
-            f"machine has {size(memory)}; give it text with {_SKIP}"
+            f"{label}: writing its own text would take {size(needed)} of memory, and "
+            f"{size(memory)} is free; give it text with {_SKIP}"
         )
     if weights > SLOW_TO_WRITE:
         logging.getLogger("fpconv").warning(

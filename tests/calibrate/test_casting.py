@@ -5,6 +5,7 @@ import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,6 +93,27 @@ def test_a_float32_model_is_calibrated_too(saved, text, tmp_path):
     fpconv.cast_file(source, tmp_path / "plain", "nvfp4")
     fpconv.cast_file(source, tmp_path / "out", "nvfp4", calibrate_on=text)
     assert kl(source, tmp_path / "out") < 0.8 * kl(source, tmp_path / "plain")
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("llama", "nvfp4"), ("mixtral", "mxfp4")])
+def test_an_mlx_folder_gains_too_and_passes_its_check(saved, text, tmp_path, family, scheme):
+    source = saved(family)
+    fpconv.cast_file(source, tmp_path / "plain", scheme, for_="mlx")
+    flags = {"for_": "mlx", "calibrate_on": text, "check": True}
+    assert fpconv.cast_file(source, tmp_path / "out", scheme, **flags).check.ok
+    assert kl(source, as_dense(tmp_path / "out")) < 0.8 * kl(source, as_dense(tmp_path / "plain"))
+
+
+@pytest.mark.models
+def test_a_real_model_gains_on_its_own_text(here, monkeypatch):
+    monkeypatch.setattr("fpconv.calibrate.text.TOKENS", 4096)
+    monkeypatch.setattr("fpconv.calibrate.text._WINDOW", 128)
+    name = "EleutherAI/pythia-70m"
+    fpconv.cast_file(f"hf://{name}", "plain", "nvfp4")
+    fpconv.cast_file(f"hf://{name}", "out", "nvfp4", calibrate=True)
+    prose = (Path(__file__).parents[2] / "LICENSE").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids
+    assert kl(name, here / "out", ids) < 0.75 * kl(name, here / "plain", ids)
 
 
 def test_partial_blocks_of_fp8_keep_their_scales(saved, text, tmp_path):
@@ -319,7 +341,7 @@ def test_what_cannot_be_calibrated_is_refused_in_a_line(saved, text, here, run, 
     cast(llama, "--calibrate-on", "short.txt").refused("short.txt", "too few")
     cast(llama, "--calibrate-on", "binary.txt").refused("binary.txt", "UTF-8")
     cast(llama, "--calibrate-on", "absent.txt").refused("absent.txt")
-    monkeypatch.setattr("fpconv.calibrate.text._physical_memory", lambda: 1000)
+    monkeypatch.setattr("fpconv.calibrate.text.free_memory", lambda: 1000)
     cast(llama, "--calibrate").refused("memory", "--calibrate-on FILE")
     assert not (here / "out").exists()
 
