@@ -102,8 +102,8 @@ def _check_whole_model(container: Container, options: Options) -> None:
     if options.runtime not in (None, container.runtime):
         raise UsageError(
             f"a {container} file, as any output in {container.targets[-1]} or from {container} is, "
-            f"runs only in {container.runtime}; for {options.runtime}, cast the model's folder to "
-            "a folder, in another scheme such as mxfp8"
+            f"runs only in {container.runtime}; leave out --for, or cast the model's folder to a "
+            "folder, in a scheme such as mxfp8"
         )
     misfits = {
         "--layout": options.layout,
