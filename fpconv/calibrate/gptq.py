@@ -64,7 +64,7 @@ def make_hessian(batches: list[Tensor], dtype: torch.dtype = torch.float32) -> T
 
 
 def factorize(hessian: Tensor, tokens: int, group: int) -> Factor | None:
-    """Order, damp and factor a Hessian. Return None if it is not finite.
+    """Order, damp and factor a Hessian, in its own memory. Return None if it is not finite.
 
     The largest inputs go first, as they have the most others to make up for them. Each `group` of
     neighbours, which share a scale, stays together.
@@ -75,18 +75,17 @@ def factorize(hessian: Tensor, tokens: int, group: int) -> Factor | None:
     within = sizes.argsort(dim=1, stable=True) + torch.arange(0, len(hessian), group)[:, None]
     # Cholesky's last pivot is the input that is rounded first.
     backwards = within[sizes.amax(1).argsort(stable=True)].flatten()
-    damped = hessian.index_select(0, backwards).gather(1, backwards.expand(hessian.shape))
-    diagonal = damped.diagonal()
+    torch.gather(hessian.index_select(0, backwards), 1, backwards.expand_as(hessian), out=hessian)
+    diagonal = hessian.diagonal()
     # The fewer the tokens, the more of each correlation is chance.
     damping = diagonal * (_DAMPING * len(hessian) / tokens) + _FLOOR * diagonal.mean()
     for attempt in range(_TRIES):  # products in bfloat16 can leave it just short of definite
         diagonal += damping * 8**attempt
-        lower, failed = torch.linalg.cholesky_ex(damped)
+        lower, failed = torch.linalg.cholesky_ex(hessian)
         if not failed:
-            del damped, diagonal
-            upper = lower.flip(0, 1).contiguous()
-            pivots = upper.diagonal().clone()
-            return Factor(backwards.flip(0), upper.div_(pivots), (pivots / pivots.max()).square())
+            hessian.numpy()[:] = lower.numpy()[::-1, ::-1]  # torch's flip would make a copy
+            pivots = diagonal.clone()
+            return Factor(backwards.flip(0), hessian.div_(pivots), (pivots / pivots.max()).square())
     return None
 
 

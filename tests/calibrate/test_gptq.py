@@ -48,7 +48,7 @@ def plain_codes(weights, scheme):
 def calibrate(problem, plain, group):
     weights, inputs = problem
     hessian = gptq.make_hessian(list(torch.from_numpy(inputs).split(400)))
-    factor = gptq.factorize(hessian, TOKENS, group)
+    factor = gptq.factorize(hessian.clone(), TOKENS, group)
     damped = hessian.double().numpy()
     sizes = damped.diagonal()
     damped = damped + np.diag(sizes * gptq._DAMPING * INPUTS / TOKENS + gptq._FLOOR * sizes.mean())
