@@ -116,7 +116,7 @@ def test_gguf_mixes_in_q8_0_and_weighs_the_embedding(text, here, name):
     limit = (here / "plain.gguf").stat().st_size + 30_000
     report = fpconv.cast_file(source, "out.gguf", "nvfp4", calibrate_on=text, fit=limit)
     assert (here / "out.gguf").stat().st_size == report.calibration.fit.bytes <= limit
-    assert formats_of(report)["model.embed_tokens.weight"] in ("nvfp4", "q8_0")
+    assert formats_of(report)["model.embed_tokens.weight"] == "q8_0"  # tied, so never nvfp4
     _, types, values = gguf_models.read_gguf(here / "out.gguf")
     assert {"NVFP4", "Q8_0"} < set(types.values())
     # No fold touches the output projection, so the package's own decoding must come close.

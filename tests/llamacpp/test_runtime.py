@@ -63,6 +63,10 @@ def test_logits_agree_with_transformers(saved, here, name):
 @pytest.mark.parametrize("name", [name for name in MODELS if " " not in name or "bias" in name])
 def test_llama_cpp_computes_with_the_values_that_we_measured(saved, here, name, to):
     rule = {"*embed*": to, "lm_head*": to} if name in ("llama", "qwen2") else None
+    if (name, to) == ("qwen2", "nvfp4"):  # its head is tied
+        with pytest.raises(fpconv.UsageError, match="head too"):
+            fpconv.cast_file(saved(name), "model.gguf", to, rule=rule)
+        rule = {"*embed*": "mxfp4"}
     fpconv.cast_file(saved(name), "model.gguf", to, rule=rule)
     tokens, logits = llama_logits(Path("model.gguf"), PROSE)
     decoded = decode_like(saved(name), "model.gguf", here / "decoded")

@@ -18,10 +18,10 @@ from fpconv.casting.plan import Convert, Keep, Measurements, Plan, Quantize, Ste
 from fpconv.containers.base import Checkpoint, DType, Entry, Tensor
 from fpconv.containers.gguf import find_value
 from fpconv.containers.registry import GGUF
-from fpconv.core.errors import InputError, counted, some_of
+from fpconv.core.errors import InputError, UsageError, counted, some_of
 from fpconv.core.formats import BFLOAT16, FLOAT16, FLOAT32
 from fpconv.core.reasons import Kind, Notice, Reason
-from fpconv.core.schemes import Q8_0, Scheme, Target
+from fpconv.core.schemes import NVFP4, Q8_0, Scheme, Target
 from fpconv.kernels.scaled_write import ScalingKernel
 from fpconv.llamacpp import architectures, tensors
 from fpconv.llamacpp.architectures import EMBEDDING, HEAD
@@ -74,6 +74,10 @@ class Roles:
             if is_matrix and tensor.dtype.format and scale_name(name) not in self._taken:
                 self.matrices[name].append(tensor)
 
+    def aborts_on(self, name: str, scheme: object) -> bool:
+        """Whether llama.cpp fails an assertion, as it does for nvfp4 in a head that is tied."""
+        return scheme == NVFP4 and name == EMBEDDING and HEAD not in self._taken
+
     def takes_global_scale(self, tensor: Tensor) -> bool:
         name = self.names[tensor]
         has_bias = name.removesuffix("weight") + "bias" in self._taken
@@ -82,8 +86,10 @@ class Roles:
 
 def list_choices(plan: Plan) -> Iterator[tuple[list[Tensor], list[Scheme]]]:
     """Yield each group of weights that must share a type, and its schemes from the smallest."""
-    for members in Roles(plan).matrices.values():
-        fitting = (scheme for scheme in BLOCKS if not LAYOUT.obstacle(members[0].shape, scheme))
+    roles = Roles(plan)
+    for name, members in roles.matrices.items():
+        allowed = (scheme for scheme in BLOCKS if not roles.aborts_on(name, scheme))
+        fitting = (scheme for scheme in allowed if not LAYOUT.obstacle(members[0].shape, scheme))
         yield members, sorted(fitting, key=lambda scheme: scheme.bits)
 
 
@@ -98,6 +104,11 @@ def choose_types(plan: Plan, options: Options, measured: Measurements) -> Plan:
         default = Q8_0 if options.scheme and name in (EMBEDDING, HEAD) else options.to
         asked = (measured.choice_for(t.name) or selector.asked(t) for t in members)
         wish = max(filter(None, asked), key=_bits, default=default)
+        if roles.aborts_on(name, wish):
+            raise UsageError(
+                f"{plan.model.label}: llama.cpp does not load {wish} in {members[0].name}, which "
+                "is the head too; give it mxfp4 or q8_0 in the --rule"
+            )
         if isinstance(wish, Scheme) and LAYOUT.obstacle(members[0].shape, wish):
             misfits += members
             wish = LAYOUT.obstacle(members[0].shape, Q8_0) or Q8_0
