@@ -26,7 +26,7 @@ def test_an_install_outside_the_checkout(here, kind):
         return subprocess.run([here / "env/bin/fpconv", *args], capture_output=True, text=True)
 
     assert list(here.glob("env/lib/*/site-packages/fpconv/py.typed"))
-    assert "2 overflow" in fpconv("cast", "tiny.safetensors", "--to", "fp16").stdout
+    assert "2 would overflow" in fpconv("cast", "tiny.safetensors", "--to", "fp16").stdout
     assert fpconv("stats", "tiny.safetensors", "--html", "r.html").returncode == 0
     assert "0x4049" in fpconv("inspect", "3.14", "--format", "bf16").stdout
     assert fpconv("cast", "tiny.safetensors", "--to", "bf16", "-o", "m.pt").returncode == 0

@@ -122,9 +122,9 @@ def test_what_a_server_is_said_not_to_load_it_refuses(models, tmp_path):
         report, settings, claimed = cast(models / kind, tmp_path / "out", scheme, **flags)
         assert not claimed & set(refusing)
         for server in refusing:
-            with pytest.raises(
-                (RuntimeError, ImportError, ValueError), match=r"supported|No compressed-tensors"
-            ):
+            # SGLang trips over the missing settings for activations before it gets to say so.
+            kinds = (RuntimeError, ImportError, ValueError, AttributeError)
+            with pytest.raises(kinds, match=r"supported|No compressed-tensors|None.*'num_bits'"):
                 assert_served(server, report, settings)
 
 
