@@ -15,7 +15,7 @@ SEARCHES = {
     "fp8-tensor": [True],
     "fp8-channel": [False, True],
     "mxfp8": [True],
-    "mxfp4": [False, True],
+    "mxfp4": [True],
     "nvfp4": [False, True],
 }
 TEXT = """\
