@@ -63,6 +63,22 @@ def test_memory_stays_flat_when_the_input_grows_tenfold(here, command):
     assert peak(200) < peak(20) + 10
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_small_file_of_a_data_set_takes_little_memory(here):
+    def peak(count):
+        (here / "d").mkdir(exist_ok=True)
+        for number in range(count):
+            (here / f"d/{number}.npy").write_bytes(content)
+        command = ["cast", "d", "--to", "fp16", "--dry-run", "-q", "--backend", "numpy"]
+        words = [sys.executable, "-c", PEAK_MEMORY, *command]
+        return int(subprocess.run(words, capture_output=True, check=True).stdout) * 1000
+
+    np.save("x.npy", weights(16).numpy())
+    content = (here / "x.npy").read_bytes()
+    few = peak(2000)
+    assert peak(8000) < few + 6000 * 1500
+
+
 def test_a_file_larger_than_the_address_space(spawn, here):
     sparse_safetensors(here / "m.safetensors", 3000)
 

@@ -7,21 +7,24 @@ work/              files being written
 
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from fpconv import __version__
+from fpconv.casting.plan import TensorFile
 from fpconv.casting.write import FileResult
 from fpconv.core.errors import Error, GateError, OutputError
 from fpconv.core.reasons import Kind, Reason
 from fpconv.core.stats import Norm, Stats
+from fpconv.source.model import Model
 from fpconv.storage.transaction import Output, remove
 from fpconv.stream.report import TensorReport
 
-VERSION = 3
+VERSION = 4
 
 
 class ClusterError(Error):
@@ -35,29 +38,32 @@ class Journal:
         self.out, self.work = out, root.absolute() / "work"
         self._done = root / "done" / out.name
 
-    def _entry(self, paths: Sequence[PurePosixPath]) -> Path:
+    def _entry(self, files: Sequence[TensorFile]) -> Path:
         """Name a batch's entry after its first file, so that writing that anew replaces it."""
-        return self._done / f"{hashlib.sha256(bytes(paths[0])).hexdigest()}.json"
+        return self._done / f"{hashlib.sha256(bytes(files[0].path)).hexdigest()}.json"
 
     def record(
-        self, fingerprint: str, paths: Sequence[PurePosixPath], results: Sequence[FileResult]
+        self, fingerprint: str, files: Sequence[TensorFile], results: Sequence[FileResult]
     ) -> None:
         rows = [[r.size, r.tensors, r.colliding, list(r.exponents.items())] for r in results]
         self._done.mkdir(parents=True, exist_ok=True)
-        self._entry(paths).write_text(json.dumps({fingerprint: rows}, default=_to_json))
+        self._entry(files).write_text(json.dumps({fingerprint: rows}, default=_to_json))
 
-    def recall(self, fingerprint: str, paths: Sequence[PurePosixPath]) -> list[FileResult] | None:
+    def recall(self, fingerprint: str, files: Sequence[TensorFile]) -> list[FileResult] | None:
         """Return a batch's results if both its entry and its files are whole, or else forget it."""
         with suppress(OSError, ValueError, TypeError, KeyError):
-            rows = json.loads(self._entry(paths).read_bytes())[fingerprint]
+            rows = json.loads(self._entry(files).read_bytes())[fingerprint]
             results = [_from_json(*row) for row in rows]
-            if [(self.out / path).stat().st_size for path in paths] == [r.size for r in results]:
+            sizes = [sum((self.out / p).stat().st_size for p in file.paths) for file in files]
+            if sizes == [result.size for result in results]:
                 return results
-        self._entry(paths).unlink(missing_ok=True)
+        self._entry(files).unlink(missing_ok=True)
         return None
 
 
-def _to_json(record: TensorReport | Stats | Kind) -> Any:
+def _to_json(record: TensorReport | Stats | Norm | Kind) -> Any:
+    if isinstance(record, Norm):
+        return record.peak, record.squares
     if isinstance(record, Kind):
         return record.name
     return [getattr(record, name) for name in record.__dataclass_fields__]
@@ -79,20 +85,20 @@ def _from_json(size: int, tensors: list[Any], colliding: Any, exponents: list[An
 
 
 @contextmanager
-def resumable(output: Output, options: str, resume: bool) -> Iterator[None]:
+def resumable(
+    output: Output, models: Sequence[Model], options: str, resume: bool
+) -> Iterator[None]:
     """Stamp a staging folder, or check its stamp, and keep its finished files if the cast stops.
 
     They outlive an interruption, and any failure of a cast that asked to resume.
     """
     staging = output.staging
-    sources = {
-        str(path.absolute()): list(known[:3])
-        for model in output.sources
-        for path, known in model.files.items()
-        if known
-    }
+    sources = hashlib.sha256()
+    for model in models:
+        for name, state in model.files.states():
+            sources.update(ascii((os.path.abspath(name), state)).encode())  # noqa: PTH100
     stamp = {
-        "the source": sources,
+        "the source": sources.hexdigest(),
         "the options": options,
         "fpconv's version": [__version__, VERSION],
     }

@@ -85,12 +85,24 @@ class Step(NamedTuple):
 
 
 class TensorFile(NamedTuple):
-    """A file of tensors to write."""
+    """A file of tensors to write, or a bundle of files."""
 
     path: PurePosixPath  # within the output's folder
     container: Container
     steps: list[Step]
     writer: Writer
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each file that it makes in the folder of `path`."""
+        source = self.writer.source
+        return source.file_names if source.bundled else [self.path.name]
+
+    @property
+    def paths(self) -> list[str]:
+        """Those files' paths within the output's folder."""
+        within = str(self.path).removesuffix(self.path.name)
+        return [within + name for name in self.names]
 
     @property
     def bytes_read(self) -> int:

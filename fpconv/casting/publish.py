@@ -7,11 +7,12 @@ import shutil
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fpconv.casting.plan import Plan
 from fpconv.core.errors import OutputError, UsageError
@@ -54,14 +55,15 @@ def stage_outputs(plans: Sequence[Plan], options: Options) -> Iterator[list[Stag
             own = [places[number] for number in numbers]
             has_folders = any(place.is_folder for place in own)
             resume = options.resume and has_folders
-            sources: list[Input] = [*(plans[n].model for n in numbers), *_find_bystanders(own)]
+            models = [plans[number].model for number in numbers]
+            sources: list[Input] = [*models, *_find_bystanders(own)]
             output = stack.enter_context(
                 transaction(own, sources, force=options.force, resume=resume, others=everyone)
             )
             if has_folders:
                 from fpconv.casting.journal import resumable
 
-                stack.enter_context(resumable(output, options.stamp, resume))
+                stack.enter_context(resumable(output, models, options.stamp, resume))
             staged = sum(path.stat().st_size for path in output.staging.new.rglob("*"))
             output.check_space(sum(place.size for place in own) - staged)
             for number, place in zip(numbers, own, strict=True):
@@ -77,7 +79,7 @@ class Bystander:
     """An ONNX model that is no part of the cast, and whose data files no output may replace."""
 
     label: str
-    files: dict[Path, Any]
+    files: set[Path]
 
     def check_unchanged(self) -> None:
         """Do nothing, as the cast does not depend on its values."""
@@ -85,7 +87,7 @@ class Bystander:
 
 def _find_bystanders(places: Sequence[Place]) -> Iterator[Bystander]:
     """Find the ONNX models that stay, beside or one folder above a file that is to be replaced."""
-    paths = [path for place in places for path in (*(place.files or [place.path]), *place.stale)]
+    paths = [path for place in places for path in (*place.files, *place.stale)]
     paths += [Path(f"{path}.data") for path in paths if path.suffix == ".onnx"]  # if it grows
     existing = list(filter(os.path.lexists, paths))
     real = {folder: folder.resolve() for folder in {path.parent for path in existing}}
@@ -96,7 +98,7 @@ def _find_bystanders(places: Sequence[Place]) -> Iterator[Bystander]:
                 with suppress(ImportError):  # without the extra, no model can be read
                     from fpconv.containers.onnx_model import find_data_files
 
-                    yield Bystander(str(path), dict.fromkeys(find_data_files(path)))
+                    yield Bystander(str(path), find_data_files(path))
 
 
 @contextmanager
@@ -144,21 +146,19 @@ def place_of(plan: Plan) -> Place:
     with_data = [graph.path for graph in plan.graphs if graph.weights.shards[0].data_files]
     if not destination.is_folder:
         files = [path, *(path.with_name(f"{path.name}.data") for _ in with_data)]
-        return Place(path, False, size, files, source=model if destination.in_place else None)
-    written = [
-        *(file.path for file in plan.files),
-        *(file.path for file in (*plan.side_files, *plan.indexes)),
-        *(graph.path for graph in plan.graphs),
-        *(name.with_name(f"{name.name}.data") for name in with_data),
-    ]
+        return Place(path, files, size=size, source=model if destination.in_place else None)
+    written = chain(
+        (PurePosixPath(name) for file in plan.files for name in file.paths),
+        (file.path for file in (*plan.side_files, *plan.indexes)),
+        (graph.path for graph in plan.graphs),
+        (name.with_name(f"{name.name}.data") for name in with_data),
+    )
     return _place_of_folder(plan, path, written, size)
 
 
-def _place_of_folder(
-    plan: Plan, path: Path, written: Collection[PurePosixPath], size: int
-) -> Place:
+def _place_of_folder(plan: Plan, path: Path, names: Iterable[PurePosixPath], size: int) -> Place:
     model, destination = plan.model, plan.destination
-    place = Place(path, True, size, adds=destination.adds_variant)
+    place = Place(path, [path], True, size, adds=destination.adds_variant)
     source = (model.folder.root if model.folder else model.path).resolve()
     target = path.parent.resolve() / path.name
     if source in target.parents:
@@ -169,6 +169,10 @@ def _place_of_folder(
         return place
     if model.folder and target in source.parents:
         raise OutputError(f"{path}: it holds the source; choose a new name")
+    other = next((name for name in os.listdir(path) if ".fpconv-" not in name), None)  # noqa: PTH208
+    if other is None:
+        return replace(place, files=[])
+    written = list(names)
     place.files = [path / name for name in written]
     subfolders = {name.parent for name in written if may_hold_numbers(name)}
     present = [
@@ -177,10 +181,9 @@ def _place_of_folder(
         if (path / subfolder).is_dir() and (path / subfolder).resolve() == target / subfolder
         for name in os.listdir(path / subfolder)  # noqa: PTH208
     ]
-    others = [child.name for child in path.iterdir() if ".fpconv-" not in child.name]
-    if others and not any(map(may_hold_numbers, present)):
+    if not any(map(may_hold_numbers, present)):
         place.refusal = (
-            f"it holds {others[0]} and no weights to replace, so it is not an earlier output; "
+            f"it holds {other} and no weights to replace, so it is not an earlier output; "
             "choose a new name"
         )
     sets = {weights_of(name) for name in written if may_hold_numbers(name)}
@@ -190,7 +193,7 @@ def _place_of_folder(
         if not destination.adds_variant:
             files = model.folder.files
             stale -= model.folder.unlisted  # another model's, unless it was read
-            stale.update(files.weights, files.indexes, files.copied)  # a graph may stay as it is
+            stale.update(model.weight_files, files.indexes, files.copied)  # a graph may stay
             stale = {
                 name for name in stale if (path / name).parent.resolve() == target / name.parent
             }

@@ -49,7 +49,8 @@ class SourceCast:
         earlier, self.measured = self.plan, measured
         self.plan = plan_cast(earlier.model, earlier.destination, options, measured)
         if self.stage and earlier.destination.is_folder:
-            for path in {f.path for f in earlier.files} - {f.path for f in self.plan.files}:
+            planned = {file.path for file in self.plan.files}
+            for path in (p for f in earlier.files if f.path not in planned for p in f.paths):
                 (self.stage.path / path).unlink(missing_ok=True)
 
 
@@ -182,8 +183,10 @@ def _write_weights(
         return _write_files(cast, options, executor, tally)
 
     results = _write_files(cast, options, executor, tally)
-    if resumed := sum(result.was_resumed for result in results):
-        files = counted(len(results), "file")
+    if any(result.was_resumed for result in results):
+        counts = [len(file.names) for file in cast.plan.files]
+        resumed = sum(n for n, result in zip(counts, results, strict=True) if result.was_resumed)
+        files = counted(sum(counts), "file")
         report.warnings.append(f"resumed with {resumed:,} of {files} already done")
     if options.schemes:
         from fpconv.casting.held import find_unscalable

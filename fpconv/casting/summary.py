@@ -20,6 +20,8 @@ from fpconv.storage.jsonfile import CONFIG
 from fpconv.stream.report import TensorReport
 from fpconv.stream.runner import Runner
 
+_FORMAT_IN_NAME = re.compile(r"\.(fp16|bf16|fp32)[.-][^/]*$")
+
 
 def check_nothing_is_lost(plan: Plan) -> None:
     """Refuse a cast in place whose new files would not hold all that the old ones do."""
@@ -187,10 +189,10 @@ def _names(plan: Plan, options: Options) -> Iterator[str]:
             "left out, so this is for reading them and not for running the model"
         )
     misnamed = [
-        str(file.path)
+        path
         for file in plan.files
-        if (named := re.search(r"\.(fp16|bf16|fp32)[.-]", file.path.name))
-        and named[1] != options.to.short_name
+        for path in file.paths
+        if (named := _FORMAT_IN_NAME.search(path)) and named[1] != options.to.short_name
     ]
     if misnamed and destination.is_folder:
         yield f"cast to {options.to.name}, whatever their names say: {some_of(misnamed)}"

@@ -64,8 +64,7 @@ def write_folder(
     batches = {_fingerprint(plan.files[batch]): batch for batch in _batch_files(plan.files)}
     todo = {}
     for key, batch in batches.items():
-        paths = [file.path for file in plan.files[batch]]
-        if results := finished.get(key) or (journal and journal.recall(key, paths)):
+        if results := finished.get(key) or (journal and journal.recall(key, plan.files[batch])):
             finished[key] = results
             advance(sum(file.bytes_read for file in plan.files[batch]))
         else:
@@ -80,16 +79,22 @@ def write_folder(
         for key, results in arrivals:
             finished[key] = results
             if journal:
-                journal.record(key, [file.path for file in plan.files[todo[key]]], results)
+                journal.record(key, plan.files[todo[key]], results)
     return [result for key in batches for result in finished[key]]
 
 
-def _batch_files(files: Sequence[TensorFile]) -> list[slice]:
+def _batch_files(files: Sequence[TensorFile]) -> Iterator[slice]:
     """Group files into tasks: one for each shard, with small files batched to share a flush."""
-    are_small = sum(file.writer.size for file in files) < len(files) * _SMALL_FILE
-    size = max(-(-len(files) // _MOST_BATCHES), min(len(files) // 16, _FLUSHED_AT_ONCE))
-    size = size if are_small else 1
-    return [slice(first, first + size) for first in range(0, len(files), size)]
+    counts = [len(file.names) for file in files]
+    total = sum(counts)
+    are_small = sum(file.writer.size for file in files) < total * _SMALL_FILE
+    size = max(total / _MOST_BATCHES, min(total // 16, _FLUSHED_AT_ONCE)) if are_small else 1
+    first = filled = 0
+    for stop, count in enumerate(counts, 1):
+        filled += count
+        if filled >= size or stop == len(files):
+            yield slice(first, stop)
+            first, filled = stop, 0
 
 
 def _fingerprint(files: Sequence[TensorFile]) -> str:
@@ -117,11 +122,11 @@ def _write_batch(
         (private / subfolder).mkdir(parents=True, exist_ok=True)
         (out / subfolder).mkdir(parents=True, exist_ok=True)
     try:
-        paths = [private / file.path for file in files]
-        results = list(map(writer.write, files, paths))
-        flush(paths)
-        for file, path in zip(files, paths, strict=True):
-            path.replace(out / file.path)
+        results = [writer.write(file, private / file.path) for file in files]
+        paths = [path for file in files for path in file.paths]
+        flush(f"{private}/{path}" for path in paths)
+        for path in paths:
+            os.replace(f"{private}/{path}", f"{out}/{path}")  # noqa: PTH105 (pathlib is slow)
     finally:
         remove(private)
     return results

@@ -54,7 +54,7 @@ class FileWriter:
         profile = options.html is not None
         self._runner = Runner(options.backend, options.threads, options.seed, profile, advance)
         if len(plan.model.shards) > 1:  # a back end is chosen by the size of the whole job
-            self._runner.prepare(list(_jobs_for(plan.steps, options.rounding, None)))
+            self._runner.prepare(_jobs_for(plan.steps, options.rounding, None))
 
     def write(self, file: TensorFile, path: Path | None) -> FileResult:
         """Write a file at `path`, or only measure it if there is none."""
@@ -85,7 +85,7 @@ class FileWriter:
         finally:
             writer.source.release()
             del writer.resources  # a data set has a writer for each file
-        result.size = path.stat().st_size if path else writer.size
+        result.size = path.stat().st_size if path and not writer.source.bundled else writer.size
         result.exponents = self._runner.take_exponents()
         return result
 

@@ -134,11 +134,19 @@ class Checkpoint:
     unread: list[Unread] = field(default_factory=list)
     data_files: list[Path] = field(default_factory=list)  # what it reads besides `path`
     dropped: list[str] = field(default_factory=list)  # the names that `ReadOptions.drop` took out
+    size: int = 0  # the bytes of its files, if it has any
+    bundled: bool = False  # each tensor is a small file of its own, beside `path`
 
     @property
     def folder(self) -> Path:
         """Where its config would lie."""
         return self.path if self.container.is_folder else self.path.parent
+
+    @property
+    def file_names(self) -> list[str]:
+        """The name of its file, or of each file of a bundle."""
+        suffix = self.path.suffix
+        return [t.local_name + suffix for t in self.tensors] if self.bundled else [self.path.name]
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -53,10 +53,11 @@ class Header(NamedTuple):
     on_disk: np.dtype[Any]  # the words, in the file's byte order
     data_start: int
     notice: str | None
+    values: int
 
     @property
     def file_size(self) -> int:
-        return self.data_start + prod(self.shape) * self.on_disk.itemsize
+        return self.data_start + self.values * self.on_disk.itemsize
 
 
 def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> Header:
@@ -81,7 +82,8 @@ def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> 
     dtype, notice = _interpret(stated, named or hint, where)
     swapped = dtype.numpy is None and stated.byteorder == ">"
     on_disk = dtype.word.newbyteorder(">") if swapped else dtype.word
-    header = Header(shape, dtype, fortran and len(shape) > 1, on_disk, file.tell(), notice)
+    fortran = fortran and len(shape) > 1
+    header = Header(shape, dtype, fortran, on_disk, file.tell(), notice, prod(shape))
     if header.file_size != size:
         cause = "truncated" if size < header.file_size else "longer than its one array"
         raise InputError(
@@ -90,7 +92,7 @@ def read_header(file: IO[bytes], where: str, size: int, hint: Format | None) -> 
     return header
 
 
-@lru_cache(256)  # a data set repeats a few headers many times
+@lru_cache(256)  # the members of a .npz repeat a few headers many times
 def _parse(text: str) -> tuple[tuple[int, ...], bool, np.dtype[Any], Format | None]:
     with warnings.catch_warnings(action="ignore"):  # damage can look like a bad escape
         fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
@@ -140,16 +142,16 @@ def _is_anonymous(dtype: DType) -> bool:
     return dtype.format is not None and not hasattr(np, dtype.name)
 
 
-def encode_header(entry: Entry, where: object) -> bytes:
-    if len(entry.tensor.shape) > MAX_DIMENSIONS:
+def encode_header(tensor: Tensor, dtype: DType, where: object) -> bytes:
+    if len(tensor.shape) > MAX_DIMENSIONS:
         raise InputError(
-            f"{where}: {entry.tensor.name} has over the {MAX_DIMENSIONS} dimensions that NumPy "
+            f"{where}: {tensor.name} has over the {MAX_DIMENSIONS} dimensions that NumPy "
             "allows; write a .safetensors file"
         )
-    return _encode_header(entry.dtype, entry.tensor.shape)
+    return _encode_header(dtype, tensor.shape)
 
 
-@lru_cache(256)
+@lru_cache(4096)
 def _encode_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
     if dtype.numpy is not None:
         stated = dtype.numpy
@@ -162,8 +164,9 @@ def _encode_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
     return npy_format.magic(version, 0) + len(text).to_bytes(length_size, "little") + text
 
 
-def loading_advice(entries: Sequence[Entry], expression: str) -> list[str]:
-    names = sorted({entry.dtype.name for entry in entries if _is_anonymous(entry.dtype)})
+def loading_advice(entries: Sequence[Entry], expression: str = "np.load(FILE)") -> list[str]:
+    dtypes = {entry.dtype.name: entry.dtype for entry in entries}
+    names = sorted(name for name, dtype in dtypes.items() if _is_anonymous(dtype))
     return [
         f"NumPy files cannot name {name}: load it with {expression}.view(ml_dtypes.{name})"
         for name in names
@@ -206,9 +209,9 @@ class NpyWriter(Writer):
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
         entry = self.only_entry("a .npy file")
-        self._header = encode_header(entry, source.path)
+        self._header = encode_header(entry.tensor, entry.dtype, source.path)
         self.size = len(self._header) + entry.tensor.count * entry.dtype.word.itemsize
-        self.warnings += loading_advice(entries, "np.load(FILE)")
+        self.warnings += loading_advice(entries)
 
     def open(self, path: Path) -> list[Write]:
         file = self.create(path)

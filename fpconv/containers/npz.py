@@ -169,7 +169,7 @@ class NpzWriter(Writer):
     def __init__(self, entries: Sequence[Entry], source: Checkpoint) -> None:
         super().__init__(entries, source)
         self._origin = source.origin if isinstance(source.origin, _NpzOrigin) else None
-        self._headers = [npy.encode_header(entry, source.path) for entry in entries]
+        self._headers = [npy.encode_header(e.tensor, e.dtype, source.path) for e in entries]
         for entry in entries:
             name = f"{entry.tensor.local_name}.npy"
             if (

@@ -95,8 +95,12 @@ class Container:
             raise InputError(f"{path}: cannot read it ({first_line(error)})") from error
         return checkpoint
 
-    def writer(self, path: Path) -> "type[Writer]":
+    def writer(self, path: Path, *, bundled: bool = False) -> "type[Writer]":
         """Return the class that writes such files. `path` is what an error would name."""
+        if bundled:
+            from fpconv.containers.bundle import BundleWriter
+
+            return BundleWriter
         writer: type[Writer] = getattr(self._import(path), f"{self.name.capitalize()}Writer")
         return writer
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from math import sqrt
-from typing import NamedTuple
 
 EVENTS = ("nan", "inf", "overflow", "underflow", "subnormal", "inexact")
 COUNTS = ("elements", *EVENTS)
@@ -11,11 +10,21 @@ FIELDS = (*COUNTS, "max_abs", "max_abs_error", "relative_error")
 MUCH_UNDERFLOW = 0.01  # of a tensor's nonzero values; a few tiny weights vanish in any model
 
 
-class Norm(NamedTuple):
-    """An L2 norm as `peak * sqrt(squares)`, which neither overflows nor underflows."""
+class Norm(complex):
+    """An L2 norm as `peak * sqrt(squares)`, which neither overflows nor underflows.
 
-    peak: float = 0.0
-    squares: float = 0.0
+    A complex number holds the two in a third of a tuple's memory, and each tensor has two norms.
+    """
+
+    __slots__ = ()
+
+    @property
+    def peak(self) -> float:
+        return self.real
+
+    @property
+    def squares(self) -> float:
+        return self.imag
 
     @staticmethod
     def joined(norms: Iterable["Norm"]) -> "Norm":

@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
@@ -34,6 +34,8 @@ _NO_WEIGHTS = re.compile(
     r"(?i).*\.(spm|png|jpe?g|gif|webp|bmp|ico|wav|mp3|flac|ogg|mp4|webm|pdf|docx?|pyc|ds_store)"
     r"|(tokenizer|spiece)\.model(\.v\d.*)?|events\.out\.tfevents.*"
 )
+# A .npy file that `sort_files` may leave out, as private or foreign, has one of these in its path.
+_UNUSUAL_ARRAY = re.compile(r"^\.|/\.|openvino_|\.data-0|\.ml")
 _PLAIN_SUFFIXES = ("", ".json", ".txt", ".md", ".py", ".jinja", ".model", ".yaml", ".tiktoken")
 _LOG = re.compile(r"(.*/)?(wandb/.*|.*\.log)")
 MAX_DEPTH = 32
@@ -204,12 +206,32 @@ class Folder:
         return sets
 
 
-def files_in(root: Path, options: ReadOptions) -> dict[PurePosixPath, bool]:
-    """Find a folder's files at any depth, and whether each is reached through a link.
+def files_in(root: Path, options: ReadOptions) -> tuple[list[str], set[str]]:
+    """Find a folder's files at any depth, in order, and those of them reached through a link.
 
-    A private subfolder counts as one file, and is not entered.
+    A private subfolder counts as one file, and is not entered. The relative paths are strings,
+    which for a data set's many files take a fraction of pathlib's time and memory.
     """
-    return dict(_walk(root, PurePosixPath(), (), Counter(), options))
+    found, linked = [], set()
+    for name, is_linked in _walk(root, "", (), Counter(), options):
+        if options.only is None or PurePosixPath(name) in options.only:
+            found.append(name)
+            if is_linked:
+                linked.add(name)
+    return found, linked
+
+
+def split_off_arrays(found: list[str], options: ReadOptions) -> tuple[list[str], list[str]]:
+    """Part the ordinary .npy files from the rest, if no model can be among those."""
+    arrays: list[str] = []
+    others: list[str] = []
+    for name in found:
+        is_array = name.endswith(".npy") and not _UNUSUAL_ARRAY.search(name)
+        is_kept = not (options.drop and is_dropped(PurePosixPath(name), options))
+        (arrays if is_array and is_kept else others).append(name)
+    if any(_is_model_file(PurePosixPath(name)) for name in others):
+        return [], found
+    return arrays, others
 
 
 def scan_folder(path: Path, found: list[PurePosixPath], options: ReadOptions) -> Folder:
@@ -249,11 +271,11 @@ def scan_folder(path: Path, found: list[PurePosixPath], options: ReadOptions) ->
 
 def _walk(
     folder: Path,
-    relative: PurePosixPath,
+    relative: str,
     above: tuple[Path, ...],
     visits: Counter[Path],
     options: ReadOptions,
-) -> Iterator[tuple[PurePosixPath, bool]]:
+) -> Iterator[tuple[str, bool]]:
     real = folder.resolve()
     is_linked = bool(above) and real != above[0] / relative
     visits[real] += 1
@@ -270,19 +292,23 @@ def _walk(
     for entry in children:
         if _HOUSEKEEPING.fullmatch(entry.name):
             continue
-        path = relative / entry.name
+        name = relative + entry.name
+        if entry.is_file(follow_symlinks=False):
+            yield name, is_linked
+            continue
+        path = PurePosixPath(name)
         if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 (it never raises)
-            if not (is_dropped(path, options) or is_private(path) or _LOG.fullmatch(str(path))):
+            if not (is_dropped(path, options) or is_private(path) or _LOG.fullmatch(name)):
                 raise InputError(
                     f"{entry.path}: a link whose target is missing; download the model again, or "
-                    f"add --drop {shell_words(glob.escape(str(path)))}"
+                    f"add --drop {shell_words(glob.escape(name))}"
                 )
-            yield path, True
+            yield name, True
         elif entry.is_dir() and not is_private(path):
-            with suppress(InputError) if options.drops(str(path)) else nullcontext():
-                yield from _walk(Path(entry), path, (*above, real), visits, options)
+            with suppress(InputError) if options.drops(name) else nullcontext():
+                yield from _walk(Path(entry), f"{name}/", (*above, real), visits, options)
         elif entry.is_file() or entry.is_dir():
-            yield path, is_linked or entry.is_symlink()
+            yield name, is_linked or entry.is_symlink()
 
 
 def listed_shards(path: Path, document: dict[str, Any], at: PurePosixPath) -> list[PurePosixPath]:
@@ -344,12 +370,12 @@ def rank_files(paths: Iterable[PurePosixPath]) -> set[PurePosixPath]:
     return parts
 
 
-def is_distributed(folder: Path, names: Collection[str]) -> bool:
-    """Whether torch.distributed.checkpoint wrote it. `names` are the relative paths of its files.
+def is_distributed(folder: Path, found: Iterable[PurePosixPath]) -> bool:
+    """Whether torch.distributed.checkpoint wrote it. `found` are the relative paths of its files.
 
     Raises if it has no whole weights, but only parts of them that fpconv cannot put together.
     """
-    paths = set(map(PurePosixPath, names))
+    paths = set(found)
     if not (parts := rank_files(paths)):
         return False
     weights = [path for path in paths - parts if _is_model_file(path)]

@@ -76,8 +76,9 @@ def is_index(path: PurePath) -> bool:
 
 def weights_of(path: PurePosixPath) -> PurePosixPath:
     """Name the set of weights that a shard or an index belongs to."""
-    name = re.sub(r"(\.\w+)\.index(\.\w+)?\.json$", r"\2\1", path.name)
-    return family(path if name == path.name else path.with_name(name))
+    if ".index." in path.name:
+        path = path.with_name(re.sub(r"(\.\w+)\.index(\.\w+)?\.json$", r"\2\1", path.name))
+    return family(path)
 
 
 def family(path: PurePosixPath) -> PurePosixPath:

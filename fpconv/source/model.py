@@ -1,6 +1,8 @@
 """A source as every command sees it: its tensors, its files, and what was not understood."""
 
 import os
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -10,16 +12,47 @@ from fpconv.core.gates import Unread
 from fpconv.source.folder import Folder, Index
 from fpconv.source.loaders import Loader
 
-Identity = tuple[int, int, int, int]
+
+class Watch:
+    """The files that a job reads, each as it was before its first byte was read.
+
+    A data set has many, so their names are kept in runs, and each one's state as two numbers.
+    """
+
+    def __init__(self) -> None:
+        self._runs: list[str] = []
+        self._marks = array("q")
+
+    def __iter__(self) -> Iterator[str]:
+        return (path for run in self._runs for path in run.split("\0"))
+
+    def add(self, paths: Iterable[Path | str]) -> list[int]:
+        """Note files that are about to be read, and return their sizes."""
+        names, sizes = list(map(str, paths)), []
+        for size, *marks in map(_state_of, names):
+            sizes.append(size)
+            self._marks.extend(marks)
+        self._runs += ["\0".join(names)] if names else []
+        return sizes
+
+    def changed(self) -> str | None:
+        """Name a file that was replaced, cut or rewritten, even with its time put back."""
+        marks = zip(self, self._marks[::2], self._marks[1::2], strict=True)
+        return next((path for path, a, b in marks if _state_of(path)[1:] != (a, b)), None)
+
+    def states(self) -> Iterator[tuple[str, int]]:
+        """Yield each file, with a number for its state that holds on any mount of its disk."""
+        return zip(self, self._marks[::2], strict=True)
 
 
-def identity(path: Path) -> Identity | None:
-    """Return what changes if a file is replaced, cut or rewritten, even with its time put back."""
+def _state_of(path: str) -> tuple[int, int, int]:
+    """Return a file's size, a hash of its size and times, and one of its inode."""
     try:
-        status = os.stat(path)  # noqa: PTH116 (three times as quick, for 100,000 files)
+        status = os.stat(path)  # noqa: PTH116
     except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        return 0, 0, 0
+    size = status.st_size
+    return size, hash((size, status.st_mtime_ns, status.st_ctime_ns)), hash(status.st_ino)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +90,7 @@ class Model:
     index_faults: list[str] = field(default_factory=list)
     dropped_files: list[str] = field(default_factory=list)
     broken_graphs: dict[PurePosixPath, Error] = field(default_factory=dict)
-    files: dict[Path, Identity | None] = field(default_factory=dict)  # all that it reads
+    files: Watch = field(default_factory=Watch)
 
     @property
     def shards(self) -> list[Checkpoint]:
@@ -84,10 +117,16 @@ class Model:
     def dropped(self) -> list[str]:
         return [*(name for shard in self.shards for name in shard.dropped), *self.dropped_files]
 
+    @property
+    def weight_files(self) -> Iterator[PurePosixPath]:
+        """The files of its folder that hold its tensors, besides graphs."""
+        yield from self.folder.files.weights if self.folder else ()
+        for weights in self.sets:
+            if weights.shards[0].bundled:
+                yield from map(weights.name.with_name, weights.shards[0].file_names)
+
     def size_of(self, shard: Checkpoint) -> int:
-        known = map(self.files.get, {shard.path, *shard.data_files})
-        on_disk = sum(size for size, *_ in filter(None, known))
-        return on_disk or sum(tensor.size for tensor in shard.tensors)
+        return shard.size or sum(tensor.size for tensor in shard.tensors)
 
     def leaves_out(self, path: Path) -> bool:
         """Whether this file of its folder is in no output, so that a cast in place must keep it."""
@@ -96,16 +135,12 @@ class Model:
         name = os.path.relpath(path.parent.resolve() / path.name, self.folder.root.resolve())
         return PurePosixPath(Path(name).as_posix()) in self.folder.files.left_out
 
-    def watch(self, *paths: Path) -> None:
-        """Note files before they are read, so that `check_unchanged` covers every byte."""
-        for path in paths:
-            if path not in self.files:
-                self.files[path] = identity(path)
-
     def check_unchanged(self) -> None:
-        for path, before in self.files.items():
-            if identity(path) != before:
-                raise InputError(
-                    f"{path}: it changed while it was being read, so no result can be trusted; "
-                    "run this again once nothing writes to it"
-                )
+        if path := self.files.changed():
+            raise InputError(
+                f"{path}: it changed while it was being read, so no result can be trusted; "
+                "run this again once nothing writes to it"
+            )
+
+    def stop_watching(self) -> None:
+        self.files = Watch()

@@ -29,7 +29,8 @@ def with_page(
         return job()
     from fpconv.report.page import page_html
 
-    place = Place(path := Path(html))
+    path = Path(html)
+    place = Place(path, [path])
     named = (Path(other).resolve() for other in others if other)
     if container_by_extension(path) or path.suffix == ".json" or path.resolve() in named:
         raise UsageError(

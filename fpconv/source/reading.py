@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 from fpconv.containers.base import Checkpoint, ReadOptions, Tensor
@@ -21,6 +22,7 @@ from fpconv.source.folder import (
     is_dropped,
     leads_outside,
     scan_folder,
+    split_off_arrays,
     why_unread,
 )
 from fpconv.source.loaders import (
@@ -41,16 +43,17 @@ def read_weights(model: Model, *, flat: bool | None = None) -> None:
     if flat is not None:
         model.options = replace(model.options, flat=flat)
     model.sets, model.missing, model.index_faults = [], [], []
-    path, only = model.path, model.options.only
+    path = model.path
     if path.is_dir() or (is_index(path) and path.is_file()):
         root = path if path.is_dir() else path.parent
-        is_linked = files_in(root, model.options)
-        found = [file for file in is_linked if only is None or file in only]
-        if path.is_dir() and is_distributed(path, list(map(str, found))):
-            _read_distributed(model, found)
+        names, linked = files_in(root, model.options)
+        arrays, names = split_off_arrays(names, model.options) if path.is_dir() else ([], names)
+        found = list(map(PurePosixPath, names))
+        if path.is_dir() and is_distributed(path, found):
+            _read_distributed(model, sorted([*found, *map(PurePosixPath, arrays)]))
         else:
-            _read_folder(model, found)
-        weights = filter(is_linked.get, model.folder.files.weights if model.folder else ())
+            _read_folder(model, found, arrays)
+        weights = (file for file in model.weight_files if str(file) in linked) if linked else ()
         if outside := some_of(str(file) for file in weights if leads_outside(root, file)):
             model.notices.append(f"read through links that lead out of the folder: {outside}")
     else:
@@ -76,7 +79,7 @@ def _check_source_format(model: Model) -> None:
 
 def _read_file(model: Model) -> None:
     path, options = model.path, model.options
-    model.watch(path)
+    model.files.add([path])
     shard = _read_checkpoint(
         model, path, detect(path, raw_allowed=options.source_format is not None), options
     )
@@ -99,7 +102,7 @@ def read_side_files(model: Model, *, left_out: bool) -> list[WeightSet]:
         is_fetched = model.options.only is None or relative in model.options.only
         if model.folder and is_fetched and (left_out or not item.left_out):
             path, prefix = model.folder.root / relative, f"{item.name}/"
-            model.watch(path)
+            model.files.add([path])
             try:
                 shard = _read_checkpoint(model, path, detect(path), replace(options, prefix=prefix))
                 _add_weights(side, WeightSet(relative, [shard]), path, prefix)
@@ -117,7 +120,8 @@ def _read_checkpoint(
 ) -> Checkpoint:
     shard = container.read(path, options)
     shard.release()
-    model.watch(*shard.data_files)
+    own = [] if container.is_folder else [path]
+    shard.size = sum(model.files.add(dict.fromkeys((*own, *shard.data_files))))
     for tensor in shard.tensors if container.one_array else ():
         tensor.follows_model = True  # a file's name says nothing of what its array is for
     return shard
@@ -170,7 +174,7 @@ def apply_drop(shard: Checkpoint, options: ReadOptions) -> None:
 def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
     """Read a distributed checkpoint as one set of weights, among a folder's other files."""
     root, options = model.path, model.options
-    model.watch(*(root / path for path in found))
+    model.files.add(root / path for path in found)
     has_config = PurePosixPath(CONFIG) in found and not is_dropped(PurePosixPath(CONFIG), options)
     loader = Loader.of(read_json_object(root / CONFIG)) if has_config else Loader()
     shard = _read_checkpoint(model, root, DCP, replace(options, unwrap=bool(loader.library)))
@@ -185,17 +189,18 @@ def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
     _list_unread(model, model.folder)
 
 
-def _read_folder(model: Model, found: list[PurePosixPath]) -> None:
+def _read_folder(model: Model, found: list[PurePosixPath], arrays: list[str]) -> None:
     options = model.options
     folder = model.folder = scan_folder(model.path, found, options)
     files = folder.files
-    model.watch(*(folder.root / path for path in files.read))
+    model.files.add(folder.root / path for path in files.read)
     _read_shards(model, folder)
     _read_graphs(model, folder)
-    if not (model.sets or model.broken_graphs):
-        _read_arrays(model, folder)
-    elif options.source_format or options.key is not None:
+    is_data_set = not (model.sets or model.broken_graphs)
+    if options.key is not None or (options.source_format and not is_data_set):
         raise UsageError(f"{model.label}: --from and --key are for single files; leave them out")
+    if is_data_set:
+        _read_arrays(model, folder, arrays)
     kinds = {path: container_by_extension(path) for path in folder.files.left_out}
     whole = [str(path) for path, kind in kinds.items() if kind and kind.holds_model]
     if whole and not model.sets:
@@ -326,27 +331,52 @@ def _read_graphs(model: Model, folder: Folder) -> None:
         )
 
 
-def _read_arrays(model: Model, folder: Folder) -> None:
-    """Read a folder with no model in it as a data set, whose arrays each stand alone."""
+def _read_arrays(model: Model, folder: Folder, names: list[str]) -> None:
+    """Read a folder with no model in it as a data set. `names` are the arrays that it set apart."""
+    from fpconv.containers.bundle import gather_bundles
+
+    files, options = folder.files, model.options
+    others = [p for p in files.copied if (kind := container_by_extension(p)) and kind.is_data]
+    files.forget(others)
+    names = sorted([*names, *map(str, others)], key=lambda n: n.split("/")) if others else names
+    if options.drop:  # a file goes with its one array
+        gone = {name: None for name in names if _drops_array(name, options)}
+        folder.dropped += map(PurePosixPath, gone)
+        names = [name for name in names if name not in gone]
+    for subfolder, members in groupby(names, lambda name: name.rpartition("/")[0]):
+        own = (name.rpartition("/")[2] for name in members)
+        for first, shard in gather_bundles(
+            folder.root / subfolder, own, len(names), model.files.add, options.source_format
+        ):
+            relative = PurePosixPath(subfolder, first)
+            if shard:
+                weights = WeightSet(relative, [shard])
+                _add_weights(model, weights, shard.path, _subfolder(model, relative))
+            else:
+                _read_array_file(model, folder, relative)
+
+
+def _drops_array(name: str, options: ReadOptions) -> bool:
+    stem = name.removesuffix(".npy")
+    return stem != name and options.drops(stem, stem.rpartition("/")[2])
+
+
+def _read_array_file(model: Model, folder: Folder, relative: PurePosixPath) -> None:
     from fpconv.containers.npy import PickledArrayError
 
-    files = folder.files
-    arrays = [p for p in files.copied if (kind := container_by_extension(p)) and kind.is_data]
-    files.forget(arrays)
-    for relative in arrays:
-        path = folder.root / relative
-        container, options = detect(path), model.options
-        if container.one_array:
-            prefix = _subfolder(model, relative)
-        else:
-            options = replace(options, prefix=(prefix := f"{options.prefix}{relative}/"))
-        try:
-            shard = _read_checkpoint(model, path, container, options)
-        except PickledArrayError:
-            files.copied.append(relative)
-            continue
-        files.weights.append(relative)
-        _add_weights(model, WeightSet(relative, [shard]), path, prefix)
+    path = folder.root / relative
+    container, options = detect(path), model.options
+    if container.one_array:
+        prefix = _subfolder(model, relative)
+    else:
+        options = replace(options, prefix=(prefix := f"{options.prefix}{relative}/"))
+    try:
+        shard = _read_checkpoint(model, path, container, options)
+    except PickledArrayError:
+        folder.files.copied.append(relative)
+        return
+    folder.files.weights.append(relative)
+    _add_weights(model, WeightSet(relative, [shard]), path, prefix)
 
 
 def _compare_with_index(model: Model, index: Index, weights: WeightSet) -> None:

@@ -18,12 +18,15 @@ from fpconv.kernels.conversion import Words
 
 _POSITIONAL = hasattr(os, "preadv") and hasattr(os, "pwrite")  # Windows has neither
 _WRITEBACK = 2 << 20
+BINARY = getattr(os, "O_BINARY", 0)  # Windows would translate line ends
 
 
 class ByteSource(Protocol):
     """Bytes that any thread can read at any offset. A read after `close` opens them again."""
 
-    path: Path  # what an error names
+    @property
+    def path(self) -> Path:
+        """What an error names."""
 
     def read_into(self, buffer: Words, offset: int) -> None: ...
 
@@ -43,10 +46,14 @@ def read_bytes(source: ByteSource, offset: int, size: int) -> bytes:
 class Reader:
     """A file as a `ByteSource`. It opens late, as a model may have more shards than handles."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path | str) -> None:
+        self._name = path
         self._descriptor: int | None = None
         self._lock = threading.Lock()
+
+    @property
+    def path(self) -> Path:
+        return Path(self._name)
 
     def close(self) -> None:
         with self._lock:
@@ -70,7 +77,7 @@ class Reader:
     def _read_some(self, buffer: memoryview, offset: int) -> int:
         with self._lock:
             if self._descriptor is None:
-                self._descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+                self._descriptor = os.open(self._name, os.O_RDONLY | BINARY)
             if not _POSITIONAL:
                 os.lseek(self._descriptor, offset, os.SEEK_SET)
                 data = os.read(self._descriptor, len(buffer))

@@ -11,23 +11,28 @@ A model's folder is never replaced whole, as it may hold files that are not ours
 go out before any new ones come in, so a loader finds the old model, the new one, or files missing.
 """
 
+# A data set has so many files that pathlib would take longer than moving them does.
+# ruff: noqa: PTH104, PTH112, PTH114, PTH118
+
 import errno
 import json
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 from zlib import crc32
 
 from fpconv.core.errors import InputError, OutputError, first_line
 
 MOVES_VERSION = 1
+_FLUSHED_APART = 16  # files; each flush waits for the disk, so more than these share one
 _WINDOWS = os.name == "nt"
 
 
@@ -35,13 +40,17 @@ class Input(Protocol):
     """A source of the job, whose files no output may replace unless it is meant to."""
 
     label: str
-    files: dict[Path, Any]
+
+    @property
+    def files(self) -> Iterable[Path | str]: ...
 
     def check_unchanged(self) -> None: ...
 
 
 class ReplacedInput(Input, Protocol):
     """The source of a cast in place."""
+
+    def stop_watching(self) -> None: ...
 
     def leaves_out(self, path: Path) -> bool: ...
 
@@ -51,9 +60,9 @@ class Place:
     """Where one output goes, and what is known of it beforehand."""
 
     path: Path
+    files: list[Path]  # those that it writes where something may be: `path`, or in or beside it
     is_folder: bool = False
     size: int = 0
-    files: list[Path] = field(default_factory=list)  # that it will write, in or beside `path`
     stale: list[Path] = field(default_factory=list)  # parts of the old output that have no heir
     source: ReplacedInput | None = None  # that it is meant to replace: a cast in place
     adds: bool = False  # it only adds files to a folder, which takes no --force
@@ -67,7 +76,7 @@ class Staging:
         first = places[0]
         names = os.fsencode("/".join(place.name for place in places))
         tag = first.name if len(names) < 200 and len(places) == 1 else f"{crc32(names):08x}"
-        inside = len(places) == 1 and os.path.isdir(first) and not first.is_symlink()  # noqa: PTH112
+        inside = len(places) == 1 and os.path.isdir(first) and not first.is_symlink()
         self.label, self.base = first, first.parent
         self.root = (first if inside else first.parent) / f".{tag}.fpconv-partial"
         self.new, self.old = self.root / "new", self.root / "old"
@@ -107,7 +116,7 @@ class Staging:
                 if path.name != "lock":
                     remove(path)
 
-    def move_in(self, added: Sequence[Path], removed: Sequence[Path]) -> None:
+    def move_in(self, added: Sequence[str], removed: Sequence[str]) -> None:
         """Make all of the moves, or none. Paths are relative to the outputs' folder."""
         if (
             len(added) == 1
@@ -117,22 +126,24 @@ class Staging:
             _allow_removal(self.base / added[0])
             (self.new / added[0]).replace(self.base / added[0])
             return
+        new, base = f"{self.new}/", f"{self.base}/"
         record = {
             "version": MOVES_VERSION,
-            "added": {str(path): (self.new / path).lstat().st_ino for path in added},
-            "removed": list(map(str, removed)),
+            "added": {name: os.lstat(new + name).st_ino for name in added},
+            "removed": removed,
         }
         draft = self.moves.with_suffix(".draft")
         draft.write_text(json.dumps(record))
         flush([draft])
         draft.replace(self.moves)
         try:
-            for path in sorted(removed, key=_is_entry, reverse=True):
-                (self.old / path).parent.mkdir(parents=True, exist_ok=True)
-                (self.base / path).rename(self.old / path)
-            for path in sorted(added, key=_is_entry):
-                (self.new / path).rename(self.base / path)
-            flush([*{(self.base / path).parent for path in (*added, *removed)}])
+            for folder in set(map(os.path.dirname, removed)):
+                (self.old / folder).mkdir(parents=True, exist_ok=True)
+            for name in sorted(removed, key=_is_entry, reverse=True):
+                os.rename(base + name, f"{self.old}/{name}")
+            for name in sorted(added, key=_is_entry):
+                os.rename(new + name, base + name)
+            flush(self.base / folder for folder in set(map(os.path.dirname, (*added, *removed))))
             self.moves.unlink()
         except BaseException:
             self.undo()
@@ -172,19 +183,26 @@ class Readers:
 
     def __init__(self, sources: Sequence[Input]) -> None:
         self._sources = sources
+        self._real = cache(os.path.realpath)
 
     @cached_property
     def _by_name(self) -> dict[str, list[Input]]:
         readers: dict[str, list[Input]] = {}
         for source in self._sources:
             for file in source.files:
-                for name in {_locate(file), os.path.realpath(file)}:
+                target = [os.path.realpath(file)] if os.path.islink(file) else []
+                for name in (self._locate(file), *target):
                     readers.setdefault(name, []).append(source)
         return readers
 
     def of(self, path: Path) -> list[Input]:
         """List the sources that read a file, by its own name or through a link."""
-        return self._by_name.get(_locate(path), [])
+        return self._by_name.get(self._locate(path), [])
+
+    def _locate(self, path: Path | str) -> str:
+        """Resolve links to a file's folder, but not a link that the file itself is."""
+        folder, name = os.path.split(path)
+        return os.path.join(self._real(folder), name)
 
 
 class Output:
@@ -212,7 +230,7 @@ class Output:
         """Refuse, before the work starts, any output that could not be published."""
         for place in places:
             self._check_place(place)
-            self._check_replaced(place, [*(place.files or [place.path]), *place.stale])
+            self._check_replaced(place, [*place.files, *place.stale])
 
     def _check_place(self, place: Place) -> None:
         path = place.path
@@ -253,28 +271,28 @@ class Output:
     def publish(self, places: Sequence[Place]) -> None:
         """Flush what was staged, and move it into place."""
         new, base = self.staging.new, self.staging.base
-        added = [entry.relative_to(new) for entry in _entries(new, base)]
+        added = list(_entries(new, base))
         for model in self.sources:
             model.check_unchanged()
         for place in places:
             self._check_place(place)
             self._check_replaced(place, place.stale)
         by_name = {place.path.name: place for place in places}
-        replaced = [path for path in added if os.path.lexists(base / path)]
+        replaced = [name for name in added if os.path.lexists(f"{base}/{name}")]
         for path in replaced:
-            name = path.parts[0]  # an ONNX model's data lies beside it
+            name = path.partition("/")[0]  # an ONNX model's data lies beside it
             place = by_name.get(name) or by_name[name.removesuffix(".data")]
             self._check_replaced(place, [base / path])
-        flush(list(new.rglob("*")))
+        flush(_everything_in(new))
         for path in replaced:  # only now, as Windows cannot flush a read-only file
             if stat.S_ISREG(mode := (base / path).lstat().st_mode) and (new / path).is_file():
                 (new / path).chmod(stat.S_IMODE(mode))
-        stale = [path.relative_to(base) for place in places for path in place.stale]
+        stale = [path.relative_to(base).as_posix() for place in places for path in place.stale]
         self.staging.move_in(added, list(dict.fromkeys((*replaced, *stale))))
         flush([base])
         for place in places:
             if place.source:
-                place.source.files.clear()  # they have changed, as they were meant to
+                place.source.stop_watching()  # its files have changed, as they were meant to
 
 
 @contextmanager
@@ -338,22 +356,28 @@ def writing(destination: Path) -> Iterator[None]:
         raise refusal from error
 
 
-def _entries(new: Path, old: Path) -> Iterator[Path]:
-    """Yield what has to be moved. A folder goes whole, unless there is one to merge it into."""
-    for entry in sorted(new.iterdir()):
-        if entry.is_dir() and _is_real_folder(old / entry.name):
-            yield from _entries(entry, old / entry.name)
+def _entries(new: Path, old: Path, within: str = "") -> Iterator[str]:
+    """Name what has to be moved. A folder goes whole, unless there is one to merge it into."""
+    with os.scandir(new / within) as entries:
+        are_folders = {within + entry.name: entry.is_dir() for entry in entries}
+    for name in sorted(are_folders):
+        if are_folders[name] and _is_real_folder(old / name):
+            yield from _entries(new, old, f"{name}/")
         else:
-            yield entry
+            yield name
+
+
+def _everything_in(folder: Path | str) -> Iterator[str]:
+    """Yield the files and folders at any depth, listing no more than is asked for."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            yield entry.path
+            if entry.is_dir(follow_symlinks=False):
+                yield from _everything_in(entry.path)
 
 
 def _is_real_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
-
-
-def _locate(path: Path) -> str:
-    """Resolve links to a file's folder, but not a link that the file itself is."""
-    return os.path.join(os.path.realpath(path.parent), path.name)  # noqa: PTH118
 
 
 def check_not_interrupted(source: Path) -> None:
@@ -366,9 +390,9 @@ def check_not_interrupted(source: Path) -> None:
         )
 
 
-def _is_entry(path: Path) -> bool:
+def _is_entry(name: str) -> bool:
     """Whether loaders start from this file. Such files go out first, and come in last."""
-    return path.suffix in (".json", ".onnx")
+    return name.endswith((".json", ".onnx"))
 
 
 def _lock(descriptor: int) -> bool:
@@ -411,10 +435,12 @@ def remove(path: Path) -> None:
         raise
 
 
-def flush(paths: Sequence[Path]) -> None:
+def flush(paths: Iterable[Path | str]) -> None:
     """Get files' contents, and folders' lists of names, onto the disk."""
-    at_once = len(paths) > 16 and sys.platform == "linux"  # each flush waits for the disk
-    for path in paths[:1] if at_once else paths:
+    rest = iter(paths)
+    first = list(islice(rest, _FLUSHED_APART + 1))
+    at_once = len(first) > _FLUSHED_APART and sys.platform == "linux"
+    for path in map(Path, first[:1] if at_once else chain(first, rest)):
         with suppress(OSError) if path.is_dir() else nullcontext():  # Windows cannot flush one
             descriptor = os.open(path, os.O_RDWR if _WINDOWS else os.O_RDONLY)
             try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -66,7 +66,7 @@ class Runner:
     _kernels: dict[Conversion, Kernel] = field(default_factory=dict)
     _profilers: dict[object, Profiler] = field(default_factory=dict)
 
-    def prepare(self, jobs: Sequence[Job]) -> None:
+    def prepare(self, jobs: Iterable[Job]) -> None:
         """Pick back ends by the size of all the jobs. `run` does so for what is new to it."""
         sizes: Counter[tuple[Conversion, ...]] = Counter()
         sources: Counter[Format | None] = Counter()

@@ -39,7 +39,7 @@ class TensorStats:
         if not self.profile.std or target not in self.costs:
             return None
         cost = self.costs[target]
-        peak, squares = cost.error_norm
+        peak, squares = cost.error_norm.peak, cost.error_norm.squares
         ratio = (
             peak / self.profile.std * sqrt(squares / max(self.profile.finite - cost.overflow, 1))
         )

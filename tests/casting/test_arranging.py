@@ -1,4 +1,4 @@
-"""Several sources, data sets, --drop, --container, --variant and --max-shard-size."""
+"""Several sources, --drop, --container, --variant and --max-shard-size."""
 
 import json
 from argparse import Namespace
@@ -73,41 +73,6 @@ def test_one_file_into_a_folder(run, here):
             run("cast", "a.npy", "--to", "fp16", "-o", folder, "--json").json["output"] == written
         )
     assert np.load("a.npy").dtype == np.float32
-
-
-@pytest.fixture
-def data(here):
-    (here / "data/train").mkdir(parents=True)
-    for n in range(300):
-        np.save(f"data/train/{n}.npy", X * n)
-    np.savez("data/step.npz", x=X, labels=np.arange(3))
-    (here / "data/README.md").write_text("about")
-    return here / "data"
-
-
-def test_a_data_set(run, data, here):
-    assert run("cast", "data", "--to", "fp16").err == ""
-    assert contents(here / "data-fp16").keys() == contents(data).keys()
-    for n in range(300):
-        assert_array_equal(np.load(f"data-fp16/train/{n}.npy"), (X * n).astype("f2"), strict=True)
-    assert np.load("data-fp16/step.npz")["x"].dtype == np.float16
-    names = {tensor.name for tensor in fpconv.stats("data").tensors}
-    assert len(names) == 302 and {"train/7", "step.npz/labels"} <= names
-    assert fpconv.diff("data", "data-fp16", tolerance=1e-3).is_rounding
-    fpconv.cast_file("data", "all.safetensors", "fp16")
-    assert load_file("all.safetensors").keys() == names
-
-
-def test_a_data_set_is_resumed(run, data, here):
-    def stop(done, total):
-        if done > total / 2:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        fpconv.cast_file("data", to="fp16", progress=stop)
-    # Small files are flushed, and so count as done, in batches: here of 18.
-    assert "resumed with 144 of 301" in run("cast", "data", "--to", "fp16", "--resume").err
-    assert fpconv.diff("data", "data-fp16").is_rounding
 
 
 def test_drop(run, here):
@@ -307,14 +272,6 @@ def test_which_files_a_pattern_drops(run, here):
     ]
 
 
-def test_an_array_of_objects_does_not_stop_a_data_set(run, here):
-    (here / "data").mkdir()
-    np.save("data/x.npy", X)
-    np.save("data/names.npy", np.array(["a", None], object))
-    assert "not converted: names.npy" in run("cast", "data", "--to", "fp16").err
-    assert np.load("data-fp16/names.npy", allow_pickle=True).tolist() == ["a", None]
-
-
 def test_what_is_dropped_by_its_full_name_is_not_in_the_output(run, here):
     bad = torch.tensor([float("nan")])
     saved(here / "m/a.pt", {"w": weights(2), "v": weights(2)})
@@ -334,19 +291,6 @@ def test_what_is_dropped_by_its_full_name_is_not_in_the_output(run, here):
 def test_a_pattern_that_drops_everything_is_warned_of(run, here):
     saved(here / "m.safetensors", {"model.w": weights(2)})
     assert "leaves no tensor" in run("cast", "m.safetensors", "--to", "bf16", "--drop", "model").err
-
-
-def test_from_reads_a_data_set_that_also_has_labels(run, here):
-    (here / "data").mkdir()
-    np.save("data/x.npy", X)
-    np.save("data/labels.npy", np.arange(3))
-    np.savez("data/more.npz", labels=np.arange(3))
-    fpconv.cast_file("data", "small", "e4m3")
-    assert run("cast", "small", "--from", "e4m3", "--to", "fp32", "-o", "back").err == ""
-    wanted = torch.from_numpy(X).to(torch.float8_e4m3fn).float().numpy()
-    assert_array_equal(np.load("back/x.npy"), wanted, strict=True)
-    assert_array_equal(np.load("back/labels.npy"), np.arange(3), strict=True)
-    assert "--from did nothing" in run("stats", "data", "--from", "e4m3").err
 
 
 def test_an_array_of_records_with_no_fields(here):
@@ -406,12 +350,3 @@ def test_numbered_files_with_the_same_names_are_a_data_set(run, here, flags):
         assert_equal(load(f"small/{stem}.{suffix}"), as_dtype(tensors, torch.bfloat16))
     difference = fpconv.diff("data", "small")
     assert difference.is_rounding and len(difference.tensors) == 3
-
-
-@pytest.mark.parametrize("text", ["[1, 2]", '{"dtype": "float32"}'])
-def test_a_data_sets_config_is_only_copied(run, here, text):
-    (here / "data").mkdir()
-    np.save("data/x.npy", X)
-    (here / "data/config.json").write_text(text)
-    assert run("cast", "data", "--to", "fp16", "-o", "small").code == 0
-    assert (here / "small/config.json").read_text() == text

@@ -126,8 +126,8 @@ def arrange_files(plan: Plan, options: Options, measured: Measurements) -> Plan:
         raise UsageError(
             f"{model.label}: two of its files would both become {twice[0]}; --drop one of them"
         )
-    writer_of = cache(lambda container: container.writer(model.path))
-    files = tuple(_lay_out(draft, writer_of(draft.container), options) for draft in drafts)
+    writer_of = cache(lambda container, bundled: container.writer(model.path, bundled=bundled))
+    files = tuple(_lay_out(d, writer_of(d.container, d.source.bundled), options) for d in drafts)
     laid_out = tuple(step for file in files for step in file.steps)
     plan = replace(plan, steps=laid_out, files=files, indexes=tuple(indexes))
     return plan.warn(warning for file in files for warning in file.writer.warnings)
@@ -184,6 +184,8 @@ def _arrange_set(
     """Draft the files of one set of weights in an output folder, and their indexes."""
     model, destination, shards = plan.model, plan.destination, weights.shards
     container = destination.container or shards[0].container
+    if shards[0].bundled and container != shards[0].container:
+        return list(_take_apart(weights, steps, container)), []
     is_loaded = LOADER_NAME.fullmatch(weights.name.name)
     name = weights.name if model.folder or is_loaded else PurePosixPath(str(DEFAULT.loader_name))
     is_new_container = container != shards[0].container or not model.folder
@@ -220,6 +222,15 @@ def _arrange_set(
     ]
     document = weights.indexes[0].document if weights.indexes else {}
     return drafts, [_build_index(_index_name(name), document, drafts)]
+
+
+def _take_apart(weights: WeightSet, steps: list[Step], container: Container) -> Iterator[_Draft]:
+    """Draft a file of another container for each array of a bundle."""
+    (shard,) = weights.shards
+    for name, step in zip(shard.file_names, steps, strict=True):
+        source = Checkpoint(shard.path.with_name(name), shard.container, [step.tensor])
+        path = weights.name.with_name(name).with_suffix(container.extensions[0])
+        yield _Draft(path, container, [step], source)
 
 
 def _index_name(name: PurePosixPath) -> PurePosixPath:

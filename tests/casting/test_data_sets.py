@@ -1,0 +1,228 @@
+"""Folders of arrays, whose small files are read and written in bundles."""
+
+import io
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from safetensors.torch import load_file
+
+import fpconv
+from tests.checkpoints import contents
+
+X = np.random.default_rng(0).standard_normal((6, 5)).astype("f4")
+
+
+@pytest.fixture
+def data(here):
+    (here / "data/train").mkdir(parents=True)
+    for n in range(300):
+        np.save(f"data/train/{n}.npy", X * n)
+    np.savez("data/step.npz", x=X, labels=np.arange(3))
+    (here / "data/README.md").write_text("about")
+    return here / "data"
+
+
+def test_a_data_set(run, data, here):
+    assert run("cast", "data", "--to", "fp16").err == ""
+    assert contents(here / "data-fp16").keys() == contents(data).keys()
+    for n in range(300):
+        assert_array_equal(np.load(f"data-fp16/train/{n}.npy"), (X * n).astype("f2"), strict=True)
+    assert np.load("data-fp16/step.npz")["x"].dtype == np.float16
+    names = {tensor.name for tensor in fpconv.stats("data").tensors}
+    assert len(names) == 302 and {"train/7", "step.npz/labels"} <= names
+    assert fpconv.diff("data", "data-fp16", tolerance=1e-3).is_rounding
+    fpconv.cast_file("data", "all.safetensors", "fp16")
+    assert load_file("all.safetensors").keys() == names
+
+
+def test_a_data_set_is_resumed(run, data, here):
+    def stop(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fpconv.cast_file("data", to="fp16", progress=stop)
+    # Small files are flushed, and so count as done, in batches: here of 18, after the .npz.
+    assert "resumed with 145 of 301" in run("cast", "data", "--to", "fp16", "--resume").err
+    assert fpconv.diff("data", "data-fp16").is_rounding
+
+
+def test_an_array_of_objects_does_not_stop_a_data_set(run, here):
+    (here / "data").mkdir()
+    np.save("data/x.npy", X)
+    np.save("data/names.npy", np.array(["a", None], object))
+    assert "not converted: names.npy" in run("cast", "data", "--to", "fp16").err
+    assert np.load("data-fp16/names.npy", allow_pickle=True).tolist() == ["a", None]
+
+
+def test_from_reads_a_data_set_that_also_has_labels(run, here):
+    (here / "data").mkdir()
+    np.save("data/x.npy", X)
+    np.save("data/labels.npy", np.arange(3))
+    np.savez("data/more.npz", labels=np.arange(3))
+    fpconv.cast_file("data", "small", "e4m3")
+    assert run("cast", "small", "--from", "e4m3", "--to", "fp32", "-o", "back").err == ""
+    wanted = torch.from_numpy(X).to(torch.float8_e4m3fn).float().numpy()
+    assert_array_equal(np.load("back/x.npy"), wanted, strict=True)
+    assert_array_equal(np.load("back/labels.npy"), np.arange(3), strict=True)
+    assert "--from did nothing" in run("stats", "data", "--from", "e4m3").err
+
+
+@pytest.mark.parametrize("text", ["[1, 2]", '{"dtype": "float32"}'])
+def test_a_data_sets_config_is_only_copied(run, here, text):
+    (here / "data").mkdir()
+    np.save("data/x.npy", X)
+    (here / "data/config.json").write_text(text)
+    assert run("cast", "data", "--to", "fp16", "-o", "small").code == 0
+    assert (here / "small/config.json").read_text() == text
+
+
+@pytest.fixture
+def mixed(here):
+    """Arrays of every kind in a seeded order, by name, and saved in the folder `mixed`."""
+    random = np.random.default_rng(1)
+    kinds = [
+        lambda x: x,
+        lambda x: x.astype(">f4"),
+        lambda x: x.astype("f8"),
+        lambda x: x.astype("f2"),
+        np.asfortranarray,
+        lambda x: x[:0],
+        lambda x: x[0, 0],
+        lambda x: np.where(x > 1, np.float32("nan"), x),
+        lambda x: np.where(x > 1, x * 1e-9, x),
+        lambda x: (x * 9).astype("i2"),
+        lambda x: x.astype("U3"),
+        lambda x: x.astype("c8"),
+        lambda x: np.zeros(2, [(f"field{n}", "f4") for n in range(20)]),  # a long header
+        lambda x: np.tile(x, 300),
+    ]
+    arrays = {
+        f"{random.choice(['', 'a/', 'a/b c/'])}{n}.é": kinds[random.integers(len(kinds))](
+            random.standard_normal((random.integers(1, 9), 16), "f4")
+        )
+        for n in range(160)
+    }
+    arrays["a/80 large"] = random.standard_normal((600, 512), "f4")
+    (here / "mixed/a/b c").mkdir(parents=True)
+    for name, array in arrays.items():
+        np.save(f"mixed/{name}.npy", array)
+    return arrays
+
+
+def halved(array):
+    return np.asarray(array, "f2" if array.dtype.kind == "f" else None, order="C")
+
+
+@pytest.mark.parametrize("flags", [{}, {"backend": "numba"}, {"container": "npy"}])
+def test_each_file_is_what_numpy_would_write_and_costs_what_it_does_alone(mixed, here, flags):
+    report = fpconv.cast_file("mixed", "out", "fp16", **flags)
+    assert [t.name for t in report.tensors] == sorted(mixed, key=lambda name: name.split("/"))
+    assert len(contents(here / "out")) == len(contents(here / "mixed"))
+    for tensor in report.tensors:
+        written = np.load(f"out/{tensor.name}.npy")
+        assert_array_equal(written, halved(mixed[tensor.name]), strict=True)
+        (alone,) = fpconv.cast_file(f"mixed/{tensor.name}.npy", to="fp16", dry_run=True).tensors
+        assert tensor.stats.to_dict() == pytest.approx(alone.stats.to_dict(), rel=1e-5)
+    sizes = [sum(map(len, filter(None, contents(here / d).values()))) for d in ("mixed", "out")]
+    assert [report.bytes_in, report.bytes_out] == sizes
+
+
+def test_workers_and_threads_do_not_change_a_stochastic_cast(data, here):
+    flags = {"to": "fp16", "rounding": "stochastic", "seed": 3}
+    fpconv.cast_file("data", "here", threads=1, **flags)
+    with ThreadPoolExecutor(3) as executor:
+        fpconv.cast_file("data", "there", executor=executor, **flags)
+    fpconv.cast_file("data/train/77.npy", "77.npy", **flags)
+    assert contents(here / "here") == contents(here / "there")
+    assert contents(here / "here")["train/77.npy"] == (here / "77.npy").read_bytes()
+
+
+@pytest.mark.parametrize("output", ["new", "empty", "earlier", "data"])
+def test_another_container_gives_a_file_for_each_array(run, data, here, output):
+    (here / "empty").mkdir()
+    fpconv.cast_file("data", "earlier", "bf16", container="safetensors")
+    fpconv.cast_file("data", output, "fp16", container="safetensors", force=True)
+    assert sorted(contents(here / output / "train")) == sorted(
+        f"{n}.safetensors" for n in range(300)
+    )
+    for n in (0, 17, 299):
+        (values,) = load_file(f"{output}/train/{n}.safetensors").values()
+        assert_array_equal(values.numpy(), (X * n).astype("f2"), strict=True)
+
+
+@pytest.mark.parametrize("output", ["empty", "earlier", "data"])
+def test_a_folder_that_exists_gets_the_same_files(data, here, output):
+    (here / "empty").mkdir()
+    fpconv.cast_file("data", "earlier", "bf16")
+    fpconv.cast_file("data", "new", "fp16")
+    fpconv.cast_file("data", output, "fp16", force=output != "empty")
+    assert contents(here / output) == contents(here / "new")
+
+
+def test_an_output_may_not_replace_a_file_that_is_read_through_a_link(run, data, here):
+    shutil.copytree(data, "store")
+    (data / "train/150.npy").unlink()
+    (data / "train/150.npy").symlink_to(here / "store/train/150.npy")
+    before = contents(here / "store")
+    run("cast", "data", "--to", "fp16", "-o", "store", "--force").refused("150.npy", "reads this")
+    assert contents(here / "store") == before
+    assert "out of the folder: train/150.npy" in run("cast", "data", "--to", "fp16").err
+
+
+@pytest.mark.parametrize("pattern", ["150", "train/150", "train/150.npy"])
+def test_a_dropped_array_takes_its_file_along(run, data, here, pattern):
+    outcome = run("cast", "data", "--to", "fp16", "--drop", pattern, "--json")
+    assert (outcome.err, outcome.json["dropped"]) == ("", ["train/150.npy"])
+    assert contents(data).keys() - contents(here / "data-fp16").keys() == {"train/150.npy"}
+
+
+def test_arrays_can_be_kept_one_by_one(data, here):
+    np.save("data/train/150.npy", X * 1e6)
+    fpconv.cast_file("data", "out", "fp16", keep="train/151", keep_on="overflow")
+    wide = [n for n in range(300) if np.load(f"out/train/{n}.npy").dtype == "f4"]
+    assert wide == [150, 151]
+    assert_array_equal(np.load("out/train/150.npy"), X * 1e6, strict=True)
+
+
+def test_hidden_arrays_stay_behind(run, data, here):
+    np.save("data/train/.mine.npy", X)
+    assert "may hold secrets: train/.mine.npy" in run("cast", "data", "--to", "fp16").err
+    assert not (here / "data-fp16/train/.mine.npy").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda content: content[:-1], "truncated"),
+        (lambda content: content + b"\0", "longer than its one array"),
+        (lambda content: content[:60], "damaged"),
+        (lambda content: b"", "empty"),
+        (lambda content: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
+)
+def test_a_damaged_file_is_named(run, data, here, damage, cause):
+    file = data / "train/150.npy"
+    file.write_bytes(damage(file.read_bytes()))
+    run("cast", "data", "--to", "fp16").refused("train/150.npy", cause)
+    assert list(here.iterdir()) == [data]
+
+
+def test_a_file_that_changes_meanwhile_is_named(data, here):
+    np.save(content := io.BytesIO(), -X)
+
+    def replace(done, total):
+        (here / "next").write_bytes(content.getvalue())
+        (here / "next").replace(data / "train/150.npy")
+
+    with pytest.raises(fpconv.InputError, match=r"150\.npy: it changed"):
+        fpconv.cast_file("data", to="fp16", progress=replace, threads=1)
+    assert list(here.iterdir()) == [data]
+
+
+def test_a_data_set_has_no_subtrees(run, data):
+    run("cast", "data", "--to", "fp16", "--key", "x").refused("--key", code=2)
