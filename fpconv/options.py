@@ -195,7 +195,7 @@ _PASSES = _CASTS | Use.STATS | Use.DIFF  # over every value
 _PAGES = Use.CAST | Use.STATS | Use.CHECK
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Options:
     """All that a command was asked to do, parsed and checked. Make one with `parse`."""
 

@@ -191,8 +191,8 @@ def test_a_plain_cast_imports_little(here):
     command = [sys.executable, "-c", code, "cast", "tiny.safetensors", "--to", "bf16"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     assert (here / "tiny.bf16.safetensors").exists()
-    assert not {"torch", "onnx", "numba", "ml_dtypes"} & set(loaded)
+    assert not {"torch", "onnx", "numba", "ml_dtypes", "hashlib", "tempfile"} & set(loaded)
     ours = sorted(name for name in loaded if name in MODULES)
     unused = ("quant.layouts", "graph", "onnx", "shifts", "rescaling", "inference", "calibrate")
     assert [name for name in ours if is_inside(name, *unused) or "onnx" in name] == []
-    assert len(ours) <= 65, " ".join(ours)
+    assert "fpconv.source.folder" not in ours and len(ours) <= 65, " ".join(ours)

@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -24,8 +23,7 @@ from fpconv.source.source import STREAM
 from fpconv.storage.transaction import writing
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(NamedTuple):
     """The output of one source."""
 
     path: Path | None  # None is standard output
@@ -160,7 +158,7 @@ def find_destination(
         subfolders = {weights.name.parent for weights in model.sets}
         present = (part / file.name for part in subfolders for file in (path / part).glob("*"))
         adds_variant = in_place or any(map(is_plain, present))
-    return replace(destination, in_place=in_place, adds_variant=adds_variant)
+    return destination._replace(in_place=in_place, adds_variant=adds_variant)
 
 
 def _name_folder(model: Model, options: Options, spec: OutputSpec, alone: bool) -> Destination:

@@ -7,7 +7,6 @@ another machine arrives at the same plan. What only values can tell comes in as 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -133,17 +132,16 @@ class ConfigType(NamedTuple):
     keeps_stated: bool = False  # leave a type that the source's config does name
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """The cast of one source."""
 
     model: Model
     destination: Destination
     sets: tuple[WeightSet, ...] = ()  # those whose tensors are streamed
-    left_out: Mapping[PurePosixPath, str] = field(default_factory=dict)  # other sets, and why
+    left_out: Mapping[PurePosixPath, str] = {}  # other sets, and why
     steps: tuple[Step, ...] = ()
     scaling: ScaledPlan | None = None
-    config_types: Mapping[PurePosixPath, ConfigType] = field(default_factory=dict)  # by subfolder
+    config_types: Mapping[PurePosixPath, ConfigType] = {}  # by subfolder
     files: tuple[TensorFile, ...] = ()
     graphs: tuple[GraphFile, ...] = ()
     indexes: tuple[SideFile, ...] = ()
@@ -162,15 +160,14 @@ class Plan:
         return [member for encoder in own for member in getattr(encoder, "members", [encoder])]
 
     def warn(self, warnings: Iterable[str]) -> Plan:
-        return replace(self, notices=(*self.notices, *map(Notice, warnings)))
+        return self._replace(notices=(*self.notices, *map(Notice, warnings)))
 
 
-@dataclass(frozen=True)
-class Measurements:
+class Measurements(NamedTuple):
     """What reading the values, or running the model, has shown so far."""
 
-    held: Mapping[str, Reason] = field(default_factory=dict)  # tensors to keep, by name
-    formats: Mapping[str, Scheme | Reason] = field(default_factory=dict)  # as if by a --rule
+    held: Mapping[str, Reason] = {}  # tensors to keep, by name
+    formats: Mapping[str, Scheme | Reason] = {}  # as if by a --rule
     rescaled: RescaleReport | None = None
     ruined_on_load: frozenset[str] = frozenset()  # kept tensors that narrowing would ruin
     calibration: Calibration | None = None

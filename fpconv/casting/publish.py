@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from fpconv.casting.plan import Plan
+from fpconv.containers.registry import may_hold_numbers
 from fpconv.core.errors import OutputError, UsageError
 from fpconv.options import Options
-from fpconv.source.folder import may_hold_numbers
 from fpconv.source.loaders import safetensors_twin, weights_of
 from fpconv.storage.transaction import Input, Output, Place, Readers, transaction, writing
 
@@ -44,6 +43,8 @@ def stage_outputs(plans: Sequence[Plan], options: Options) -> Iterator[list[Stag
             if plan.destination.path and not options.dry_run:
                 by_folder[place.path.parent].append(number)
             elif not options.dry_run or options.runs_model or options.calibrates:
+                import tempfile
+
                 # Nothing reaches a pipe unless all of it is good.
                 root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fpconv-")))
                 stack.enter_context(writing(root.parent))
@@ -74,8 +75,7 @@ def stage_outputs(plans: Sequence[Plan], options: Options) -> Iterator[list[Stag
         yield stages
 
 
-@dataclass
-class Bystander:
+class Bystander(NamedTuple):
     """An ONNX model that is no part of the cast, and whose data files no output may replace."""
 
     label: str

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 
-@dataclass
+@dataclass(eq=False)
 class SourceCast:
     """One source's cast as it stands. Its plan is made anew whenever a measurement changes it."""
 
@@ -193,7 +193,7 @@ def _write_weights(
 
         if chosen := find_unscalable(cast.plan, results):
             formats = {**cast.measured.formats, **chosen}
-            results = rewrite(replace(cast.measured, formats=formats))
+            results = rewrite(cast.measured._replace(formats=formats))
             cause = "which has no global scale here, and so too little range for them"
             lines = f"{counted(len(chosen), 'weight')} did not take nvfp4, {cause}"
             report.notes.append(Notice(f"{lines}: {some_of(chosen, 1)}", "Scales"))
@@ -204,12 +204,12 @@ def _write_weights(
 
         held, averted, cast.failure = find_held(cast.plan, results, options)
         if held and not cast.failure:
-            results = rewrite(replace(cast.measured, held=held))
+            results = rewrite(cast.measured._replace(held=held))
             for tensor in (tensor for result in results for tensor in result.tensors):
                 tensor.stats = averted.get(tensor.name, tensor.stats)
     tensors = (tensor for result in results for tensor in result.tensors)
     if names := frozenset(t.name for t in tensors if t.on_load and t.on_load.is_ruined):
-        cast.measured = replace(cast.measured, ruined_on_load=names)
+        cast.measured = cast.measured._replace(ruined_on_load=names)
         cast.plan = plan_side_files(cast.plan, options, cast.measured)
     return results
 

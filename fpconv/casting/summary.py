@@ -12,7 +12,6 @@ from fpconv.core.gates import Unread
 from fpconv.core.reasons import Kind, Reason
 from fpconv.kernels.conversion import nan_refusal
 from fpconv.options import Options
-from fpconv.source.folder import WITHHELD, left_out_warnings
 from fpconv.source.loaders import LOADER_NAME, weights_of
 from fpconv.source.model import Model
 from fpconv.source.reading import read_side_files
@@ -154,6 +153,8 @@ def _other_files(plan: Plan) -> Iterator[str]:
         yield f"left out, as this output has no place for what was not read: {some_of(lost)}"
     if not folder:
         return
+    from fpconv.source.folder import WITHHELD, left_out_warnings
+
     left_out = folder.files.left_out | dict(plan.left_out)
     if destination.holds_model:  # it has what it needs of the config and the tokenizer
         left_out = {path: why for path, why in left_out.items() if why not in WITHHELD}

@@ -198,10 +198,12 @@ def _activation_tips(report: Report, plans: Sequence[Plan]) -> Iterator[Tip]:
         if from_bfloat16
         else "Activations can pass float16's 65504 even if every weight fits."
     )
-    from fpconv.inference.saved import check_command
+    models, command = [plan.model for plan in plans], None
+    if models[0].folder:
+        from fpconv.inference.saved import check_command
 
-    models = [plan.model for plan in plans]
-    if command := check_command(models):
+        command = check_command(models)
+    if command:
         yield Tip(f"{danger} This runs the model to see:", command)
     elif from_bfloat16:
         yield Tip(f"{danger} Its weights do not show that, so test it on real inputs.")

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from fpconv.onnx.summary import GraphCast
 
 
-@dataclass
+@dataclass(eq=False)
 class FileResult:
     """What writing one `TensorFile` showed."""
 

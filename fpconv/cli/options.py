@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import click
-from click.shell_completion import CompletionItem
 
 from fpconv.core.formats import BY_NAME
 from fpconv.core.rounding import MODE_NAMES
@@ -16,7 +15,7 @@ from fpconv.options import BACKENDS, ENGINES, Group, Option, Use, options_of
 PATH = click.Path(readable=False)  # for completion only: our own errors say more
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 _TYPES = {"N": int, "X": float, "FILE": PATH}  # by metavar
 _CHOICES: dict[str, Iterable[str]] = {  # by keyword or metavar
@@ -50,8 +49,8 @@ class GroupedCommand(click.Command):
 
 
 def completing(names: Iterable[str]) -> Completer:
-    def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
-        return [CompletionItem(name) for name in names if name.startswith(typed.lower())]
+    def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+        return [name for name in names if name.startswith(typed.lower())]
 
     return complete
 

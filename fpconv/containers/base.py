@@ -102,8 +102,7 @@ class Tensor:
         return self.read(0, buffer) if self.count else buffer
 
 
-@dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(NamedTuple):
     source_format: Format | None = None  # for bytes that do not say what they are
     key: str | None = None  # a subtree of a nested checkpoint
     flat: bool = True  # of a nested checkpoint, only the weights, under their usual names

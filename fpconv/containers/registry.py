@@ -5,11 +5,10 @@ Code outside this package asks what a container can do, and never what it is cal
 
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from pathlib import Path, PurePath
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fpconv.core.errors import InputError, UsageError, did_you_mean, first_line, needs_extra
 
@@ -17,8 +16,7 @@ if TYPE_CHECKING:
     from fpconv.containers.base import Checkpoint, ReadOptions, Writer
 
 
-@dataclass(frozen=True)
-class Container:
+class Container(NamedTuple):
     """A file format that holds tensors.
 
     Its module, which is imported on first use, has `read(path, options) -> Checkpoint` and, if
@@ -27,7 +25,6 @@ class Container:
 
     name: str
     extensions: tuple[str, ...] = ()  # a new file gets the first
-    _: KW_ONLY
     title: str | None = None  # what messages call it, if that is not its name
 
     holds_trees: bool = False  # tensors may lie in nested dicts and lists, among other objects
@@ -173,6 +170,10 @@ READABLE = _one_of(each.title or each.name for each in CONTAINERS.values() if ea
 
 def container_by_extension(path: PurePath) -> Container | None:
     return _BY_EXTENSION.get(path.suffix.lower())
+
+
+def may_hold_numbers(path: PurePath) -> bool:
+    return container_by_extension(path) is not None or path.suffix in (".pkl", ".joblib")
 
 
 def container_for_output(path: PurePath) -> Container | None:

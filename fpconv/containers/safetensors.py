@@ -3,7 +3,6 @@
 It follows the format that github.com/huggingface/safetensors describes.
 """
 
-import hashlib
 import json
 from collections.abc import Sequence
 from math import prod
@@ -198,6 +197,8 @@ class SafetensorsWriter(Writer):
 
     def finish(self) -> None:
         if _HASH_PREFIXES.keys() & self._metadata.keys():
+            import hashlib
+
             with self._path.open("rb") as file:
                 file.seek(len(self._header))
                 digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from glob import escape
 from math import inf
@@ -57,8 +56,7 @@ class Verdict(NamedTuple):
         }
 
 
-@dataclass(frozen=True)
-class Gate:
+class Gate(NamedTuple):
     """A count is of all the tensors. A share is of each, so that no large one hides a small one."""
 
     event: str

@@ -1,8 +1,8 @@
 """How values are rounded: the mode, and what happens at the two ends of the range."""
 
 import os
-from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from fpconv.core.errors import UsageError, did_you_mean
 from fpconv.core.formats import Format
@@ -30,8 +30,7 @@ def get_mode(name: str) -> Mode:
     return MODE_NAMES[key]
 
 
-@dataclass(frozen=True)
-class Rounding:
+class Rounding(NamedTuple):
     mode: Mode = Mode.NEAREST_EVEN
     saturate: bool | None = None  # None: only where the target has no infinity
     flush_subnormals: bool = False

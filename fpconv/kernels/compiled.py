@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from hashlib import sha256
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -208,7 +207,7 @@ def _read_cached(path: Path) -> bytes | None:
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
-    return sha256(path.name.encode() + code).digest()
+    return _sha256(path.name.encode() + code)
 
 
 def _may_be_cached(spec: LoopSpec) -> bool:
@@ -222,7 +221,13 @@ def _cache_key(spec: LoopSpec) -> str:
 
 
 def _digest(*parts: object) -> str:
-    return sha256(repr(parts).encode()).hexdigest()[:24]
+    return _sha256(repr(parts).encode()).hex()[:24]
+
+
+def _sha256(content: bytes) -> bytes:
+    from hashlib import sha256  # it loads OpenSSL, which a small cast has no use for
+
+    return sha256(content).digest()
 
 
 def source_files() -> list[Path]:
@@ -240,7 +245,7 @@ def _toolchain_stamp() -> tuple[object, ...]:
     # Asking for the tools' versions would import them. Any new install has a new time.
     tools = [find_spec(name) for name in ("numba", "llvmlite")]
     installed = [Path(tool.origin).stat().st_mtime_ns for tool in tools if tool and tool.origin]
-    return installed, sha256(b"".join(map(Path.read_bytes, source_files()))).digest()
+    return installed, _sha256(b"".join(map(Path.read_bytes, source_files())))
 
 
 def _cache_folder() -> Path | None:

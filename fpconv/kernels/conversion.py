@@ -1,19 +1,16 @@
 """The terms that kernels work in: words, carriers, a conversion and its random stream."""
 
-from dataclasses import dataclass, field
 from functools import cache
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fpconv.core.errors import InputError, UsageError
 from fpconv.core.formats import FLOAT32, FLOAT64, Format
 from fpconv.core.rounding import Rounding
 
 # Kernels see bit patterns as unsigned integers, one value to a word, and never a float dtype.
-Words = NDArray[Any]
+Words = np.ndarray[Any, np.dtype[Any]]
 
 
 @cache
@@ -44,14 +41,13 @@ def nan_refusal(where: str, target: Format) -> InputError:
     return InputError(f"{where} holds NaN, which {target} cannot; choose a format that has one")
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(NamedTuple):
     """Values are rounded to `target` and written as `stored`, which is `target` or holds it."""
 
     source: Format
     target: Format
     stored: Format
-    rounding: Rounding = field(default_factory=Rounding)
+    rounding: Rounding = Rounding()
 
     def __hash__(self) -> int:
         return hash((self.source.name, self.target.name))
@@ -79,6 +75,8 @@ class Noise(NamedTuple):
     @staticmethod
     def at(seed: int, name: str, index: int) -> "Noise":
         """Find the place of value `index` of the tensor `name`."""
+        from hashlib import blake2b
+
         # Kernels count in 32 bits. Chunks are aligned powers of two, so none spans two laps.
         lap, first = divmod(index, 1 << 32)
         key = blake2b(f"{seed}:{lap}:{name!a}".encode(), digest_size=8).digest()

@@ -4,7 +4,6 @@ Most blocks hold no NaN, infinity or overflow. A quick pass assumes so and notes
 extremes; if they prove it wrong, a careful pass does the block again.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -116,7 +115,7 @@ class _LoopBuilder:
         if self.function.cpu.converts_float16 and conversion.carrier == FLOAT32:
             if conversion.source == FLOAT16:
                 words = as_word(as_float(words).astype(np.float32))
-                conversion = replace(conversion, source=FLOAT32)
+                conversion = conversion._replace(source=FLOAT32)
             plain = rounding.mode is Mode.NEAREST_EVEN and not rounding.flush_subnormals
             if plain and conversion.target == conversion.stored == FLOAT16:
                 return _to_float16(formulas.widen(words, conversion.source, FLOAT32))

@@ -15,7 +15,6 @@ Every string is plain text. The views escape it, so a name from a file needs no 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
@@ -27,16 +26,14 @@ Cell = str | float | None
 ZONES = ("underflow", "subnormal", "normal", "overflow")
 
 
-@dataclass
-class Headline:
+class Headline(NamedTuple):
     """The one line that a report opens with."""
 
     text: str
     good: bool = False
 
 
-@dataclass
-class Fact:
+class Fact(NamedTuple):
     """Lines beside a label of up to ten letters. With no lines, it is left out."""
 
     label: str
@@ -46,8 +43,7 @@ class Fact:
     in_full: Sequence[str] = ()  # what --verbose shows, if `lines` are abridged
 
 
-@dataclass
-class Banner:
+class Banner(NamedTuple):
     """A verdict that the reader must not miss. With no lines, it is left out."""
 
     label: str
@@ -56,8 +52,7 @@ class Banner:
     most: int | None = None  # lines in a terminal, without --verbose
 
 
-@dataclass
-class Steps:
+class Steps(NamedTuple):
     """What to do next: pairs of a sentence and a command. Either may be missing."""
 
     label: str
@@ -80,8 +75,7 @@ class Column(NamedTuple):
         return figure(cell) if cell is None or self.kind == "figure" else f"{cell:,}"
 
 
-@dataclass
-class Table:
+class Table(NamedTuple):
     """Rows of any type, and columns that read them. The first column names the row."""
 
     columns: Sequence[Column]
@@ -106,8 +100,7 @@ class Table:
         return [column for column in self.columns if not column.detail]
 
 
-@dataclass
-class Histogram:
+class Histogram(NamedTuple):
     """How many values lie in each [2^e, 2^(e+1)), above each format's ranges."""
 
     exponents: Mapping[int, int]
@@ -142,8 +135,7 @@ class Histogram:
         return "subnormal" if exponent >= fmt.min_exponent - fmt.mantissa_bits - 1 else "underflow"
 
 
-@dataclass
-class LayerChart:
+class LayerChart(NamedTuple):
     """Each series' value for each layer, on a logarithmic axis, with the worst one labelled.
 
     Infinity and NaN go in a band at the top, as overflow. Zero and None are not drawn.
@@ -154,11 +146,10 @@ class LayerChart:
     series: Mapping[str, Sequence[float | None]]
     limit: tuple[str, float] | None = None  # a line across, and its name
     # By series and layer, how many values overflow and the largest, to rank those that do.
-    overflows: Mapping[tuple[str, str], tuple[int, float]] = field(default_factory=dict)
+    overflows: Mapping[tuple[str, str], tuple[int, float]] = {}
 
 
-@dataclass
-class Curve:
+class Curve(NamedTuple):
     """A value against a size in bytes, on a logarithmic axis, with single points beside it."""
 
     title: str
@@ -167,8 +158,7 @@ class Curve:
     marks: Mapping[str, tuple[int, float]]
 
 
-@dataclass
-class Section:
+class Section(NamedTuple):
     """Blocks that belong together. A page heads them with `title` and `note`."""
 
     title: str
@@ -177,8 +167,7 @@ class Section:
     named: bool = False  # it is one of several, so every view needs the title
 
 
-@dataclass
-class Detail:
+class Detail(NamedTuple):
     """Blocks that only a page has room for. No other view pays for building them."""
 
     build: Callable[[], Iterable["Block"]]
@@ -187,8 +176,7 @@ class Detail:
 Block = Headline | Fact | Banner | Steps | Table | Histogram | LayerChart | Curve | Section | Detail
 
 
-@dataclass
-class Document:
+class Document(NamedTuple):
     """The report of `fpconv COMMAND` on `subject`."""
 
     command: str

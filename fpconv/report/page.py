@@ -3,7 +3,6 @@
 import json
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from hashlib import sha256
 from importlib.resources import files
 from itertools import groupby, takewhile
@@ -73,7 +72,7 @@ def _with_details(blocks: Iterable[Block]) -> Iterator[Block]:
         if isinstance(block, Detail):
             yield from _with_details(block.build())
         elif isinstance(block, Section):
-            yield replace(block, blocks=list(_with_details(block.blocks)))
+            yield block._replace(blocks=list(_with_details(block.blocks)))
         else:
             yield block
 

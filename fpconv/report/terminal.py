@@ -4,9 +4,9 @@ It writes its few colours itself: importing rich would take longer than a small 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from math import ceil, log1p
 from textwrap import wrap
+from typing import NamedTuple
 
 from fpconv.report.document import (
     Banner,
@@ -47,8 +47,7 @@ def terminal_text(
     return "\n\n".join("\n".join(line.rstrip() for line in lines) for lines in paragraphs)
 
 
-@dataclass
-class _View:
+class _View(NamedTuple):
     width: int
     verbose: bool
     colour: bool

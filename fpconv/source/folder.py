@@ -16,7 +16,7 @@ from typing import Any
 
 from fpconv.containers.base import ReadOptions
 from fpconv.containers.detect import METADATA, SLICE_FILE, head_of, is_text
-from fpconv.containers.registry import container_by_extension
+from fpconv.containers.registry import container_by_extension, may_hold_numbers
 from fpconv.core.errors import InputError, first_line, shell_words, some_of
 from fpconv.source.loaders import family, is_index, safetensors_twin, weights_of
 from fpconv.storage.jsonfile import read_json_object
@@ -111,10 +111,6 @@ class Files:
         gone = set(paths)
         self.copied = [path for path in self.copied if path not in gone]
         self.left_out = {path: why for path, why in self.left_out.items() if path not in gone}
-
-
-def may_hold_numbers(path: PurePath) -> bool:
-    return container_by_extension(path) is not None or path.suffix in (".pkl", ".joblib")
 
 
 def why_unread(path: Path) -> str | None:

@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from logging import ERROR
 from pathlib import Path, PurePosixPath
@@ -15,7 +14,7 @@ from urllib.parse import unquote
 
 from fpconv.containers.base import ReadOptions
 from fpconv.containers.detect import detect
-from fpconv.containers.registry import container_by_extension
+from fpconv.containers.registry import container_by_extension, may_hold_numbers
 from fpconv.core.errors import (
     Error,
     InputError,
@@ -31,7 +30,6 @@ from fpconv.source.folder import (
     is_dropped,
     left_out_warnings,
     listed_shards,
-    may_hold_numbers,
     rank_files,
     sort_files,
 )
@@ -194,7 +192,7 @@ class _Repository:
 
         path = self.root / (inner if inner in self.files else folder)
         name = Path(folder.name or self.name.rpartition("/")[2])
-        model = Model(self.address, path, replace(options, only=wanted), name)
+        model = Model(self.address, path, options._replace(only=wanted), name)
         model.dropped_files = [options.prefix + str(f) for f in inside if is_dropped(f, options)]
         model.notices = left_out_warnings(
             {p: why for p, why in files.left_out.items() if p not in wanted}

@@ -2,10 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePath, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from fpconv.core.formats import Format
 from fpconv.storage.jsonfile import DTYPE_KEYS, objects_in
@@ -19,8 +18,7 @@ LOADER_NAME = re.compile(
 _SHARD_NUMBER = re.compile(r"[-.]\d+-of-\d+")
 
 
-@dataclass(frozen=True, slots=True)
-class Loader:
+class Loader(NamedTuple):
     """What the library that a config names will do with the weights beside it."""
 
     library: str | None = None

@@ -1,16 +1,21 @@
 """A source as every command sees it: its tensors, its files, and what was not understood."""
 
+from __future__ import annotations
+
 import os
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from fpconv.containers.base import Checkpoint, ReadOptions, Tensor
 from fpconv.core.errors import Error, InputError
 from fpconv.core.gates import Unread
-from fpconv.source.folder import Folder, Index
 from fpconv.source.loaders import Loader
+
+if TYPE_CHECKING:
+    from fpconv.source.folder import Folder, Index
 
 
 class Watch:

@@ -4,10 +4,8 @@ import os
 import shutil
 import stat
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -65,7 +63,7 @@ def open_sources(
         models = []
         for source in sources:
             own = (
-                options if len(sources) == 1 else replace(options, prefix=f"{source.rstrip('/')}/")
+                options if len(sources) == 1 else options._replace(prefix=f"{source.rstrip('/')}/")
             )
             models.append(stack.enter_context(open_source(source, own, side_files=side_files)))
         yield models
@@ -109,6 +107,8 @@ def _mode_of(path: Path) -> int:
 @contextmanager
 def _spool(label: str) -> Iterator[Path]:
     """Copy a stream to disk, as its length and kind must be known before anything is written."""
+    import tempfile
+
     name = "standard input" if label == STREAM else label
     if label == STREAM and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("nothing is piped to standard input; pipe data in, or name a file")

@@ -4,7 +4,6 @@ import ctypes
 import io
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -114,6 +113,8 @@ class Spool:
 
     def read_into(self, key: Hashable, blocks: Iterable[bytes], buffer: Words, offset: int) -> None:
         """Read from the member `key`. Its `blocks` are consumed the first time only."""
+        import tempfile
+
         try:
             with self._lock:
                 file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115

@@ -39,7 +39,8 @@ _WINDOWS = os.name == "nt"
 class Input(Protocol):
     """A source of the job, whose files no output may replace unless it is meant to."""
 
-    label: str
+    @property
+    def label(self) -> str: ...
 
     @property
     def files(self) -> Iterable[Path | str]: ...
@@ -55,7 +56,7 @@ class ReplacedInput(Input, Protocol):
     def leaves_out(self, path: Path) -> bool: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Place:
     """Where one output goes, and what is known of it beforehand."""
 

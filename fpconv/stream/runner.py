@@ -54,7 +54,7 @@ class Measured(NamedTuple):
     profile: Profile | None
 
 
-@dataclass
+@dataclass(eq=False)
 class Runner:
     """Holds the kernels of a whole task, which may call `run` once for each file."""
 
@@ -96,9 +96,9 @@ class Runner:
     def run(self, jobs: Sequence[Job], *, in_order: bool = False) -> list[Measured]:
         self.prepare(jobs)
         tasks = list(_tasks(jobs, in_order))
-        done = map_on_threads(
-            lambda task: self._task(jobs, task), tasks, 1 if in_order else self.threads
-        )
+        is_brief = sum(job.tensor.count for job in jobs) <= _BATCH  # a thread takes longer to start
+        threads = 1 if in_order or is_brief else self.threads
+        done = map_on_threads(lambda task: self._task(jobs, task), tasks, threads)
         parts = defaultdict(list)
         for pieces, results in zip(tasks, done, strict=True):
             for piece, result in zip(pieces, results, strict=True):

@@ -1,7 +1,6 @@
 """What the converter holds, what each action does to it, and how it reads. Nothing here draws."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fpconv.core.errors import Error, UsageError
 from fpconv.core.formats import Format
@@ -85,14 +84,14 @@ class Converter:
 
     def next_mode(self) -> None:
         following = MODES[(MODES.index(self.rounding.mode) + 1) % len(MODES)]
-        self._round(replace(self.rounding, mode=following))
+        self._round(self.rounding._replace(mode=following))
 
     def next_saturation(self) -> None:
         following = {None: True, True: False, False: None}[self.rounding.saturate]
-        self._round(replace(self.rounding, saturate=following))
+        self._round(self.rounding._replace(saturate=following))
 
     def toggle_flushing(self) -> None:
-        self._round(replace(self.rounding, flush_subnormals=not self.rounding.flush_subnormals))
+        self._round(self.rounding._replace(flush_subnormals=not self.rounding.flush_subnormals))
 
     def toggle_source(self) -> None:
         """Read the text in the selected format, or stop doing so."""

@@ -1,7 +1,5 @@
 """The passes that make a cast's plan. None of them reads a tensor's values."""
 
-from dataclasses import replace
-
 from fpconv.casting.destination import Destination
 from fpconv.casting.passes.configs import choose_config_types, plan_side_files
 from fpconv.casting.passes.files import arrange_files, fit_containers
@@ -55,7 +53,7 @@ def _confirm_runtimes(plan: Plan, options: Options, measured: Measurements) -> P
     notices = plan.scaling.confirm(
         is_folder=destination.is_folder, writes_configs=destination.writes_configs and has_config
     )
-    return replace(plan, notices=(*plan.notices, *notices))
+    return plan._replace(notices=(*plan.notices, *notices))
 
 
 def _arrange(plan: Plan, options: Options, measured: Measurements) -> Plan:

@@ -41,4 +41,4 @@ def use_calibration(plan: Plan, options: Options, measured: Measurements) -> Pla
         is_folded = isinstance(step.action, Keep) and step.tensor.local_name in calibration.folds
         return step._replace(action=Keep(_FOLDED)) if is_folded else step
 
-    return replace(plan, steps=tuple(map(apply, plan.steps)))
+    return plan._replace(steps=tuple(map(apply, plan.steps)))

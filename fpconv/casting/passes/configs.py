@@ -8,7 +8,6 @@ import glob
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -57,7 +56,7 @@ def choose_config_types(plan: Plan, options: Options, measured: Measurements) ->
         before = _commonest((step.tensor.dtype.name, step.tensor.count) for step in converted)
         is_resumable = writes and _has_optimizer(plan, subfolder)
         notes = _loading_notes(plan, subfolder, before, dtype, is_resumable, options)
-        plan = replace(plan, notices=(*plan.notices, *notes))
+        plan = plan._replace(notices=(*plan.notices, *notes))
         if options.scheme:
             continue
         if is_resumable or dtype not in _CONFIG_TYPES:
@@ -78,7 +77,7 @@ def choose_config_types(plan: Plan, options: Options, measured: Measurements) ->
         step._replace(loaded_as=narrowed[step.tensor]) if step.tensor in narrowed else step
         for step in plan.steps
     )
-    return replace(plan, steps=tuple(marked) if narrowed else plan.steps, config_types=types)
+    return plan._replace(steps=tuple(marked) if narrowed else plan.steps, config_types=types)
 
 
 def _commonest(counts: Iterable[tuple[str, int]]) -> str:
@@ -151,7 +150,7 @@ def plan_side_files(plan: Plan, options: Options, measured: Measurements) -> Pla
         if (config := config_for(plan, path, steps, measured)) is not None:
             is_same = config == read_json_object(folder.root / path)
             side_files.append(SideFile(path, None if is_same else config))
-    return replace(plan, side_files=tuple(side_files))
+    return plan._replace(side_files=tuple(side_files))
 
 
 def config_for(

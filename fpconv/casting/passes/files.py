@@ -71,7 +71,7 @@ def fit_containers(plan: Plan, options: Options, measured: Measurements) -> Plan
         own = _keep_scales(list(map(fit, members)))
         omits_ties = asked and asked.omits_ties and weights.loader.ties_weights
         steps += _write_ties_once(own) if omits_ties and any(s.tensor.tied_to for s in own) else own
-    return replace(plan, steps=tuple(steps)).warn(_storage_warnings(plan.steps, steps))
+    return plan._replace(steps=tuple(steps)).warn(_storage_warnings(plan.steps, steps))
 
 
 def _keep_scales(steps: list[Step]) -> list[Step]:
@@ -129,7 +129,7 @@ def arrange_files(plan: Plan, options: Options, measured: Measurements) -> Plan:
     writer_of = cache(lambda container, bundled: container.writer(model.path, bundled=bundled))
     files = tuple(_lay_out(d, writer_of(d.container, d.source.bundled), options) for d in drafts)
     laid_out = tuple(step for file in files for step in file.steps)
-    plan = replace(plan, steps=laid_out, files=files, indexes=tuple(indexes))
+    plan = plan._replace(steps=laid_out, files=files, indexes=tuple(indexes))
     return plan.warn(warning for file in files for warning in file.writer.warnings)
 
 

@@ -141,9 +141,9 @@ def choose_types(plan: Plan, options: Options, measured: Measurements) -> Plan:
             return step._replace(action=Keep(_NOT_WRITTEN), written=False)
         return step._replace(action=_choose_for_other(step, roles))
 
-    plan = replace(plan, steps=tuple(map(choose, plan.steps)))
+    plan = plan._replace(steps=tuple(map(choose, plan.steps)))
     notices = (*_note_misfits(plan, roles, misfits), *_note_unit_scales(plan))
-    return replace(plan, notices=(*plan.notices, *notices))
+    return plan._replace(notices=(*plan.notices, *notices))
 
 
 def _take_one_set(plan: Plan) -> Plan:
@@ -155,7 +155,7 @@ def _take_one_set(plan: Plan) -> Plan:
     others = {weights.name: "transformers loads other weights" for weights in plan.sets}
     del others[loaded[0].name]
     steps = tuple(step for step in plan.steps if step.weights is loaded[0])
-    return replace(plan, sets=tuple(loaded), steps=steps, left_out={**plan.left_out, **others})
+    return plan._replace(sets=tuple(loaded), steps=steps, left_out={**plan.left_out, **others})
 
 
 def _bits(wish: Target | Reason) -> float:
@@ -267,4 +267,4 @@ def lay_out(plan: Plan, options: Options, measured: Measurements) -> Plan:
     ]
     writer = tensors.PlacingWriter(outputs, described)
     file = TensorFile(PurePosixPath(), GGUF, list(plan.steps), writer)
-    return replace(plan, files=(file,), notices=(*plan.notices, *notices))
+    return plan._replace(files=(file,), notices=(*plan.notices, *notices))

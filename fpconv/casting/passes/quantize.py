@@ -46,7 +46,7 @@ def quantize(plan: Plan, options: Options, measured: Measurements) -> Plan:
         return step._replace(action=choose(step))
 
     steps = tuple(map(apply, plan.steps))
-    return replace(plan, steps=steps, scaling=scaling)
+    return plan._replace(steps=steps, scaling=scaling)
 
 
 def _find_components(plan: Plan) -> dict[Path, Component]:

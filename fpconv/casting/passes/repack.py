@@ -1,7 +1,6 @@
 """The pass that has weights which are scaled already keep their codes."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from fpconv.casting.plan import Measurements, Plan, Quantize
 from fpconv.containers.base import Tensor
@@ -38,7 +37,7 @@ def keep_codes(plan: Plan, options: Options, measured: Measurements) -> Plan:
     steps = (s._replace(action=action(s.tensor)) if s.tensor in stored else s for s in plan.steps)
     lines = list(_describe([(encoders[t], stored[t][0]) for t in stored], len(encoders)))
     notices = (Notice(line, "Codes") for line in lines)
-    return replace(plan, steps=tuple(steps), notices=(*plan.notices, *notices))
+    return plan._replace(steps=tuple(steps), notices=(*plan.notices, *notices))
 
 
 def _describe(repacked: list[tuple[WeightEncoder, QuantizedWeight]], total: int) -> Iterator[str]:

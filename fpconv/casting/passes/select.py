@@ -56,7 +56,7 @@ def select_sets(plan: Plan, options: Options, measured: Measurements) -> Plan:
             f"{model.label}: it holds only {some_of(str(s.name) for s in model.sets)}, for which "
             "this output has no place; name one, or write a new folder"
         )
-    return replace(plan, sets=tuple(streamed), graphs=tuple(graphs), left_out=left_out)
+    return plan._replace(sets=tuple(streamed), graphs=tuple(graphs), left_out=left_out)
 
 
 def _refuse_unknown_scales(plan: Plan, options: Options) -> None:
@@ -107,7 +107,7 @@ def select_formats(plan: Plan, options: Options, measured: Measurements) -> Plan
         for shard in weights.shards
         for tensor in shard.tensors
     )
-    return replace(plan, steps=tuple(steps))
+    return plan._replace(steps=tuple(steps))
 
 
 class Selector:

@@ -1,7 +1,6 @@
 """The pass that stacks each layer's experts, for a layout that stores them so."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 from fpconv.casting.plan import Measurements, Plan, Quantize, Step
 from fpconv.containers.base import Tensor
@@ -30,4 +29,4 @@ def stack_experts(plan: Plan, options: Options, measured: Measurements) -> Plan:
         encoder = JoinedEncoder(encoders)
         joined |= dict.fromkeys(step.tensor for step in steps)
         joined[steps[0].tensor] = steps[0]._replace(tensor=encoder.tensor, action=Quantize(encoder))
-    return replace(plan, steps=tuple(filter(None, (joined.get(s.tensor, s) for s in plan.steps))))
+    return plan._replace(steps=tuple(filter(None, (joined.get(s.tensor, s) for s in plan.steps))))
