@@ -49,7 +49,7 @@ def sizes():
     print("\nSpeed against torch. `tensor` casts one, and `stats` is cast_with_stats, with Numba.")
     print("The last column is Numba's speed against NumKong's `astype`.")
     print(f"{'values':>12}{'to':>10}{'torch':>13}", *(f"{name:>7}" for name in columns), "NumKong")
-    for size in (100, 150_000, 4_800_000, 64_000_000):
+    for size in (100, 150_000, 1_000_000, 4_800_000, 64_000_000):
         x = weights(size)
         tensor = torch.from_numpy(x)
         for name in ("float16", "bfloat16"):

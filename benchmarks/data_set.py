@@ -35,6 +35,7 @@ def one_folder(space, counts):
         commands = {
             "NumPy loop": python(NUMPY_LOOP, data, out),
             "fpconv cast": [FPCONV, "cast", data, "--to", "fp16", "-o", out],
+            "into a folder that exists": [FPCONV, "cast", data, "--to", "fp16", "-o", space.out],
         }
         runs = 3 if count < 100_000 else 1
         seconds[count] = race(f"{count:,} arrays", commands, runs, space.clear)[

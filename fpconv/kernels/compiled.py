@@ -99,6 +99,11 @@ class Cpu(NamedTuple):
         return self.name != "znver4"
 
     @property
+    def cached_values(self) -> int:
+        """Fewer values than this come from a quick cache: Zen's shared one, or a core's own."""
+        return 1 << (21 if self.name.startswith("znver") else 19)
+
+    @property
     def prefetches_output(self) -> bool:
         """Whether to fetch output lines before writing. It helps Ice Lake, and slows Zen."""
         return not self.name.startswith("znver")

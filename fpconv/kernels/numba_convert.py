@@ -18,7 +18,6 @@ from fpconv.kernels.numba_ir import Function, Loop
 
 # Sums run in the carrier's precision for one block, which is short enough to keep them accurate.
 _BLOCK = 4096
-_FAR = 1 << 19  # so many values do not come from the core's own cache
 _LINE = 64  # bytes
 
 
@@ -91,7 +90,7 @@ class _LoopBuilder:
     def _prefetch(self, loop: Loop, start: Any, lanes: int) -> None:
         """Fetch the next block's quarters by turns, as memory is quicker with four streams."""
         with loop.outside():
-            far = self.count >= _FAR
+            far = self.count >= self.function.cpu.cached_values
             step: Any = np.where(far, (_BLOCK + lanes) // 4, lanes)
             ahead = start + np.where(far, _BLOCK, _BLOCK // 4)
         self.words.prefetch(ahead + (loop.carry(0, step, lambda at: at + step) & _BLOCK - 1))
