@@ -10,7 +10,7 @@ import numpy as np
 from fpconv.containers.base import DType, Tensor
 from fpconv.core.formats import FLOAT32, Format
 from fpconv.core.schemes import Scheme, extents, grid
-from fpconv.kernels.conversion import Words, carrier_of
+from fpconv.kernels.conversion import Words, carrier_of, join_nibbles, spread_nibbles
 from fpconv.kernels.formulas import as_float
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.numpy_convert import widen_words
@@ -41,15 +41,11 @@ def encode_exactly(values: Words, fmt: Format) -> Words:
 
 
 def pack(elements: Words, scheme: Scheme) -> Words:
-    return elements if scheme.per_byte == 1 else elements[:, ::2] | elements[:, 1::2] << 4
+    return elements if scheme.per_byte == 1 else join_nibbles(elements)
 
 
 def unpack(packed: Words, scheme: Scheme) -> Words:
-    if scheme.per_byte == 1:
-        return packed
-    pairs = packed.astype("<u2")
-    elements: Words = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
-    return elements
+    return packed if scheme.per_byte == 1 else spread_nibbles(packed)
 
 
 @dataclass(frozen=True)

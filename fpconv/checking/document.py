@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import zip_longest
 from math import inf
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from textwrap import wrap
 
 from fpconv.checking.findings import Layer, ModelCheck, OutputCheck, OutputDifference
@@ -236,7 +236,8 @@ def _language_blocks(model: ModelCheck, report: CheckReport) -> Iterator[Block]:
         sides = (wrap(_on_one_line(text), _COLUMN) for text in (written.reference, written.tested))
         lines = [_sides(model, report), *zip_longest(*sides, fillvalue="")]
         headings, *rows = ([left, right.ljust(_COLUMN)] for left, right in lines)
-        blocks: list[Block] = [Fact("Prompt", [written.prompt]), Table.of_text(headings, rows)]
+        columns = [Column(title, "name", itemgetter(at)) for at, title in enumerate(headings)]
+        blocks: list[Block] = [Fact("Prompt", [written.prompt]), Table(columns, rows)]
         yield Section("What each writes", blocks, _GENERATION)
 
 

@@ -37,6 +37,21 @@ def carrier_of(*formats: Format) -> Format:
     )
 
 
+def join_nibbles(codes: Words) -> Words:
+    """Pack 4-bit codes two to a byte along the last axis, the first in the low bits."""
+    pairs = np.ascontiguousarray(codes).view("<u2") & 0x0F0F
+    pairs |= pairs >> 4
+    packed: Words = pairs.astype(np.uint8)
+    return packed
+
+
+def spread_nibbles(packed: Words) -> Words:
+    """Undo `join_nibbles`."""
+    pairs = packed.astype("<u2", order="C")
+    codes: Words = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    return codes
+
+
 def nan_refusal(where: str, target: Format) -> InputError:
     return InputError(f"{where} holds NaN, which {target} cannot; choose a format that has one")
 

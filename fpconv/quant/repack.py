@@ -17,7 +17,7 @@ from fpconv.core.formats import FLOAT32, FLOAT64, Format
 from fpconv.core.rounding import Rounding
 from fpconv.core.schemes import E8M0, PER_ROW, PER_TENSOR, Block, Scheme, extents, grid
 from fpconv.core.stats import Norm, Stats
-from fpconv.kernels.conversion import Conversion, Words, word_type
+from fpconv.kernels.conversion import Conversion, Words, join_nibbles, spread_nibbles, word_type
 from fpconv.kernels.kernel import Kernel
 from fpconv.kernels.numpy_convert import norm_of, widen_words
 from fpconv.kernels.scaled_rules import OneLevelScale
@@ -173,7 +173,7 @@ class Repacker:
         )
         after = decode(written, self._loop).read_all().view(np.float64)
         stats = measure(values, after, codes, scheme.element)
-        packed = codes if scheme.per_byte == 1 else codes[:, ::2] | codes[:, 1::2] << 4
+        packed = codes if scheme.per_byte == 1 else join_nibbles(codes)
         global_scale = None if overall is None else overall.view(np.uint32)
         return QuantizedRows(packed.reshape(-1), scales.reshape(-1), global_scale, divides), stats
 
@@ -210,8 +210,7 @@ class Repacker:
             packed, scales.reshape(-1)[misfits], _ = kernel.scale(
                 blocks.view(np.uint64), self._block, rule, search=True
             )
-            spread = np.stack((packed & 0xF, packed >> 4), axis=-1)
-            codes.reshape(-1, width)[misfits] = spread.reshape(-1, width)
+            codes.reshape(-1, width)[misfits] = spread_nibbles(packed).reshape(-1, width)
         return scales
 
 

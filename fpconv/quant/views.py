@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from fpconv.containers.base import DType, Tensor
-from fpconv.kernels.conversion import Words
+from fpconv.kernels.conversion import Words, spread_nibbles
 
 BYTE = DType("uint8", 8)
 TILE_ROWS, TILE_COLUMNS = 128, 4  # of cuBLAS's layout for block scales
@@ -87,10 +87,7 @@ def unpacked(tensor: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
     def split(rows: Words) -> Words:
         fields = rows.view(np.uint8)
         if bits == 4:
-            pairs: Words = fields.astype(np.uint16)
-            pairs = pairs << 8 | pairs >> 4 if high_first else pairs | pairs << 4
-            pairs &= 0x0F0F
-            return pairs.view(np.uint8)
+            return spread_nibbles(fields << 4 | fields >> 4 if high_first else fields)
         return fields
 
     return _mapped(tensor, tensor.shape[-1] * tensor.dtype.bits // bits, BYTE, split)

@@ -21,7 +21,11 @@ def heading_of(column: Column) -> str:
 
 
 def plain_table(columns: Sequence[Column], rows: Iterable[Any]) -> str:
-    head = "".join(f"<th>{escaped(heading_of(column))}</th>" for column in columns)
-    cells = ("".join(f"<td>{escaped(c.spell(row))}</td>" for c in columns) for row in rows)
+    def cell(tag: str, column: Column, text: str) -> str:
+        style = ' class="text"' * (column.kind == "name")
+        return f"<{tag}{style}>{escaped(text)}</{tag}>"
+
+    head = "".join(cell("th", column, heading_of(column)) for column in columns)
+    cells = ("".join(cell("td", column, column.spell(row)) for column in columns) for row in rows)
     body = "".join(f"<tr>{row}</tr>" for row in cells)
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else ""

@@ -13,7 +13,7 @@ from typing import IO, Protocol
 import numpy as np
 
 from fpconv.core.errors import InputError, first_line
-from fpconv.kernels.conversion import Words
+from fpconv.kernels.conversion import Words, join_nibbles, spread_nibbles
 
 _POSITIONAL = hasattr(os, "preadv") and hasattr(os, "pwrite")  # Windows has neither
 _WRITEBACK = 2 << 20
@@ -173,8 +173,7 @@ class OutputFile:
 def unpack(packed: Words, bits: int, out: Words) -> Words:
     """Give each packed value a byte. They lie end to end, the first in the lowest bits."""
     if bits == 4:
-        spread = packed.astype("<u2")
-        out[:] = ((spread | spread << 4) & 0x0F0F).view(np.uint8)[: out.size]
+        out[:] = spread_nibbles(packed)[: out.size]
         return out
     stream = np.unpackbits(packed, count=out.size * bits, bitorder="little")
     out[:] = np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little")[:, 0]
@@ -183,8 +182,6 @@ def unpack(packed: Words, bits: int, out: Words) -> Words:
 
 def pack(words: Words, bits: int) -> Words:
     if bits == 4 and words.size % 2 == 0:
-        pairs = np.ascontiguousarray(words).view("<u2") & 0x0F0F
-        packed: Words = (pairs | pairs >> 4).astype(np.uint8)
-        return packed
+        return join_nibbles(words)
     stream = np.unpackbits(words[:, None], axis=1, count=bits, bitorder="little")
     return np.packbits(stream, bitorder="little")

@@ -177,6 +177,8 @@ def test_the_page_explains_its_figures(run, browser):  # noqa: F811
     for words in ("a KL of 0.5", "Top-1 is how often", "noise floor", "What each writes"):
         assert words in text
     assert "the other" not in text
+    written = browser.find_elements("xpath", "//section[h2='What each writes']//td")
+    assert {cell.value_of_css_property("text-align") for cell in written} == {"left"}
     chart = "[aria-label='Which layers add the error'] circle"
     assert len(browser.find_elements("css selector", chart)) >= 2
 
