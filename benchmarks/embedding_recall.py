@@ -1,6 +1,7 @@
 """How well a store of embeddings still finds its nearest neighbours in each format, and its size.
 
-The texts are sentences from the documentation that comes with Python, embedded by all-MiniLM-L6-v2.
+The texts are sentences from the documentation that comes with Python. e5 embeds them
+all in much the same direction, and MiniLM does not.
 The queries stay in float32, and the truth is what the float32 store finds.
 """
 
@@ -13,7 +14,7 @@ import numpy as np
 
 import fpconv
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2")
 STORED, QUERIES, NEIGHBOURS = 4000, 500, 10
 TARGETS = ("fp32", "fp16", "fp8-channel", "mxfp8", "nvfp4", "mxfp4", "fp4")
 
@@ -35,12 +36,12 @@ def sentences():
     return np.random.default_rng(0).permutation(sorted(s for s in found if 20 < len(s) < 120))
 
 
-def embed(texts):
+def embed(texts, name):
     import torch
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model, vectors = transformers.AutoModel.from_pretrained(MODEL), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model, vectors = transformers.AutoModel.from_pretrained(name), []
     for start in range(0, len(texts), 32):
         batch = tokenizer(list(texts[start : start + 32]), padding=True, return_tensors="pt")
         with torch.no_grad():
@@ -53,19 +54,25 @@ def nearest(queries, store):
     return np.argsort(-queries @ store.T)[:, :NEIGHBOURS]
 
 
-def main():
-    vectors = embed(sentences()[: STORED + QUERIES])
+def report(name):
+    vectors = embed(sentences()[: STORED + QUERIES], name)
     queries, store = vectors[:QUERIES], vectors[QUERIES:]
     truth = nearest(queries, store)
-    print(f"{len(store):,} vectors of {store.shape[1]} values, and {QUERIES} queries")
-    print(f"{'format':<12} {'bytes a vector':>14} {f'recall@{NEIGHBOURS}':>10}")
-    for target in TARGETS:
-        small = fpconv.cast(store, target)
-        size = small.nbytes / (2 if target == "fp4" else 1)  # NumPy gives each fp4 value a byte
+
+    def recall(small):
         found = nearest(queries, fpconv.cast(small, "fp32"))
-        recall = (found[:, :, None] == truth[:, None, :]).any(axis=2).mean()
-        print(f"{target:<12} {size / len(store):>14,.0f} {recall:>10.3f}")
+        return (found[:, :, None] == truth[:, None, :]).any(axis=2).mean()
+
+    print(f"\n{name}: {len(store):,} vectors of {store.shape[1]} values, and {QUERIES} queries")
+    print(f"{'format':<12} {'bytes a vector':>14} {f'recall@{NEIGHBOURS}':>10} {'centred':>10}")
+    for target in TARGETS:
+        # The mean adds the same to each of a query's scores, so the ranks do not need it.
+        small, centred = (fpconv.cast(each, target) for each in (store, store - store.mean(0)))
+        size = small.nbytes / (2 if target == "fp4" else 1)  # NumPy gives each fp4 value a byte
+        figures = f"{size / len(store):>14,.0f} {recall(small):>10.3f} {recall(centred):>10.3f}"
+        print(f"{target:<12} {figures}")
 
 
 if __name__ == "__main__":
-    main()
+    for model in MODELS:
+        report(model)

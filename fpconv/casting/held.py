@@ -49,7 +49,9 @@ def find_held(plan: Plan, results: Sequence[FileResult], options: Options) -> He
             ):
                 held[name] = Reason(Kind.FRAGILE, f"whole numbers above {limit:,} would collide")
     if steps := [step for step, is_lone in ruined if is_lone]:
-        return Held(held, averted, _refuse(steps, averted, "a lone array cannot be kept", options))
+        why = "a lone array cannot be kept"
+        why = "a data set's arrays are kept only on request" if plan.model.folder else why
+        return Held(held, averted, _refuse(steps, averted, why, options))
     # With so few bits, keeping is no exception for a tensor or two: the format is the wrong one.
     steps = [step for step, _ in ruined if step.target and step.target.bits < 16]
     if 2 * sum(s.tensor.count for s in steps) > sum(s.tensor.count for s in plan.steps if s.target):

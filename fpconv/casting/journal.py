@@ -45,7 +45,9 @@ class Journal:
     def record(
         self, fingerprint: str, files: Sequence[TensorFile], results: Sequence[FileResult]
     ) -> None:
-        rows = [[r.size, r.tensors, r.colliding, list(r.exponents.items())] for r in results]
+        rows = [
+            [r.size, r.tensors, r.colliding, r.blurred, [*r.exponents.items()]] for r in results
+        ]
         self._done.mkdir(parents=True, exist_ok=True)
         self._entry(files).write_text(json.dumps({fingerprint: rows}, default=_to_json))
 
@@ -69,7 +71,9 @@ def _to_json(record: TensorReport | Stats | Norm | Kind) -> Any:
     return [getattr(record, name) for name in record.__dataclass_fields__]
 
 
-def _from_json(size: int, tensors: list[Any], colliding: Any, exponents: list[Any]) -> FileResult:
+def _from_json(
+    size: int, tensors: list[Any], colliding: Any, blurred: list[str], exponents: list[Any]
+) -> FileResult:
     def stats(fields: list[Any]) -> Stats:
         fields[-2:] = (Norm(*norm) for norm in fields[-2:])
         return Stats(*fields)
@@ -81,7 +85,7 @@ def _from_json(size: int, tensors: list[Any], colliding: Any, exponents: list[An
         tensor.shape, tensor.stats = tuple(shape), stats(measured)
         tensor.reason = reason and Reason(Kind[reason[0]], reason[1])
         tensor.on_load = on_load and stats(on_load)
-    return FileResult(size, reports, colliding, Counter(dict(exponents)), was_resumed=True)
+    return FileResult(size, reports, colliding, blurred, Counter(dict(exponents)), was_resumed=True)
 
 
 @contextmanager

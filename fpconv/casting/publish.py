@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fpconv.casting.plan import Plan
 from fpconv.containers.registry import may_hold_numbers
@@ -19,6 +19,9 @@ from fpconv.core.errors import OutputError, UsageError
 from fpconv.options import Options
 from fpconv.source.loaders import safetensors_twin, weights_of
 from fpconv.storage.transaction import Input, Output, Place, Readers, transaction, writing
+
+if TYPE_CHECKING:
+    from fpconv.source.folder import Folder
 
 
 class Stage(NamedTuple):
@@ -190,6 +193,7 @@ def _place_of_folder(plan: Plan, path: Path, names: Iterable[PurePosixPath], siz
     stale = {name for name in present if weights_of(name) in sets}
     if destination.in_place and model.folder:
         place.source = model
+        place.refusal = place.refusal or _hidden_by_links(model.folder, path, written)
         if not destination.adds_variant:
             files = model.folder.files
             stale -= model.folder.unlisted  # another model's, unless it was read
@@ -205,3 +209,13 @@ def _place_of_folder(plan: Plan, path: Path, names: Iterable[PurePosixPath], siz
         )
     place.stale = [path / name for name in sorted(stale.difference(written))]
     return place
+
+
+def _hidden_by_links(folder: Folder, path: Path, written: list[PurePosixPath]) -> str | None:
+    """Say which file would go missing when a real subfolder takes the place of a linked one."""
+    parents = {part for name in {name.parent for name in written} for part in (name, *name.parents)}
+    links = {part for part in parents if part.name and (path / part).is_symlink()}
+    for name in (*folder.files.left_out, *folder.dropped) if links else ():
+        for link in links.intersection(name.parents):
+            return f"{link} is a link, and {name} would go with it; give -o a new name"
+    return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fpconv.casting.plan import Keep, Plan, Step, by_subfolder
 from fpconv.casting.report import Report
 from fpconv.casting.write import FileResult, scan_kept
-from fpconv.containers.registry import container_by_extension
+from fpconv.containers.registry import container_by_extension, may_hold_numbers
 from fpconv.core.errors import InputError, OutputError, some_of
 from fpconv.core.gates import Unread
 from fpconv.core.reasons import Kind, Reason
@@ -70,6 +70,7 @@ def add_results(
         *_loading(plan, tensors),
         *_other_files(plan),
         *_names(plan, options),
+        *_earlier_arrays(plan),
     )
     if copies and any(gate.is_about_source for gate in options.fail_on):
         report.tensors += _scan_copies(plan, options)
@@ -99,6 +100,8 @@ def _collisions(results: Sequence[FileResult]) -> Iterator[str]:
     for limit in dict.fromkeys(colliding.values()):
         names = some_of(name for name in colliding if colliding[name] == limit)
         yield f"whole numbers above {limit:,} collide in {names}; --keep leaves them exact"
+    if names := some_of(name for result in results for name in result.blurred):
+        yield f"rounding hides how the values differ in {names}; --keep leaves them exact"
 
 
 def _loading(plan: Plan, tensors: Sequence[TensorReport]) -> Iterator[str]:
@@ -180,6 +183,26 @@ def _other_files(plan: Plan) -> Iterator[str]:
         dropped = (path for path in folder.dropped if weights_of(path) not in written)
         if staying := [str(path) for path in dropped if (place / path).exists()]:
             yield f"--drop deletes no file, so {place} still holds {some_of(staying)}"
+
+
+def _earlier_arrays(plan: Plan) -> Iterator[str]:
+    """Warn of what --force leaves among a data set's new files, where a loader would list it."""
+    destination, folder, place = plan.destination, plan.model.folder, plan.destination.path
+    if not (folder and place and destination.is_folder) or destination.in_place:
+        return
+    if place.is_symlink() or not any(shard.container.is_data for shard in plan.model.shards):
+        return
+    present = {
+        file.relative_to(place).as_posix()
+        for subfolder in {file.path.parent for file in plan.files}
+        for file in (place / subfolder).glob("*")
+        if may_hold_numbers(file)
+    }
+    if present:
+        present.difference_update(path for file in plan.files for path in file.paths)
+        present.difference_update(map(str, (*folder.files.copied, *folder.dropped)))
+    if present:
+        yield f"{place} still holds arrays that this cast did not write: {some_of(sorted(present))}"
 
 
 def _names(plan: Plan, options: Options) -> Iterator[str]:

@@ -138,7 +138,7 @@ def _bf16_tip(
         return None
     variant = {"variant": "bf16"} if options.variant == options.to.short_name else {}
     text = "bfloat16 has the range of float32"
-    return _again(text, report, plans, options, to="bf16", **variant)
+    return _again(text, report, plans, options, to="bf16", saturate=None, **variant)
 
 
 def _underflow_gate(cast: Sequence[TensorReport]) -> list[Gate]:

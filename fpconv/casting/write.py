@@ -16,12 +16,12 @@ import numpy as np
 
 from fpconv.casting.plan import Convert, GraphFile, Keep, Plan, Quantize, Step, TensorFile
 from fpconv.casting.publish import Stage
-from fpconv.containers.base import Checkpoint, DType, Write
+from fpconv.containers.base import Checkpoint, DType, Tensor, Write
 from fpconv.core.errors import needs_extra
 from fpconv.core.formats import FLOAT32, Format
 from fpconv.core.rounding import Mode, Rounding
-from fpconv.core.stats import Stats
-from fpconv.kernels.conversion import Conversion, carrier_of
+from fpconv.core.stats import BLURRED, Norm, Stats
+from fpconv.kernels.conversion import Conversion, Words, carrier_of
 from fpconv.kernels.formulas import as_float
 from fpconv.kernels.kernel import CHUNK
 from fpconv.kernels.numpy_convert import widen_words
@@ -33,6 +33,8 @@ from fpconv.stream.runner import Advance, Job, Runner
 if TYPE_CHECKING:
     from fpconv.onnx.summary import GraphCast
 
+_EVEN = 0.8  # the root mean square of some values, over their largest
+
 
 @dataclass(eq=False)
 class FileResult:
@@ -42,6 +44,7 @@ class FileResult:
     tensors: list[TensorReport] = field(default_factory=list)
     # Tensors of whole numbers that lost digits, each with how far its target can count.
     colliding: dict[str, int] = field(default_factory=dict)
+    blurred: list[str] = field(default_factory=list)  # arrays whose error rivals their spread
     exponents: Counter[int] = field(default_factory=Counter)
     was_resumed: bool = False  # an earlier run wrote it
 
@@ -80,6 +83,8 @@ class FileWriter:
                             result.tensors.append(_report_step(step, found.stats))
                             if limit := _counting_limit(step, result.tensors[-1].stats):
                                 result.colliding[step.tensor.name] = limit
+                            elif _is_blurred(step, result.tensors[-1].stats):
+                                result.blurred.append(step.tensor.name)
                 if path:
                     writer.finish()
         finally:
@@ -163,9 +168,7 @@ def _counting_limit(step: Step, stats: Stats) -> int | None:
         return None
     limit = 2 << step.action.target.mantissa_bits
     seen: set[float] = set()
-    for start in range(0, tensor.count, CHUNK):
-        words = tensor.read(start, np.empty(min(CHUNK, tensor.count - start), tensor.dtype.word))
-        values = np.abs(as_float(widen_words(words, source, carrier_of(source))))
+    for values in map(np.abs, _read_values(tensor, source)):
         with np.errstate(invalid="ignore"):
             if not np.array_equal(values, np.rint(values)):
                 return None
@@ -173,6 +176,31 @@ def _counting_limit(step: Step, stats: Stats) -> int | None:
         large = values[(values > limit) & (values < 2**source.mantissa_bits)]
         seen.update((large.min(), large.max()) if large.size else ())
     return limit if len(seen) > 1 else None
+
+
+def _is_blurred(step: Step, stats: Stats) -> bool:
+    """Whether an array's values lie so close together, as times do, that rounding merges them."""
+    source, norm = step.tensor.dtype.format, stats.value_norm
+    if not (source and step.shard.container.is_data and isinstance(step.action, Convert)):
+        return False
+    # Only values of much the same size can be, so most arrays are not read again.
+    is_even = norm.squares > _EVEN**2 * stats.elements
+    if not (stats.inexact and is_even) or stats.nan or stats.inf or stats.overflow:
+        return False
+    count, total, squares, first = stats.elements, 0.0, 0.0, None
+    for values in _read_values(step.tensor, source):
+        scaled = values.astype(np.float64) / norm.peak
+        first = scaled[0] if first is None else first
+        scaled -= first  # or the sums would lose the differences
+        total, squares = total + scaled.sum(), squares + np.square(scaled).sum()
+    spread = Norm(norm.peak, max(squares - total**2 / count, 0))
+    return bool(spread.squares) and stats.error_norm.over(spread) > BLURRED
+
+
+def _read_values(tensor: Tensor, source: Format) -> Iterator[Words]:
+    for start in range(0, tensor.count, CHUNK):
+        words = tensor.read(start, np.empty(min(CHUNK, tensor.count - start), tensor.dtype.word))
+        yield as_float(widen_words(words, source, carrier_of(source)))
 
 
 def write_graph(plan: Plan, graph: GraphFile, stage: Stage | None, options: Options) -> GraphCast:

@@ -30,6 +30,8 @@ def name_sides(a: Model, b: Model, shifts: Mapping[str, Sequence[Shift]]) -> tup
         if not tensor.marker
     }
     right = {t.name: Located(t, shard) for shard in b.shards for t in shard.tensors if not t.marker}
+    if a.folder and b.folder:
+        right = _rename_by_file(left, right, _names_by_file(a), _names_by_file(b))
     right = _rename_like(left, right, a.shards + b.shards)
     _add_tied_names(left, right)
     _add_tied_names(right, left)
@@ -59,6 +61,26 @@ def match_runtime_names(a: Model, b: Model) -> None:
             viewed, rest = view_like(shard.tensors, source.tensors, settings)
             shard.tensors = viewed + rest
             shard.unread = rename_unread(shard.unread, source.tensors, settings)
+
+
+def _names_by_file(model: Model) -> dict[str, str]:
+    """Spell each tensor of a folder by its file and its name there, whatever the container is."""
+    return {
+        tensor.name: _CONTAINER.sub("", f"{weights.name}/")
+        + tensor.name.removeprefix(weights.prefix)
+        for weights in model.sets
+        if not weights.shards[0].container.one_array
+        for tensor in weights.tensors
+    }
+
+
+def _rename_by_file(left: Side, right: Side, ours: dict[str, str], theirs: dict[str, str]) -> Side:
+    """Pair tensors that lie in the same file, as a .npz is always in their names and others not."""
+    unpaired = {ours[name]: name for name in left if name in ours and name not in right}
+    return {
+        name if name in left else unpaired.pop(theirs.get(name, ""), name): located
+        for name, located in right.items()
+    }
 
 
 def _rename_like(left: Side, right: Side, shards: list[Checkpoint]) -> Side:

@@ -8,6 +8,7 @@ EVENTS = ("nan", "inf", "overflow", "underflow", "subnormal", "inexact")
 COUNTS = ("elements", *EVENTS)
 FIELDS = (*COUNTS, "max_abs", "max_abs_error", "relative_error")
 MUCH_UNDERFLOW = 0.01  # of a tensor's nonzero values; a few tiny weights vanish in any model
+BLURRED = 0.3  # an error, relative or against the spread, that leaves little of a tensor
 
 
 class Norm(complex):

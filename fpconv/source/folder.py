@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -18,7 +19,7 @@ from fpconv.containers.base import ReadOptions
 from fpconv.containers.detect import METADATA, SLICE_FILE, head_of, is_text
 from fpconv.containers.registry import container_by_extension, may_hold_numbers
 from fpconv.core.errors import InputError, first_line, shell_words, some_of
-from fpconv.source.loaders import family, is_index, safetensors_twin, weights_of
+from fpconv.source.loaders import LOADER_NAME, family, is_index, safetensors_twin, weights_of
 from fpconv.storage.jsonfile import read_json_object
 
 _TRAINER_STATE = re.compile(
@@ -75,6 +76,7 @@ _NEEDED_NAME = re.compile(
 _CONTENT_STORE = re.compile(
     r"/((models|datasets|spaces)--[^/]+/blobs|\.git/annex/objects|\.dvc/cache)/|/blobs/[0-9a-f]+$"
 )
+_MOST_SEEN = 10_000  # names in a private folder; any more are taken to hold numbers
 _MAX_HOPS = 40  # of links, as in Linux
 
 
@@ -92,10 +94,13 @@ class Files:
     def read(self) -> list[PurePosixPath]:
         return [*self.weights, *self.indexes, *self.graphs, *self.copied]
 
-    @property
-    def unread(self) -> list[PurePosixPath]:
-        """Those left out that may hold weights."""
-        return [p for p, why in self.left_out.items() if why not in WITHHELD or may_hold_numbers(p)]
+    def unread(self, root: Path) -> list[PurePosixPath]:
+        """List those left out that may hold weights, and the private folders with such files."""
+        return [
+            path
+            for path, why in self.left_out.items()
+            if why not in WITHHELD or may_hold_numbers(path) or _may_have_numbers_in(root / path)
+        ]
 
     def withhold(self, root: Path) -> None:
         """Leave out the copies that could leak what is private, or that have nothing to copy."""
@@ -111,6 +116,13 @@ class Files:
         gone = set(paths)
         self.copied = [path for path in self.copied if path not in gone]
         self.left_out = {path: why for path, why in self.left_out.items() if path not in gone}
+
+
+def _may_have_numbers_in(folder: Path) -> bool:
+    names = (name for _, folders, files in os.walk(folder) for name in (*folders, *files))
+    return any(
+        seen == _MOST_SEEN or may_hold_numbers(PurePath(name)) for seen, name in enumerate(names)
+    )
 
 
 def why_unread(path: Path) -> str | None:
@@ -217,16 +229,41 @@ def files_in(root: Path, options: ReadOptions) -> tuple[list[str], set[str]]:
     return found, linked
 
 
+def is_data_set(root: Path, found: list[str], options: ReadOptions) -> bool:
+    """Whether a folder's NumPy files are what it is for.
+
+    Labels or statistics may lie among them in a .pt file. That is no model if no loader would take
+    it, and if the arrays are far more and take more room.
+    """
+    arrays: list[str] = []
+    models: list[PurePosixPath] = []
+    for name in found:
+        if options.drop and is_dropped(PurePosixPath(name), options):
+            continue
+        if name.endswith((".npy", ".npz")):
+            arrays.append(name)
+        elif _is_model_file(path := PurePosixPath(name)) and not is_private(path):
+            models.append(path)
+    if not models:
+        return True
+    kinds = filter(None, map(container_by_extension, models))
+    is_loaded = any(LOADER_NAME.fullmatch(family(path).name) for path in models)
+    if is_loaded or len(arrays) <= len(models) + 1 or not all(k.holds_weights for k in kinds):
+        return False
+    with suppress(OSError):  # reading it will say what is wrong
+        weights = sum((root / path).stat().st_size for path in models)
+        return any(size > weights for size in accumulate((root / a).stat().st_size for a in arrays))
+    return False
+
+
 def split_off_arrays(found: list[str], options: ReadOptions) -> tuple[list[str], list[str]]:
-    """Part the ordinary .npy files from the rest, if no model can be among those."""
+    """Part a data set's ordinary .npy files from the rest."""
     arrays: list[str] = []
     others: list[str] = []
     for name in found:
         is_array = name.endswith(".npy") and not _UNUSUAL_ARRAY.search(name)
         is_kept = not (options.drop and is_dropped(PurePosixPath(name), options))
         (arrays if is_array and is_kept else others).append(name)
-    if any(_is_model_file(PurePosixPath(name)) for name in others):
-        return [], found
     return arrays, others
 
 
@@ -300,7 +337,7 @@ def _walk(
                     f"add --drop {shell_words(glob.escape(name))}"
                 )
             yield name, True
-        elif entry.is_dir() and not is_private(path):
+        elif entry.is_dir() and not is_private(path / "_"):  # as all that is in it would be
             with suppress(InputError) if options.drops(name) else nullcontext():
                 yield from _walk(Path(entry), f"{name}/", (*above, real), visits, options)
         elif entry.is_file() or entry.is_dir():
@@ -417,7 +454,8 @@ def _why_not(folder: Path, parts: list[PurePosixPath]) -> str:
 
 def is_private(path: PurePath) -> bool:
     """Whether the file, or a folder on this path to it, is hidden or is named as secrets are."""
-    return any(map(_PRIVATE_NAME.fullmatch, path.parts))
+    folders = (name for name in path.parts[:-1] if name.lower() != "token")  # it holds data
+    return any(map(_PRIVATE_NAME.fullmatch, (*folders, path.name)))
 
 
 def _holds_token(path: Path) -> bool:

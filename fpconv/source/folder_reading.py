@@ -15,6 +15,7 @@ from fpconv.source.folder import (
     Folder,
     Index,
     files_in,
+    is_data_set,
     is_distributed,
     is_dropped,
     leads_outside,
@@ -31,7 +32,7 @@ from fpconv.source.loaders import (
     weights_of,
 )
 from fpconv.source.model import Model, WeightSet
-from fpconv.source.reading import add_weights, read_checkpoint
+from fpconv.source.reading import add_decoded, add_weights, decode_scaled, read_checkpoint
 from fpconv.storage.jsonfile import CONFIG, read_json_object
 
 
@@ -40,12 +41,13 @@ def read_folder(model: Model) -> None:
     path = model.path
     root = path if path.is_dir() else path.parent
     names, linked = files_in(root, model.options)
-    arrays, names = split_off_arrays(names, model.options) if path.is_dir() else ([], names)
+    is_data = path.is_dir() and is_data_set(root, names, model.options)
+    arrays, names = split_off_arrays(names, model.options) if is_data else ([], names)
     found = list(map(PurePosixPath, names))
     if path.is_dir() and is_distributed(path, found):
         _read_distributed(model, sorted([*found, *map(PurePosixPath, arrays)]))
     else:
-        _read_files(model, found, arrays)
+        _read_files(model, found, arrays, is_data=is_data)
     weights = (file for file in model.weight_files if str(file) in linked) if linked else ()
     if outside := some_of(str(file) for file in weights if leads_outside(root, file)):
         model.notices.append(f"read through links that lead out of the folder: {outside}")
@@ -69,17 +71,19 @@ def _read_distributed(model: Model, found: list[PurePosixPath]) -> None:
     _list_unread(model, model.folder)
 
 
-def _read_files(model: Model, found: list[PurePosixPath], arrays: list[str]) -> None:
+def _read_files(
+    model: Model, found: list[PurePosixPath], arrays: list[str], *, is_data: bool
+) -> None:
     options = model.options
     folder = model.folder = scan_folder(model.path, found, options)
     files = folder.files
     model.files.add(folder.root / path for path in files.read)
-    _read_shards(model, folder)
+    _read_shards(model, folder, is_data=is_data)
     _read_graphs(model, folder)
-    is_data_set = not (model.sets or model.broken_graphs)
-    if options.key is not None or (options.source_format and not is_data_set):
+    is_data = is_data or not (model.sets or model.broken_graphs)  # any weights held no tensors
+    if options.key is not None or (options.source_format and not is_data):
         raise UsageError(f"{model.label}: --from and --key are for single files; leave them out")
-    if is_data_set:
+    if is_data:
         _read_arrays(model, folder, arrays)
     kinds = {path: container_by_extension(path) for path in folder.files.left_out}
     whole = [str(path) for path, kind in kinds.items() if kind and kind.holds_model]
@@ -100,7 +104,11 @@ def _list_unread(model: Model, folder: Folder) -> None:
     unread = [
         *((p, first_line(e), False) for p, e in model.broken_graphs.items()),
         *((p, why_unread(folder.root / p), False) for p in files.copied),
-        *((p, files.left_out[p], True) for p in files.unread if p not in folder.unlisted),
+        *(
+            (p, files.left_out[p], True)
+            for p in files.unread(folder.root)
+            if p not in folder.unlisted
+        ),
     ]
     listed = (
         Unread(options.prefix + str(p), why, out)
@@ -110,7 +118,7 @@ def _list_unread(model: Model, folder: Folder) -> None:
     model.unread_files = list(dict.fromkeys((*model.unread_files, *listed)))
 
 
-def _read_shards(model: Model, folder: Folder) -> None:
+def _read_shards(model: Model, folder: Folder, *, is_data: bool) -> None:
     files, opened = folder.files, {}
     for relative in files.weights:
         if shard := _read_shard(model, folder, relative, _subfolder(model, relative)):
@@ -139,16 +147,22 @@ def _read_shards(model: Model, folder: Folder) -> None:
             weights.loader = Loader.of(
                 read_json_object(folder.root / key.with_name(CONFIG)), in_pipeline
             )
-        prefix = _subfolder(model, key)
-        if any(prefix + tensor.name in taken for tensor in weights.tensors):
+        prefix, where = _subfolder(model, key), folder.root / key.parent
+        decode_scaled(weights, where, model.options)
+        if is_data or any(prefix + name in taken for name in _all_names(weights)):
             prefix = f"{model.options.prefix}{key}/"
             if model.options.drop:  # a tree is pruned as it is read, which takes the full names
                 weights.shards = [
-                    _read_shard(model, folder, path, prefix) or opened[path] for path in members
+                    _read_shard(model, folder, p, prefix) or opened[p] for p in members
                 ]
-        add_weights(model, weights, folder.root / key.parent, prefix)
-        taken.update(tensor.name for tensor in weights.tensors)
+                decode_scaled(weights, where, model.options)
+        add_decoded(model, weights, prefix)
+        taken.update(_all_names(weights))
     model.sets.sort(key=lambda weights: weights.shards[0].path)
+
+
+def _all_names(weights: WeightSet) -> Iterator[str]:
+    return (part.name for tensor in weights.tensors for part in (tensor, *tensor.parts))
 
 
 def _sets_of(
@@ -210,7 +224,7 @@ def _read_graphs(model: Model, folder: Folder) -> None:
 
 
 def _read_arrays(model: Model, folder: Folder, names: list[str]) -> None:
-    """Read a folder with no model in it as a data set. `names` are the arrays that it set apart."""
+    """Read a data set's NumPy files. `names` are the arrays that it set apart."""
     from fpconv.containers.bundle import gather_bundles
 
     files, options = folder.files, model.options

@@ -199,7 +199,7 @@ class _Repository:
         )
         model.unread_files = [
             Unread(options.prefix + str(file), "it was not fetched", left_out=True)
-            for file in (*filter(may_hold_numbers, others), *files.unread)
+            for file in (*filter(may_hold_numbers, others), *files.unread(self.root))
             if file not in wanted and not is_index(file)
         ]
         if not self.is_listed:

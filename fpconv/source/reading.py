@@ -102,11 +102,21 @@ def read_checkpoint(
 
 def add_weights(model: Model, weights: WeightSet, where: Path, prefix: str) -> None:
     """Add a set to the model: pair its scales, give its tensors full names, and apply --drop."""
+    decode_scaled(weights, where, model.options)
+    add_decoded(model, weights, prefix)
+
+
+def decode_scaled(weights: WeightSet, where: Path, options: ReadOptions) -> None:
+    """Put one tensor in the place of each scaled weight's parts. It may have a name of its own."""
     has_names = not (weights.is_graph or weights.shards[0].container.one_array)
     if has_names and may_hold_scales(weights.tensors, where):
         from fpconv.quant.reading import pair_scales
 
-        pair_scales(weights.shards, where, model.options.backend)
+        pair_scales(weights.shards, where, options.backend)
+
+
+def add_decoded(model: Model, weights: WeightSet, prefix: str) -> None:
+    """Do the rest of `add_weights`, after `decode_scaled`."""
     weights.prefix = prefix
     if prefix:
         for tensor in {part for whole in weights.tensors for part in (whole, *whole.parts)}:

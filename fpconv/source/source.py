@@ -55,6 +55,7 @@ def open_sources(
     given: Source, options: ReadOptions, *, side_files: bool = False
 ) -> Iterator[list[Model]]:
     """Open one source, or a list of paths. Of several, each prefixes its tensors' names."""
+    given = list(given) if isinstance(given, Iterator) else given  # such as a glob's paths
     several = isinstance(given, list | tuple) and all(map(is_path, given))
     sources = list(dict.fromkeys(map(os.fspath, given))) if several else [given]
     if not sources:

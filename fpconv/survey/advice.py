@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from fpconv.arrays.dtypes import stored_as
 from fpconv.casting.summary import copied_bytes
 from fpconv.containers.base import DType
+from fpconv.containers.registry import DEFAULT
 from fpconv.core.errors import Error, counted
 from fpconv.core.formats import FLOAT16, Format
 from fpconv.core.globs import Glob
 from fpconv.core.schemes import FP8_CHANNEL, NVFP4, Target, get_target
-from fpconv.core.stats import Stats
+from fpconv.core.stats import BLURRED, Stats
 from fpconv.inference.saved import check_command
 from fpconv.report.text import figure, size
 from fpconv.source.labels import command_line
@@ -23,7 +24,6 @@ from fpconv.survey.report import Advice, Candidate, StatsReport, TensorStats
 WORTHWHILE = 0.1  # the share of the tensors' bytes that a cast must save
 FEW = 0.05  # the share of the values that may stay wide to make a cast exact
 CROWDED = 0.1  # an error against the spread at which a tensor is worth keeping
-BLURRED = 0.3  # an error, relative or against the spread, at which it has to be kept
 _MOST_KEEPS = 4
 _NO_SAVING, _SMALL_SAVING = "saves nothing", "saves little"
 
@@ -58,7 +58,8 @@ def advise(
         return Advice("No cast can be made: it has types that fpconv does not read.")
     if not report.totals.profile.finite:
         what = "no value is finite" if report.totals.profile.elements else "it has no float values"
-        return Advice(f"No cast is worth making: {what}.")
+        among = " among what was read" * bool(report.unread)
+        return Advice(f"No cast is worth making: {what}{among}.")
     tied = {tensor.name for model in models for tensor in model.tensors if tensor.tied_to}
     tensors = [tensor for tensor in report.tensors if tensor.name not in tied]
     total = held = sum(tensor.size for tensor in tensors)
@@ -111,6 +112,8 @@ def _try(
         trial.obstacle = "needs scales"
     elif not isinstance(target, Format) and any(t.profile.nan + t.profile.inf for t in narrowed):
         trial.obstacle = "needs finite values"
+    elif not isinstance(target, Format) and (name := _unstorable(models)):
+        trial.obstacle = f"has no place for {name}"
     elif isinstance(target, Format) and not target.has_nan and trial.cost.nan:
         trial.obstacle = "has no NaN"
     elif isinstance(target, Format) and not _can_store(target, models):
@@ -128,6 +131,13 @@ def _can_store(target: Format, models: Sequence[Model]) -> bool:
     dtype = DType.of(stored_as(target))
     streamed = (own for own in paths if own.writable and not own.holds_graph)
     return all(own.writer(paths[own]).stores(dtype) for own in streamed)
+
+
+def _unstorable(models: Sequence[Model]) -> str | None:
+    """Name a tensor that the container of scaled weights cannot hold, if there is one."""
+    stores = DEFAULT.writer(models[0].path).stores
+    own = (t for model in models for t in model.tensors if not (t.dtype.format or t.parts))
+    return next((tensor.name for tensor in own if not stores(tensor.dtype)), None)
 
 
 def _spare_tensors(

@@ -226,3 +226,110 @@ def test_a_file_that_changes_meanwhile_is_named(data, here):
 
 def test_a_data_set_has_no_subtrees(run, data):
     run("cast", "data", "--to", "fp16", "--key", "x").refused("--key", code=2)
+
+
+def test_a_folder_called_token_is_data(run, data, here):
+    (data / "train").rename(data / "token")
+    (data / "token/token").write_text("secret")
+    assert "secrets: token/token" in run("cast", "data", "--to", "fp16").err
+    assert contents(data).keys() - contents(here / "data-fp16").keys() == {"token/token"}
+
+
+@pytest.mark.parametrize("folder", ["wandb", ".mine", "secrets"])
+def test_no_gate_passes_over_arrays_in_a_private_folder(run, data, folder):
+    (data / folder / "run").mkdir(parents=True)
+    (data / folder / "run/log.txt").write_text("nothing but words")
+    gate = ("stats", "data", "--fail-on", "nan", "--quiet")
+    assert run(*gate).code == 0
+    np.save(data / folder / "run/x.npy", X * np.nan)
+    run(*gate).refused(f"{folder} was not read", code=3)
+    assert run(*gate, "--drop", folder).code == 0
+
+
+def test_labels_in_a_pytorch_file_do_not_make_it_a_model(run, data, here):
+    torch.save({"0": torch.arange(300), "mean": torch.from_numpy(X)}, data / "train/labels.pt")
+    assert run("stats", "data").out.startswith("Choose fp16")
+    outcome = run("cast", "data", "--to", "fp16", "--json")
+    names = {tensor["name"] for tensor in outcome.json["tensors"]}
+    assert outcome.err == "" and len(names) == 304 and {"train/0", "train/labels.pt/0"} <= names
+    assert_array_equal(np.load("data-fp16/train/9.npy"), (X * 9).astype("f2"), strict=True)
+    assert torch.equal(torch.load("data-fp16/train/labels.pt")["0"], torch.arange(300))
+    assert fpconv.diff("data", "data-fp16", tolerance=1e-3).is_rounding
+
+
+@pytest.mark.parametrize(("name", "values"), [("pytorch_model.bin", 9), ("best.pt", 90_000)])
+def test_the_arrays_beside_a_model_are_only_copied(run, data, here, name, values):
+    torch.save({"w": torch.ones(values)}, data / name)
+    assert "makes this a model's folder" in run("cast", "data", "--to", "fp16").err
+    assert np.load("data-fp16/train/9.npy").dtype == "f4"
+
+
+@pytest.mark.parametrize("flags", [{"to": "fp8-channel"}, {"container": "safetensors"}])
+def test_diff_pairs_a_data_set_with_its_cast_in_another_container(data, flags):
+    for name in ("a", "b", "train/c"):
+        np.savez(data / name, x=X * len(name) + ord(name[0]), y=-X)
+    report = fpconv.diff("data", fpconv.cast_file("data", **flags).output, tolerance=0.05)
+    assert (len(report.tensors), report.only_in_a, report.only_in_b) == (308, [], [])
+
+
+def test_a_cast_in_place_does_not_hide_what_lies_behind_a_link(run, data, here):
+    (data / "train").rename(here / "store")
+    (data / "train").symlink_to(here / "store")
+    (data / "train/index.csv").write_text("0,1")
+    command = ("cast", "data", "--to", "fp16", "-o", "data", "--force")
+    run(*command).refused("train is a link", "train/index.csv", "-o")
+    assert (data / "train/index.csv").exists()
+    (data / "train/index.csv").unlink()
+    assert run(*command).code == 0 and np.load("store/9.npy").dtype == "f4"
+
+
+def test_arrays_that_an_earlier_cast_left_are_named(run, data):
+    command = ("cast", "data", "--to", "fp16", "-o", "out", "--force")
+    assert run(*command).err == run(*command).err == ""
+    (data / "train/150.npy").unlink()
+    assert run(*command).err.endswith("did not write: train/150.npy\n")
+
+
+def test_a_scheme_is_not_advised_where_it_cannot_be_written(run, here):
+    (here / "d").mkdir()
+    np.savez("d/p.npz", x=np.tile(X, (9, 32)), text=np.array(["a", "b"]))
+    assert "nvfp4 has no place for p.npz/text" in run("stats", "d", "--to", "nvfp4").out
+    run("cast", "d", "--to", "nvfp4").refused("add --drop p.npz/text")
+    assert run("cast", "d", "--to", "nvfp4", "--drop", "p.npz/text").code == 0
+
+
+@pytest.mark.parametrize(
+    ("values", "is_blurred"),
+    [
+        (1.7e9 + np.arange(100) / 2, True),
+        (-1 - np.arange(300_000) * 1e-8, True),
+        (1e30 + np.arange(5) * 1e26, True),
+        (1 + np.arange(100) / 997, False),
+        (np.full(100, 0.1), False),
+        (np.resize([0.1, -0.1], 100), False),
+        (np.array([0.1]), False),
+    ],
+)
+def test_values_that_rounding_merges_are_named(run, data, values, is_blurred):
+    np.save(data / "times.npy", values)
+    error = torch.from_numpy(values).bfloat16().double().numpy() - values
+    assert is_blurred == (np.ptp(values) > 0 and np.sqrt(np.mean(error**2)) > 0.3 * values.std())
+    assert ("values differ in times;" in run("cast", "data", "--to", "bf16").err) == is_blurred
+
+
+def test_the_paths_of_a_glob_are_sources(data):
+    report = fpconv.cast_file(data.glob("train/29?.npy"), "out/", "fp16")
+    assert len(report.outputs) == 10
+
+
+@pytest.mark.parametrize("dense", "abc")
+def test_scaled_files_with_the_same_names_all_load(here, dense):
+    (here / "d").mkdir()
+    for factor, name in enumerate("abc", 1):
+        fpconv.save(
+            {"x": X * factor}, f"d/{name}.safetensors", None if name == dense else "fp8-channel"
+        )
+    loaded = fpconv.load("d")
+    assert list(loaded) == ["x", "b.safetensors/x", "c.safetensors/x"]
+    for factor, values in enumerate(loaded.values(), 1):
+        assert np.allclose(values, X * factor, rtol=0.07, atol=0.01)

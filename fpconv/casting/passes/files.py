@@ -1,5 +1,6 @@
 """The passes that fit tensors to their containers, and share them out among named files."""
 
+import glob
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,7 +22,7 @@ from fpconv.casting.plan import (
 )
 from fpconv.containers.base import Checkpoint, DType, Entry, Tensor, Writer
 from fpconv.containers.registry import DEFAULT, Container
-from fpconv.core.errors import InputError, UsageError, some_of
+from fpconv.core.errors import InputError, UsageError, shell_words, some_of
 from fpconv.kernels.conversion import carrier_of
 from fpconv.options import Options
 from fpconv.source.loaders import LOADER_NAME
@@ -300,7 +301,8 @@ def _lay_out(draft: _Draft, output: type[Writer], options: Options) -> TensorFil
 def _cannot_hold(step: Step, kind: str) -> InputError:
     return InputError(
         f"{step.shard.path}: {step.tensor.name} is {kind}, which the output's container cannot "
-        "hold; write a file of the source's own kind"
+        f"hold; add --drop {shell_words(glob.escape(step.tensor.name))}, or keep the source's "
+        "container, with no scheme"
     )
 
 
