@@ -75,7 +75,7 @@ def _names_by_file(model: Model) -> dict[str, str]:
 
 
 def _rename_by_file(left: Side, right: Side, ours: dict[str, str], theirs: dict[str, str]) -> Side:
-    """Pair tensors that lie in the same file, as a .npz is always in their names and others not."""
+    """Give B's tensors A's names where they lie in the same file, which only some names include."""
     unpaired = {ours[name]: name for name in left if name in ours and name not in right}
     return {
         name if name in left else unpaired.pop(theirs.get(name, ""), name): located

@@ -15,7 +15,7 @@ from fpconv.core.globs import Glob
 from fpconv.core.schemes import FP8_CHANNEL, NVFP4, Target, get_target
 from fpconv.core.stats import BLURRED, Stats
 from fpconv.inference.saved import check_command
-from fpconv.report.text import figure, size
+from fpconv.report.text import figure, shortened, size
 from fpconv.source.labels import command_line
 from fpconv.source.model import Model
 from fpconv.survey.measure import plan_sources
@@ -113,7 +113,7 @@ def _try(
     elif not isinstance(target, Format) and any(t.profile.nan + t.profile.inf for t in narrowed):
         trial.obstacle = "needs finite values"
     elif not isinstance(target, Format) and (name := _unstorable(models)):
-        trial.obstacle = f"has no place for {name}"
+        trial.obstacle = f"has no place for {shortened(name, 24)}"
     elif isinstance(target, Format) and not target.has_nan and trial.cost.nan:
         trial.obstacle = "has no NaN"
     elif isinstance(target, Format) and not _can_store(target, models):
