@@ -183,7 +183,8 @@ def varied_tree():
 
 
 def commands_on(pick):
-    options = {"to": pick.choice(("bf16", "e5m2")), "force": True, "backend": "numpy"}
+    # A mutation may land in a value and make it overflow. With `all`, that is still written.
+    options = {"to": pick.choice(("bf16", "e5m2")), "all": True, "force": True, "backend": "numpy"}
     yield lambda: fpconv.cast_file("m.pt", "out.pt", **options)
     yield pick.choice(
         (
