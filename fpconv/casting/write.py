@@ -168,7 +168,8 @@ def _counting_limit(step: Step, stats: Stats) -> int | None:
         return None
     limit = 2 << step.action.target.mantissa_bits
     seen: set[float] = set()
-    for values in map(np.abs, _read_values(tensor, source)):
+    for words in _chunks(tensor):
+        values = np.abs(as_float(widen_words(words, source, carrier_of(source))))
         with np.errstate(invalid="ignore"):
             if not np.array_equal(values, np.rint(values)):
                 return None
@@ -187,20 +188,16 @@ def _is_blurred(step: Step, stats: Stats) -> bool:
     is_even = norm.squares > _EVEN**2 * stats.elements
     if not (stats.inexact and is_even) or stats.nan or stats.inf or stats.overflow:
         return False
-    count, total, squares, first = stats.elements, 0.0, 0.0, None
-    for values in _read_values(step.tensor, source):
-        scaled = values.astype(np.float64) / norm.peak
-        first = scaled[0] if first is None else first
-        scaled -= first  # or the sums would lose the differences
-        total, squares = total + scaled.sum(), squares + np.square(scaled).sum()
-    spread = Norm(norm.peak, max(squares - total**2 / count, 0))
-    return bool(spread.squares) and stats.error_norm.over(spread) > BLURRED
+    from fpconv.kernels.profile import Profile, Profiler
+
+    profiler = Profiler(source, "numpy", 0)
+    std = Profile.total(profiler.profile(words, [0])[0] for words in _chunks(step.tensor)).std
+    return bool(std) and stats.error_norm.over(Norm(std, stats.elements)) > BLURRED
 
 
-def _read_values(tensor: Tensor, source: Format) -> Iterator[Words]:
+def _chunks(tensor: Tensor) -> Iterator[Words]:
     for start in range(0, tensor.count, CHUNK):
-        words = tensor.read(start, np.empty(min(CHUNK, tensor.count - start), tensor.dtype.word))
-        yield as_float(widen_words(words, source, carrier_of(source)))
+        yield tensor.read(start, np.empty(min(CHUNK, tensor.count - start), tensor.dtype.word))
 
 
 def write_graph(plan: Plan, graph: GraphFile, stage: Stage | None, options: Options) -> GraphCast:

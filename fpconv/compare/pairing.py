@@ -31,7 +31,7 @@ def name_sides(a: Model, b: Model, shifts: Mapping[str, Sequence[Shift]]) -> tup
     }
     right = {t.name: Located(t, shard) for shard in b.shards for t in shard.tensors if not t.marker}
     if a.folder and b.folder:
-        right = _rename_by_file(left, right, _names_by_file(a), _names_by_file(b))
+        right = _pair_by(left, right, _names_by_file(a), _names_by_file(b))
     right = _rename_like(left, right, a.shards + b.shards)
     _add_tied_names(left, right)
     _add_tied_names(right, left)
@@ -74,8 +74,8 @@ def _names_by_file(model: Model) -> dict[str, str]:
     }
 
 
-def _rename_by_file(left: Side, right: Side, ours: dict[str, str], theirs: dict[str, str]) -> Side:
-    """Give B's tensors A's names where they lie in the same file, which only some names include."""
+def _pair_by(left: Side, right: Side, ours: dict[str, str], theirs: dict[str, str]) -> Side:
+    """Give B's unpaired tensors A's names, where the other spellings of the two are the same."""
     unpaired = {ours[name]: name for name in left if name in ours and name not in right}
     return {
         name if name in left else unpaired.pop(theirs.get(name, ""), name): located
@@ -86,11 +86,8 @@ def _rename_by_file(left: Side, right: Side, ours: dict[str, str], theirs: dict[
 def _rename_like(left: Side, right: Side, shards: list[Checkpoint]) -> Side:
     """Give B's tensors A's names, where the two spell them differently but clearly mean one."""
     if left.keys() & right.keys():
-        unpaired = {_CONTAINER.sub("", name): name for name in left if name not in right}
-        return {
-            name if name in left else unpaired.pop(_CONTAINER.sub("", name), name): located
-            for name, located in right.items()
-        }
+        bare = {name: _CONTAINER.sub("", name) for name in (*left, *right)}
+        return _pair_by(left, right, bare, bare)
     if len(left) == len(right) == 1 and any(map(_is_nameless, shards)):
         return dict(zip(left, right.values(), strict=True))
     # A file's tensors lack the subfolder that they have in their folder.

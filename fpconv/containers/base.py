@@ -143,9 +143,9 @@ class Checkpoint:
 
     @property
     def file_names(self) -> list[str]:
-        """The name of its file, or of each file of a bundle."""
+        """The name of each file of a bundle."""
         suffix = self.path.suffix
-        return [t.local_name + suffix for t in self.tensors] if self.bundled else [self.path.name]
+        return [tensor.local_name + suffix for tensor in self.tensors]
 
     @contextmanager
     def reading(self) -> Iterator[None]:
