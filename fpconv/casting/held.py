@@ -28,17 +28,21 @@ class Held(NamedTuple):
 def find_held(plan: Plan, results: Sequence[FileResult], options: Options) -> Held:
     """Find the tensors that meet --keep-on, and those whose values the cast has destroyed."""
     held: dict[str, Reason] = {}
-    averted, ruined = {}, []
+    averted, ruined, merged = {}, [], []
     for file, result in zip(plan.files, results, strict=True):
         for step, tensor in zip(file.steps, result.tensors, strict=True):
             name, stats, limit = tensor.name, tensor.stats, result.colliding.get(tensor.name)
+            is_lone = file.container.one_array or step.shard.container.one_array
             if not tensor.kept and (reason := keep_reason(options.keep_on, stats)):
                 held |= dict.fromkeys(_source_names(step), reason)
             elif isinstance(step.action, Convert) and options.ruins(stats):
                 what = "overflow" if stats.overflow and not options.saturate else "vanish"
                 held[name] = Reason(Kind.RANGE, f"values would {what} in {step.target}")
                 averted[name] = stats
-                ruined.append((step, file.container.one_array or step.shard.container.one_array))
+                ruined.append((step, is_lone))
+            elif name in result.blurred and not options.all:
+                held[name] = Reason(Kind.FRAGILE, f"its values would merge in {step.target}")
+                merged += [name] * is_lone
             elif _is_flattened(step, stats) and not options.all:
                 reason = Reason(Kind.RANGE, "beside its largest value, the rest would vanish")
                 held |= dict.fromkeys(_source_names(step), reason)
@@ -48,10 +52,16 @@ def find_held(plan: Plan, results: Sequence[FileResult], options: Options) -> He
                 options.all or step.shard.container.is_data or file.container.one_array
             ):
                 held[name] = Reason(Kind.FRAGILE, f"whole numbers above {limit:,} would collide")
+    folder = plan.model.folder
+    why = (
+        "a data set's arrays are kept only on request" if folder else "a lone array cannot be kept"
+    )
     if steps := [step for step, is_lone in ruined if is_lone]:
-        why = "a lone array cannot be kept"
-        why = "a data set's arrays are kept only on request" if plan.model.folder else why
         return Held(held, averted, _refuse(steps, averted, why, options))
+    if merged:
+        cause = f"values that differ would merge in {some_of(merged)}, and {why}"
+        way_out = "name it in --keep, subtract its mean first, or use --all to cast regardless"
+        return Held(held, averted, Verdict(f"--to {options.to.short_name}", merged, cause, way_out))
     # With so few bits, keeping is no exception for a tensor or two: the format is the wrong one.
     steps = [step for step, _ in ruined if step.target and step.target.bits < 16]
     if 2 * sum(s.tensor.count for s in steps) > sum(s.tensor.count for s in plan.steps if s.target):

@@ -199,7 +199,7 @@ def _write_weights(
             report.notes.append(Notice(f"{lines}: {some_of(chosen, 1)}", "Scales"))
     costs = (tensor.stats for result in results for tensor in result.tensors)
     is_harmed = any(cost.is_ruined or (cost.underflow and cost.much_underflow) for cost in costs)
-    if options.keep_on or is_harmed or any(result.colliding for result in results):
+    if options.keep_on or is_harmed or any(r.colliding or r.blurred for r in results):
         from fpconv.casting.held import find_held
 
         held, averted, cast.failure = find_held(cast.plan, results, options)

@@ -83,7 +83,7 @@ class FileWriter:
                             result.tensors.append(_report_step(step, found.stats))
                             if limit := _counting_limit(step, result.tensors[-1].stats):
                                 result.colliding[step.tensor.name] = limit
-                            elif _is_blurred(step, result.tensors[-1].stats):
+                            if _is_blurred(step, result.tensors[-1].stats):
                                 result.blurred.append(step.tensor.name)
                 if path:
                     writer.finish()
@@ -185,14 +185,14 @@ def _is_blurred(step: Step, stats: Stats) -> bool:
     if not (source and step.shard.container.is_data and isinstance(step.action, Convert)):
         return False
     # Only values of much the same size can be, so most arrays are not read again.
-    is_even = norm.squares > _EVEN**2 * stats.elements
-    if not (stats.inexact and is_even) or stats.nan or stats.inf or stats.overflow:
+    finite = stats.elements - stats.nan - stats.inf
+    if stats.overflow or not (stats.inexact and norm.squares > _EVEN**2 * finite):
         return False
     from fpconv.kernels.profile import Profile, Profiler
 
     profiler = Profiler(source, "numpy", 0)
     std = Profile.total(profiler.profile(words, [0])[0] for words in _chunks(step.tensor)).std
-    return bool(std) and stats.error_norm.over(Norm(std, stats.elements)) > BLURRED
+    return bool(std) and stats.error_norm.over(Norm(std, finite)) > BLURRED
 
 
 def _chunks(tensor: Tensor) -> Iterator[Words]:

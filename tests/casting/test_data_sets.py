@@ -244,6 +244,8 @@ def test_no_gate_passes_over_arrays_in_a_private_folder(run, data, folder):
     np.save(data / folder / "run/x.npy", X * np.nan)
     run(*gate).refused(f"{folder} was not read", code=3)
     assert run(*gate, "--drop", folder).code == 0
+    assert folder in run("cast", "data", "--to", "fp16").err
+    assert [item.name for item in fpconv.diff("data", "data-fp16").unread] == [folder]
 
 
 def test_labels_in_a_pytorch_file_do_not_make_it_a_model(run, data, here):
@@ -314,7 +316,26 @@ def test_values_that_rounding_merges_are_named(run, data, values, is_blurred):
     np.save(data / "times.npy", values)
     error = torch.from_numpy(values).bfloat16().double().numpy() - values
     assert is_blurred == (np.ptp(values) > 0 and np.sqrt(np.mean(error**2)) > 0.3 * values.std())
-    assert ("values differ in times;" in run("cast", "data", "--to", "bf16").err) == is_blurred
+    regardless = run("cast", "data", "--to", "bf16", "--all", "-o", "all")
+    assert regardless.code == 0 and ("values differ in times;" in regardless.err) == is_blurred
+    assert run("cast", "data", "--to", "bf16").code == 3 * is_blurred
+    assert data.with_name("data-bf16").exists() != is_blurred
+
+
+@pytest.mark.parametrize("step", [0.5, 1000])  # whole numbers too
+@pytest.mark.parametrize("last", [1.7e9, np.nan])
+def test_times_are_never_merged_by_default(run, data, here, step, last):
+    times = np.append(1.7e9 + np.arange(100) * step, last)
+    np.savez("both.npz", times=times, x=X)
+    np.save("data/times.npy", times)
+    for source in ("data", "data/times.npy"):
+        outcome = run("cast", source, "--to", "bf16", "--quiet")
+        assert outcome.code == 3 and "would merge in times, and" in outcome.err
+    assert run("cast", "data", "--to", "bf16", "--keep", "times").code == 0
+    assert_array_equal(np.load("data-bf16/times.npy"), times, strict=True)
+    written = np.load(fpconv.cast_file("both.npz", to="bf16").output)
+    assert_array_equal(written["times"], times, strict=True)
+    assert written["x"].itemsize == 2
 
 
 def test_the_paths_of_a_glob_are_sources(data):
